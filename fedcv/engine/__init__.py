@@ -1,0 +1,1 @@
+"""The round loop. It knows no task and no algorithm."""

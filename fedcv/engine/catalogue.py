@@ -1,0 +1,58 @@
+"""The global tensors, their versions, and which version each client keeps."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedcv.engine.message import BUFFERS, WEIGHTS, Message, to_wire
+from fedcv.engine.weights import model_tensors
+
+
+class Catalogue:
+    """Decides what a client must download.
+
+    A client keeps only the tensors that it did not upload. It is sent all others, and any that has changed since.
+    """
+
+    def __init__(self, model: nn.Module, wire: torch.dtype) -> None:
+        self.weights = {name: tensor.detach() for name, tensor in model_tensors(model).items()}
+        self.parameters = {name: self.weights[name] for name, _ in model.named_parameters()}
+        self.buffers = {name: tensor for name, tensor in self.weights.items() if name not in self.parameters}
+        self._wire = wire
+        self._versions = dict.fromkeys(self.weights, 0)
+        self._kept: dict[int, dict[str, int]] = {}
+        self._packed: Message | None = None
+
+    def pack(self, weights: Mapping[str, Tensor]) -> Message:
+        """A whole model as a message. Buffers travel exactly: rounding would corrupt counters and constants."""
+        return {
+            WEIGHTS: to_wire({name: weights[name] for name in self.parameters}, self._wire),
+            BUFFERS: to_wire({name: weights[name] for name in self.buffers}, None),
+        }
+
+    def lacking(self, client_id: int, local: set[str]) -> Message:
+        if self._packed is None:
+            self._packed = self.pack(self.weights)
+        kept = self._kept.get(client_id, {})
+        return {
+            kind: {n: t for n, t in tensors.items() if n not in local and kept.get(n) != self._versions[n]}
+            for kind, tensors in self._packed.items()
+        }
+
+    def note_kept(self, client_id: int, names: Iterable[str]) -> None:
+        self._kept[client_id] = {name: self._versions[name] for name in sorted(names)}
+
+    def note_changed(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._versions[name] += 1
+        self._packed = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self.weights, "versions": self._versions, "kept": self._kept}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensor in self.weights.items():
+            tensor.copy_(state["weights"][name])
+        self._versions, self._kept, self._packed = state["versions"], state["kept"], None

@@ -1,0 +1,118 @@
+"""The part of Lightning's API that a federated module may use. The rest is refused, never ignored."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import LBFGS, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from fedcv.engine.plan import Phase, Plan
+from fedcv.errors import FedCVError, require
+
+_STATE = "state that lasts belongs in a buffer, or in a callback"
+_UNSUPPORTED_HOOKS = {
+    "backward": "use on_before_backward or on_after_backward",
+    "optimizer_step": "use on_before_optimizer_step, or trainer.warmup_rounds for a warm-up",
+    "optimizer_zero_grad": "use on_before_zero_grad",
+    "configure_gradient_clipping": "use trainer.gradient_clip_val",
+    "lr_scheduler_step": "use a PyTorch scheduler, or trainer.lr_schedule",
+    "configure_callbacks": "list fedcv callbacks in trainer.callbacks",
+    "configure_sharded_model": "use configure_model",
+    "on_save_checkpoint": _STATE,
+    "on_load_checkpoint": _STATE,
+    "get_extra_state": _STATE,
+    "on_validation_model_train": "use on_train_start",
+    "on_validation_model_zero_grad": "gradients are always cleared",
+    "on_test_model_train": "use on_train_start",
+}
+_UNSUPPORTED_DATA_HOOKS = {
+    **dict.fromkeys(("state_dict", "load_state_dict"), "a loader is reseeded every round, and keeps no state"),
+    "on_exception": "catch the exception around fit",
+}
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+def refuse(feature: str, advice: str) -> NoReturn:
+    raise FedCVError(f"{feature} is not supported in a federation: {advice}.")
+
+
+def check_supported(model: LightningModule, data: LightningDataModule | None) -> None:
+    require(isinstance(model, LightningModule), f"The model must be a LightningModule, not {type(model).__name__}.")
+    name = type(model).__name__
+    for hook in ("training_step", "configure_optimizers"):
+        require(is_overridden(hook, model), f"{name} has no {hook}.")
+    if not model.automatic_optimization:
+        refuse(f"{name}'s manual optimisation", "return the loss from training_step")
+    for owner, hooks in ((model, _UNSUPPORTED_HOOKS), (data, _UNSUPPORTED_DATA_HOOKS)):
+        for hook, advice in hooks.items():
+            if is_overridden(hook, owner):
+                refuse(f"{type(owner).__name__}.{hook}", advice)
+
+
+def batch_mover(model: LightningModule, data: LightningDataModule | None) -> Callable[[Any], Any]:
+    """Lightning's three transfer hooks as one function. The data module's take precedence, as they do there."""
+    before, transfer, after = (getattr(data if is_overridden(h, data) else model, h) for h in _TRANSFER_HOOKS)
+    return lambda batch: after(transfer(before(batch, 0), model.device, 0), 0)
+
+
+def read_optimizers(configured: Any) -> tuple[Optimizer, LRScheduler | None, str]:
+    """The optimiser, the scheduler and its interval, from any form that ``configure_optimizers`` may return."""
+    optimizers, schedulers = configured if isinstance(configured, list | tuple) else [configured], []
+    if len(optimizers) == 2 and isinstance(optimizers[0], list | tuple):
+        optimizers, schedulers = optimizers
+    if len(optimizers) != 1 or len(schedulers) > 1:
+        refuse("More than one optimiser or scheduler", "use parameter groups, or a ChainedScheduler")
+    optimizer, schedule = optimizers[0], next(iter(schedulers), None)
+    if isinstance(optimizer, dict):
+        optimizer, schedule = optimizer.get("optimizer"), optimizer.get("lr_scheduler")
+    require(isinstance(optimizer, Optimizer), f"configure_optimizers must return an optimiser, not {optimizer!r}.")
+    if isinstance(optimizer, LBFGS):
+        refuse("LBFGS", "use an optimiser that needs no closure")
+    if not isinstance(schedule, dict):
+        schedule = {"scheduler": schedule}
+    if isinstance(schedule["scheduler"], ReduceLROnPlateau):
+        refuse("ReduceLROnPlateau", "clients do not see the validation score; use trainer.lr_schedule")
+    if schedule.get("frequency", 1) != 1:
+        refuse("A scheduler's frequency", "leave it at 1")
+    return optimizer, schedule["scheduler"], schedule.get("interval", "epoch")
+
+
+class LocalTrainer:
+    """Stands in for Lightning's ``Trainer`` as a module's ``self.trainer``.
+
+    Epochs and steps are counted as if this client had trained in every round of the phase.
+    """
+
+    global_rank = local_rank = node_rank = 0
+    world_size = num_devices = num_nodes = 1
+    is_global_zero = True
+    sanity_checking = predicting = fast_dev_run = False
+    logger = progress_bar_callback = None
+    loggers = ()
+
+    def __init__(self, model: LightningModule, datamodule: LightningDataModule | None, plan: Plan) -> None:
+        self.model = self.lightning_module = model
+        self.datamodule = datamodule
+        self.accumulate_grad_batches = plan.accumulate_grad_batches
+        self.gradient_clip_val = plan.gradient_clip_val
+        self.phase: Phase = plan.phases[0]
+        self.round = self.current_epoch = self.global_step = 0
+        self.max_epochs = self.phase.rounds * self.phase.local_epochs
+        self.training = self.validating = self.testing = False
+        # Known once a client trains.
+        self.num_training_batches: int
+        self.estimated_stepping_batches: int
+        self.optimizers: list[Optimizer]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _MissingAttribute(
+            f"self.trainer.{name} is not supported in a federation: docs/extending.md lists what a module's trainer has."
+        )
+
+
+class _MissingAttribute(FedCVError, AttributeError):
+    """A user's mistake that ``hasattr`` still understands."""

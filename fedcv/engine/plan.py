@@ -1,0 +1,70 @@
+"""What a run does, round by round. Both sides derive it from the configuration, so it is never sent."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from fedcv.errors import require_positive
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of rounds with the same local work.
+
+    Attributes:
+        name: Modules read it as ``self.trainer.phase.name``, callbacks as ``server.phase`` or ``client.phase``.
+        rounds: How many rounds it lasts.
+        local_epochs: Passes over a client's data in a round.
+        local_steps: Optimiser steps in a round, in place of ``local_epochs``.
+        in_turn: Pass one model through the clients, each starting from the result of the one before.
+    """
+
+    name: str = "train"
+    rounds: int = 1
+    local_epochs: int = 1
+    local_steps: int | None = None
+    in_turn: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("trainer", rounds=self.rounds, local_epochs=self.local_epochs, local_steps=self.local_steps)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The trainer's settings that the server and the clients act on."""
+
+    phases: tuple[Phase, ...]
+    seed: int
+    wire: torch.dtype
+    participation: float
+    accumulate_grad_batches: int
+    gradient_clip_val: float | None
+    lr_schedule: Literal["constant", "cosine"]
+    warmup_rounds: float
+    keep_optimizer_state: bool
+    pooled: bool
+
+    @property
+    def rounds(self) -> int:
+        return sum(phase.rounds for phase in self.phases)
+
+    def locate(self, round: int) -> tuple[Phase, int]:
+        """The phase of a round (counted from 1), and how many of its rounds came before."""
+        before = max(round - 1, 0)
+        for phase in self.phases[:-1]:
+            if before < phase.rounds:
+                return phase, before
+            before -= phase.rounds
+        return self.phases[-1], before
+
+    def lr_factor(self, round: int, step: int, steps: int) -> float:
+        """The learning rate's multiplier at one of a client's steps. Each phase has a schedule of its own."""
+        phase, before = self.locate(round)
+        elapsed = before + step / steps
+        if elapsed < self.warmup_rounds:
+            return min(1.0, (elapsed + 1 / steps) / self.warmup_rounds)
+        if self.lr_schedule == "constant":
+            return 1.0
+        return 0.5 * (1 + math.cos(math.pi * (elapsed - self.warmup_rounds) / (phase.rounds - self.warmup_rounds)))

@@ -1,0 +1,129 @@
+"""One run of a federation: rounds, scores, checkpoints and results."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.loggers import Logger
+
+from fedcv.console import format_bytes, progress
+from fedcv.engine.checkpoint import load_checkpoint, remove_checkpoints, save_checkpoint
+from fedcv.engine.federation import Federation
+from fedcv.engine.history import EarlyStopping, History
+from fedcv.engine.message import Tensors
+from fedcv.engine.run_folder import FORMAT_VERSION, RunFolder
+from fedcv.engine.weights import load_tensors
+from fedcv.errors import require
+
+_MAX_EMPTY_ROUNDS = 5
+
+
+@dataclass
+class Run:
+    federation: Federation
+    folder: RunFolder | None
+    loggers: list[Logger]
+    stopping: EarlyStopping | None
+    evaluate_every: int
+    checkpoint_every: int
+    keep_checkpoints: int
+    show_progress: bool
+    history: History = field(default_factory=History)
+
+    def restore(self, checkpoint: Path) -> None:
+        state = load_checkpoint(checkpoint, self.federation.identity, self.federation.store)
+        self.federation.server.load_state_dict(state["server"])
+        self.history = History(**state["history"])
+
+    def finish(self) -> dict[str, Any]:
+        """Run the rounds that are left, leave the global model in the module, and return the summary."""
+        server, weights = self.federation.server, None
+        self.federation.resident.on_fit_start()
+        with progress("Round", server.plan.rounds, server.round, self.show_progress) as advance:
+            while not self._over():
+                weights = self._round(partial(self._show_replies, advance))
+                advance(1, self._status())
+        self.federation.resident.on_fit_end()
+
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "rounds": server.round,
+            "stopped_early": server.round < server.plan.rounds,
+            "clients": len(server.samples),
+            "parameters": sum(tensor.numel() for tensor in server.parameters.values()),
+            "bytes_per_client": server.traffic.bytes_per_client,
+            "bytes_by_kind": server.traffic.by_kind,
+            "scoring_bytes": server.traffic.scoring_bytes,
+            "seconds": round(sum(row["seconds"] for row in self.history.rows), 3),
+            "metrics": self.history.scores,
+        }
+        weights = weights or server.global_model()
+        if self.folder is not None:
+            self.folder.write_metrics(self.history.rows)
+            module = type(server.model)
+            description = {
+                "model": f"{module.__module__}.{module.__qualname__}",
+                "hyper_parameters": {name: _plain(value) for name, value in server.model.hparams.items()},
+                "data": self.federation.description,
+            }
+            self.folder.write_results(weights, description, summary)
+        load_tensors(server.model, weights)
+        return summary
+
+    def _over(self) -> bool:
+        server = self.federation.server
+        return server.round >= server.plan.rounds or bool(self.stopping and self.stopping.should_stop(self.history))
+
+    def _round(self, on_reply: Callable[[], None]) -> Tensors | None:
+        """Train, score and save. Return the global model if this round needed one."""
+        server, started = self.federation.server, time.perf_counter()
+        logs = server.run_round(on_reply)
+        replies = [row["replies"] for row in self.history.rows] + [logs["replies"]]
+        last = server.round == server.plan.rounds
+        require(
+            any(replies) if last else len(replies) < _MAX_EMPTY_ROUNDS or any(replies[-_MAX_EMPTY_ROUNDS:]),
+            f"No client has sent a usable update for {min(len(replies), _MAX_EMPTY_ROUNDS)} rounds (the last: "
+            f"{server.last_fault}). If training diverged, lower the learning rate or set trainer.gradient_clip_val.",
+        )
+        weights, scores = None, {}
+        if last or server.round % self.evaluate_every == 0:
+            weights, scores = self.federation.score()
+            self.history.scores = scores
+        seconds = round(time.perf_counter() - started, 3)
+        row = {"round": server.round, "seconds": seconds, "bytes_per_client": server.traffic.bytes_per_client}
+        self.history.rows.append(row | scores | logs)
+
+        if self.folder is not None:
+            if server.round % self.checkpoint_every == 0 or self._over():
+                state = {"identity": self.federation.identity, "server": server.state_dict()}
+                state["history"] = asdict(self.history)
+                save_checkpoint(self.folder.checkpoints, server.round, state, self.federation.store)
+                remove_checkpoints(self.folder.checkpoints, keep=self.keep_checkpoints)
+            self.folder.write_metrics(self.history.rows)
+        for logger in self.loggers:
+            logger.log_metrics(self.history.rows[-1], step=server.round)
+            logger.save()
+        return weights
+
+    def _show_replies(self, advance: Callable[..., None]) -> None:
+        server = self.federation.server
+        advance(0, f"{self._status()}  replies {len(server.accepted)}/{len(server.sampled)}")
+
+    def _status(self) -> str:
+        server, scores = self.federation.server, self.history.scores
+        wanted = (self.stopping.monitor,) if self.stopping else getattr(server.model, "headline_scores", ())
+        name = next((name for name in (*wanted, *scores) if name in scores), None)
+        score = f"{name} {scores[name]:.3f}  " if name else ""
+        return f"{score}{format_bytes(server.traffic.bytes_per_client)} a client"
+
+
+def _plain(value: Any) -> Any:
+    """A hyper-parameter as a JSON value."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, bool | int | float | str) else type(value).__name__

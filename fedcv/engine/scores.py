@@ -1,0 +1,111 @@
+"""What modules log: gathered at each site, sent as tensors, and merged on the server.
+
+A plain value travels as its sum and weight. A torchmetrics metric travels as its state, so that a score such as F1,
+which is not a mean over sites, is the one that pooled data would give.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch import Tensor
+from torchmetrics import Metric
+
+from fedcv.engine.lightning_api import refuse
+from fedcv.engine.message import Tensors, to_wire
+from fedcv.errors import require
+
+
+class Recorder:
+    """Takes the place of a module's ``self.log``."""
+
+    def __init__(self, model: LightningModule) -> None:
+        self._paths = {id(module): path for path, module in model.named_modules() if isinstance(module, Metric)}
+        self._owned = [module for module in model.modules() if isinstance(module, Metric)]
+        self.reset(0)
+
+    def reset(self, samples: int) -> None:
+        self.batch: Any = None
+        """The batch in hand. Its size weights what is logged; between batches, ``samples`` does."""
+        self.samples = samples
+        self._sums: dict[str, Any] = defaultdict(float)
+        self._weights: dict[str, int] = defaultdict(int)
+        self._metrics: dict[str, Metric] = {}
+        for metric in self._owned:
+            metric.reset()
+
+    def log(
+        self, name: str, value: Any, *_: Any, batch_size: int | None = None, reduce_fx: Any = "mean", **__: Any
+    ) -> None:
+        if isinstance(value, Metric):
+            require(id(value) in self._paths, f"self.log({name!r}): the metric must be an attribute of the module.")
+            self._metrics[name] = value
+            return
+        if reduce_fx not in ("mean", "avg", torch.mean):
+            refuse(f"self.log({name!r}, reduce_fx=...)", "log a torchmetrics SumMetric, MaxMetric or MinMetric")
+        if isinstance(value, Tensor):
+            require(value.numel() == 1, f"self.log({name!r}) needs one number, not shape {tuple(value.shape)}.")
+            value = value.detach().float().reshape(())
+        weight = batch_size or (self.samples if self.batch is None else extract_batch_size(self.batch))
+        self._sums[name] += value * weight
+        self._weights[name] += weight
+
+    def tensors(self) -> Tensors:
+        tensors = {
+            json.dumps([name]): torch.tensor([float(total), self._weights[name]], dtype=torch.float32)
+            for name, total in self._sums.items()
+        }
+        for name, metric in self._metrics.items():
+            for state, value in metric.metric_state.items():
+                if isinstance(value, list):
+                    if not value:
+                        continue
+                    value = torch.cat([torch.atleast_1d(part) for part in value])
+                tensors[json.dumps([name, self._paths[id(metric)], state])] = value
+        return to_wire(tensors, None)
+
+
+def merge_scores(model: LightningModule, reports: Iterable[Tensors]) -> dict[str, float]:
+    """The scores of several sites taken together."""
+    gathered: dict[str, list[Tensor]] = defaultdict(list)
+    for report in reports:
+        for key, tensor in report.items():
+            gathered[key].append(tensor)
+    scores: dict[str, float] = {}
+    states: dict[tuple[str, str], dict[str, list[Tensor]]] = defaultdict(dict)
+    for key, parts in gathered.items():
+        match json.loads(key):
+            case [name]:
+                total, weight = torch.stack(parts).double().sum(0)
+                scores[name] = float(total / weight)
+            case [name, path, state]:
+                states[name, path][state] = parts
+    for (name, path), state in states.items():
+        metric = model.get_submodule(path)
+        assert isinstance(metric, Metric)
+        value = _compute(metric, state)
+        require(
+            isinstance(value, Tensor) and value.numel() == 1, f"self.log({name!r}): the metric must give one number."
+        )
+        scores[name] = float(value)
+    return dict(sorted(scores.items()))
+
+
+def _compute(metric: Metric, state: dict[str, list[Tensor]]) -> Any:
+    """Reduce the sites' states as torchmetrics reduces those of processes."""
+    metric.reset()
+    for name, parts in state.items():
+        reduce = metric._reductions[name]
+        if isinstance(getattr(metric, name), list):
+            setattr(metric, name, parts)
+        else:
+            setattr(metric, name, reduce(torch.stack(parts)) if callable(reduce) else torch.stack(parts))
+    metric._update_count = 1
+    try:
+        return metric.compute()
+    finally:
+        metric.reset()

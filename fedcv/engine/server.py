@@ -1,0 +1,281 @@
+"""The server: the global model, the exchanges of a round, and what a callback's server half sees."""
+
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from fedcv.engine.callback import Callback, find_codec
+from fedcv.engine.catalogue import Catalogue
+from fedcv.engine.means import RunningMean
+from fedcv.engine.message import (
+    BUFFERS,
+    JOIN,
+    MASK,
+    ROSTER,
+    SCORES,
+    SCORING,
+    TRAIN,
+    UPDATE,
+    Message,
+    Tensors,
+    all_finite,
+    find_fault,
+    from_wire,
+    pack_mask,
+    to_wire,
+)
+from fedcv.engine.plan import Phase, Plan
+from fedcv.engine.scores import merge_scores
+from fedcv.engine.seeds import derive_seed, reseed
+from fedcv.engine.traffic import Traffic
+from fedcv.engine.weights import apply_change
+from fedcv.engine.worker import Call, Link
+from fedcv.errors import listing, require
+
+_log = logging.getLogger("fedcv")
+
+
+class Server:
+    """Holds the global model and runs rounds. Its tensors are on the CPU.
+
+    Attributes:
+        round: The round in progress, from 1. Between rounds, the last one finished.
+        model: The module, for its structure.
+        weights: The global parameters and buffers, in full precision. Only ``on_server_update`` may change them.
+        parameters: The parameters among ``weights``.
+        samples: Every client's number of training samples, by client id.
+        sampled: The clients asked to train this round.
+        accepted: Those whose replies have been accepted.
+        local: The tensors that are never shared.
+        withheld: The tensors that clients do not upload this round, ``local`` among them.
+    """
+
+    def __init__(
+        self, model: LightningModule, callbacks: list[Callback], plan: Plan, link: Link, clients: Mapping[int, str]
+    ) -> None:
+        self.model, self.callbacks, self.plan, self._link, self._names = model, callbacks, plan, link, clients
+        self._codec = find_codec(callbacks)
+        self._catalogue = Catalogue(model, plan.wire)
+        self.weights, self.parameters = self._catalogue.weights, self._catalogue.parameters
+        self.traffic = Traffic(len(clients))
+        self.round = 0
+        self.local: set[str] = set()
+        self.last_fault = ""
+        self._begin([])
+        joined = self.exchange(JOIN, {ROSTER: {"samples": torch.tensor(0)}}, clients)
+        self.samples = {client_id: int(reply[ROSTER]["samples"]) for client_id, reply in joined}
+        for callback in callbacks:
+            callback.setup(model)
+
+    @property
+    def phase(self) -> Phase:
+        return self.plan.locate(self.round)[0]
+
+    @property
+    def shared(self) -> Tensors:
+        """The global parameters that clients upload this round. Final once every ``withhold`` has been called."""
+        return {name: tensor for name, tensor in self.parameters.items() if name not in self.withheld}
+
+    def send(self, kind: str, tensors: Mapping[str, Tensor], to: int | None = None, exact: bool = False) -> None:
+        """Add tensors to this round's training message, for all clients or for one.
+
+        Floats are rounded to the wire's type unless ``exact``.
+        """
+        self._outbox[to].setdefault(kind, {}).update(to_wire(tensors, None if exact else self.plan.wire))
+
+    def expect(self, kind: str, like: Mapping[str, Tensor]) -> None:
+        """Require this round's replies to hold tensors with these names and shapes. Others are dropped."""
+        self._expected.setdefault(kind, {}).update(like)
+
+    def withhold(self, names: Iterable[str], always: bool = False) -> None:
+        """Have clients keep these tensors to themselves this round.
+
+        They go on training their own copies, and upload the accumulated change when next asked.
+        With ``always`` the tensors are local for the rest of the run, and are not downloaded either.
+        """
+        names = set(names)
+        require(names <= self.weights.keys(), f"The model has no {listing(sorted(names - self.weights.keys()))}.")
+        self.withheld |= names
+        if always:
+            self.local |= names
+
+    def mean(self, kind: str) -> Tensors:
+        """The sample-weighted mean of an expected kind, over the accepted replies. Empty if there are none."""
+        return self._means[kind].result()
+
+    def log(self, name: str, value: float) -> None:
+        """Add a value to this round's row of metrics."""
+        self._logs[name] = float(value)
+
+    def exchange(
+        self,
+        name: str,
+        expect: Message,
+        clients: Iterable[int] | None = None,
+        send: Message | None = None,
+        with_weights: bool = False,
+    ) -> Iterator[tuple[int, Message]]:
+        """Run an exchange besides training, which clients answer in ``on_request``. Yield accepted replies.
+
+        Args:
+            name: What clients see as ``client.exchange``.
+            expect: By kind, tensors with the names and shapes that a reply must have.
+            clients: Whom to ask. By default, all.
+            send: By kind, tensors to send to each.
+            with_weights: Also send the global model. Without it, a client's model has only what the client keeps;
+                its other tensors have their initial values.
+        """
+        common = {kind: to_wire(tensors, self.plan.wire) for kind, tensors in (send or {}).items()}
+        messages = (
+            (client_id, {**common, **(self.weights_for(client_id) if with_weights else {})})
+            for client_id in sorted(self.samples if clients is None else clients)
+        )
+        return self.deliver(name, messages, expect)
+
+    # The rest is for the engine.
+
+    def weights_for(self, client_id: int) -> Message:
+        """The global tensors that a client lacks, or holds an old version of."""
+        return self._catalogue.lacking(client_id, self.local)
+
+    def pack(self, weights: Tensors) -> Message:
+        return self._catalogue.pack(weights)
+
+    def global_model(self) -> Tensors:
+        """The model for a site that did not train."""
+        weights = dict(self.weights)
+        for callback in self.callbacks:
+            callback.on_global_model(self, weights)
+        return weights
+
+    def run_round(self, on_reply: Callable[[], None]) -> dict[str, float]:
+        """Train for one round, and return what the clients and the callbacks logged."""
+        self.round += 1
+        clients = sorted(self.samples)
+        count = max(1, round(self.plan.participation * len(clients)))
+        sampled = sorted(random.Random(derive_seed(self.plan.seed, self.round, "sample")).sample(clients, count))
+        reports: list[Tensors] = []
+        logs: dict[str, float] = {}
+        for group in [[client_id] for client_id in sampled] if self.phase.in_turn else [sampled]:
+            reports += self._train(group, on_reply)
+            logs |= self._logs
+        trained = {f"train/{name}": value for name, value in merge_scores(self.model, reports).items()}
+        return {"replies": len(reports), **trained, **logs}
+
+    def deliver(
+        self, name: str, messages: Iterable[tuple[int, Message]], expected: Message
+    ) -> Iterator[tuple[int, Message]]:
+        """The one path to the sites: meter each message and reply, and yield the replies that pass the checks."""
+
+        def metered() -> Iterator[tuple[int, Message]]:
+            for site_id, message in messages:
+                if not self.plan.pooled:
+                    self.traffic.count(name, "down", message)
+                yield site_id, message
+
+        for site_id, reply in self._link.deliver(Call(name, self.round), metered()):
+            if not self.plan.pooled:
+                self.traffic.count(name, "up", reply)
+            reply = {kind: from_wire(tensors) for kind, tensors in reply.items()}
+            fault = self._decode(reply) if name == TRAIN else None
+            fault = fault or find_fault(reply, expected)
+            self._link.settle(site_id, accepted=fault is None and name not in SCORING)
+            if fault is None:
+                # The clients of this process have just used the global generators.
+                reseed(self.plan.seed, self.round, name, site_id, "server")
+                yield site_id, reply
+            else:
+                self.last_fault = fault
+                site = self._names.get(site_id, site_id)
+                _log.warning("Round %d: dropped the %s reply of %s: %s.", self.round, name, site, fault)
+
+    def _begin(self, sampled: list[int]) -> None:
+        self.sampled = sampled
+        self.accepted: list[int] = []
+        self.withheld = set(self.local)
+        self._outbox: dict[int | None, Message] = defaultdict(dict)
+        self._expected: Message = {}
+        self._means: dict[str, RunningMean] = defaultdict(RunningMean)
+        self._logs: dict[str, float] = {}
+
+    def _train(self, sampled: list[int], on_reply: Callable[[], None]) -> list[Tensors]:
+        """Ask some clients to train, fold their replies into running sums, and update the global model."""
+        self._begin(sampled)
+        reseed(self.plan.seed, self.round, sampled[0], "server")
+        for callback in self.callbacks:
+            callback.on_round_start(self)
+        if self.withheld:
+            self.send(MASK, {"upload": pack_mask(self.weights, self.weights.keys() - self.withheld)})
+        self.expect(UPDATE, self.shared)
+        self.expect(BUFFERS, {n: t for n, t in self._catalogue.buffers.items() if n not in self.withheld})
+        self._means[BUFFERS] = RunningMean(torch.float64)  # so that rounding cannot turn a variance negative
+
+        reports = []
+        messages = ((client_id, self._message(client_id)) for client_id in sampled)
+        for client_id, reply in self.deliver(TRAIN, messages, self._expected):
+            self.accepted.append(client_id)
+            self._catalogue.note_kept(client_id, self.withheld - self.local)
+            reports.append(reply.pop(SCORES, {}))
+            for kind, tensors in reply.items():
+                self._means[kind].add(tensors, self.samples[client_id])
+            for callback in self.callbacks:
+                callback.on_reply(self, client_id, reply)
+            on_reply()
+        reseed(self.plan.seed, self.round, sampled[0], "update")
+        if self.accepted:
+            self._update()
+        for callback in self.callbacks:
+            callback.on_round_end(self)
+        self._means.clear()
+        return reports
+
+    def _message(self, client_id: int) -> Message:
+        message = self.weights_for(client_id)
+        for extra in (self._outbox[None], self._outbox[client_id]):
+            for kind, tensors in extra.items():
+                message[kind] = {**message.get(kind, {}), **tensors}
+        if self._codec is not None:
+            self._codec.encode_message(self, client_id, message)
+        return message
+
+    def _decode(self, reply: Message) -> str | None:
+        if self._codec is not None:
+            try:
+                reply[UPDATE] = self._codec.decode_update(self, reply.get(UPDATE, {}))
+            except ValueError as error:
+                return str(error)
+        return None
+
+    def _update(self) -> None:
+        update = self.mean(UPDATE)
+        for callback in self.callbacks:
+            callback.on_server_update(self, update)
+        fault = find_fault({UPDATE: update}, {UPDATE: {name: self.parameters[name] for name in update}})
+        overflow = (f"{n} overflows" for n, step in update.items() if not all_finite(self.parameters[n] + step))
+        fault = fault or next(overflow, None)
+        require(not fault, f"Round {self.round}: the server's step was not applied, because {fault}.")
+        for name, change in {**update, **self.mean(BUFFERS)}.items():
+            apply_change(self.weights[name], change)
+        self._catalogue.note_changed(name for name in self.weights if name not in self.withheld)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "round": self.round,
+            "local": sorted(self.local),
+            "catalogue": self._catalogue.state_dict(),
+            "traffic": self.traffic.state_dict(),
+            "callbacks": [callback.state_dict() for callback in self.callbacks],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.round, self.local = state["round"], set(state["local"])
+        self._catalogue.load_state_dict(state["catalogue"])
+        self.traffic.load_state_dict(state["traffic"])
+        for callback, saved in zip(self.callbacks, state["callbacks"], strict=True):
+            callback.load_state_dict(saved)

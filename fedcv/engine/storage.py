@@ -1,0 +1,84 @@
+"""Nested tensors and JSON values in one safetensors file. Nothing is pickled."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fedcv.engine.message import Tensors
+from fedcv.errors import FedCVError
+from fedcv.files import replacing
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    apart: Tensors = {}
+    storages: set[int] = set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        apart[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
+        storages.add(storage)
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would make the file private, whatever the umask
+        try:
+            safetensors.torch.save_file(apart, partial, metadata)
+            partial.chmod(mode)
+        except SafetensorError as error:
+            raise FedCVError(f"Cannot write {path}: {error}.") from error
+
+
+def load_tensors_file(path: Path) -> tuple[Tensors, dict[str, str]]:
+    try:
+        with safe_open(path, "pt") as file:
+            # Copies, because the originals are views of a file that may soon be deleted.
+            return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise FedCVError(f"{path} is missing or damaged: {error}.") from error
+
+
+def save_tree(path: Path, tree: Any) -> None:
+    tensors: Tensors = {}
+
+    def encode(node: Any) -> Any:
+        if isinstance(node, torch.Tensor):
+            tensors[key := str(len(tensors))] = node
+            return {"tensor": key}
+        if isinstance(node, Mapping):
+            return {"dict": [[encode(key), encode(value)] for key, value in node.items()]}
+        for kind in (list, tuple, set):
+            if isinstance(node, kind):
+                return {kind.__name__: [encode(item) for item in node]}  # type: ignore[attr-defined]
+        if node is None or isinstance(node, bool | int | float | str):
+            return node
+        raise FedCVError(
+            f"A checkpoint cannot hold a {type(node).__name__}: state must be made of tensors, numbers, strings, "
+            "lists, tuples, sets and dicts."
+        )
+
+    outline = json.dumps(encode(tree))
+    save_tensors(path, tensors, {"tree": outline})
+
+
+def load_tree(path: Path) -> Any:
+    tensors, metadata = load_tensors_file(path)
+
+    def decode(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((kind, content),) = node.items()
+        if kind == "tensor":
+            return tensors[content]
+        if kind == "dict":
+            return {decode(key): decode(value) for key, value in content}
+        return {"list": list, "tuple": tuple, "set": set}[kind](decode(item) for item in content)
+
+    try:
+        return decode(json.loads(metadata["tree"]))
+    except (KeyError, ValueError) as error:
+        raise FedCVError(f"{path} is damaged, or is not part of a fedcv checkpoint.") from error

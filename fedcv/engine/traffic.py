@@ -1,0 +1,40 @@
+"""The meter that every message passes."""
+
+from collections import Counter
+from typing import Any, Literal
+
+from fedcv.engine.message import SCORING, Message, payload_bytes
+
+
+class Traffic:
+    """Bytes by direction and kind, summed over clients.
+
+    Scoring has a total of its own, so that a method's cost does not depend on how often it is scored.
+    """
+
+    def __init__(self, clients: int) -> None:
+        self._clients = clients
+        self._training: Counter[str] = Counter()
+        self.scoring_bytes = 0
+
+    def count(self, exchange: str, direction: Literal["down", "up"], message: Message) -> None:
+        for kind, tensors in message.items():
+            if exchange in SCORING:
+                self.scoring_bytes += payload_bytes(tensors)
+            elif tensors:
+                self._training[f"{direction}/{kind}"] += payload_bytes(tensors)
+
+    @property
+    def bytes_per_client(self) -> float:
+        return self._training.total() / self._clients
+
+    @property
+    def by_kind(self) -> dict[str, float]:
+        """``bytes_per_client`` in parts, with keys such as ``up/update``."""
+        return {key: count / self._clients for key, count in sorted(self._training.items())}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"training": dict(self._training), "scoring": self.scoring_bytes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._training, self.scoring_bytes = Counter(state["training"]), state["scoring"]

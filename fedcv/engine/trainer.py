@@ -1,0 +1,262 @@
+"""The trainer: a run's options, and the two things to do with them."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.fabric import Fabric
+from lightning.fabric.loggers import Logger
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from fedcv.console import say
+from fedcv.engine.callback import Callback, arrange
+from fedcv.engine.checkpoint import find_checkpoint, list_checkpoints
+from fedcv.engine.federation import Federation
+from fedcv.engine.history import EarlyStopping
+from fedcv.engine.loggers import check_loggers, make_logger
+from fedcv.engine.message import WIRES
+from fedcv.engine.partition import Partitioner
+from fedcv.engine.plan import Phase, Plan
+from fedcv.engine.run import Run
+from fedcv.engine.run_folder import RunFolder
+from fedcv.engine.store import StateStore
+from fedcv.engine.weights import load_tensors
+from fedcv.engine.worker import Link, Worker
+from fedcv.errors import FedCVError, require, require_choice, require_non_negative, require_positive
+
+
+class Trainer:
+    """Trains a LightningModule in a federation. Without callbacks the algorithm is FedAvg.
+
+    Args:
+        rounds: Rounds of training.
+        local_epochs: A client's passes over its data in a round.
+        local_steps: A client's optimiser steps in a round, in place of local_epochs.
+        participation: The fraction of clients sampled for each round.
+        callbacks: The algorithms.
+        partitioner: Splits an ordinary LightningDataModule among clients.
+        pooled: Train on all data in one place, as a reference. The optimiser keeps its state, and nothing travels.
+        phases: Stretches of rounds with their own local work, in place of rounds, local_epochs and local_steps.
+        lr_schedule: Scales the module's learning rate across all rounds.
+        warmup_rounds: Rounds over which the learning rate first rises from 0.
+        accumulate_grad_batches: Batches in one optimiser step.
+        gradient_clip_val: The largest norm that a step's gradient may have.
+        keep_optimizer_state: Keep each client's optimiser state from round to round.
+        wire: The type of the floats in messages. The server's own weights are never rounded.
+        evaluate_every: Rounds between scorings. The last round is always scored.
+        monitor: A validation score, such as val/unseen/top1. Training stops when it no longer improves.
+        patience: Scorings without improvement before training stops.
+        monitor_mode: Whether a higher or a lower score is better.
+        accelerator: cpu, cuda, mps, or auto for the best one present.
+        devices: 1, or a list with the index of one GPU.
+        precision: The precision of training and scoring.
+        run_dir: The run folder. The command picks a new one under runs/; from Python, none means nothing is written.
+        overwrite: Replace the run that run_dir holds.
+        checkpoint_every: Rounds between checkpoints.
+        keep_checkpoints: How many of the newest checkpoints to keep.
+        state_memory_mb: Client state beyond this many megabytes is kept on disk.
+        logger: csv or tensorboard (under run_dir/logs), a Lightning logger, or a list of these.
+        enable_progress_bar: Show progress.
+        seed: By default that of seed_everything, or else 0.
+    """
+
+    def __init__(
+        self,
+        *,
+        rounds: int = 10,
+        local_epochs: int = 1,
+        local_steps: int | None = None,
+        participation: float = 1.0,
+        callbacks: list[Callback] | None = None,
+        partitioner: Partitioner | None = None,
+        pooled: bool = False,
+        phases: list[Phase] | None = None,
+        lr_schedule: Literal["constant", "cosine"] = "constant",
+        warmup_rounds: float = 0.0,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: float | None = None,
+        keep_optimizer_state: bool = False,
+        wire: Literal["bf16", "fp32"] = "bf16",
+        evaluate_every: int = 1,
+        monitor: str | None = None,
+        patience: int = 5,
+        monitor_mode: Literal["max", "min"] = "max",
+        accelerator: str = "auto",
+        devices: int | list[int] = 1,
+        precision: Literal["32-true", "bf16-mixed", 32] = "32-true",
+        run_dir: str | os.PathLike | None = None,
+        overwrite: bool = False,
+        checkpoint_every: int = 1,
+        keep_checkpoints: int = 1,
+        state_memory_mb: float = 1000.0,
+        logger: Literal["csv", "tensorboard"] | Logger | list[Literal["csv", "tensorboard"] | Logger] | None = None,
+        enable_progress_bar: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        require_positive(
+            "trainer",
+            accumulate_grad_batches=accumulate_grad_batches,
+            gradient_clip_val=gradient_clip_val,
+            evaluate_every=evaluate_every,
+            patience=patience,
+            checkpoint_every=checkpoint_every,
+            keep_checkpoints=keep_checkpoints,
+        )
+        require_non_negative("trainer", warmup_rounds=warmup_rounds, state_memory_mb=state_memory_mb)
+        require(0 < participation <= 1, f"trainer: participation must be above 0 and at most 1, not {participation}.")
+        require_choice("trainer", "lr_schedule", lr_schedule, ("constant", "cosine"))
+        require_choice("trainer", "wire", wire, WIRES)
+        require_choice("trainer", "monitor_mode", monitor_mode, ("max", "min"))
+        require_choice("trainer", "precision", precision, ("32-true", "bf16-mixed", 32))
+        require(
+            (len(devices) if isinstance(devices, list) else devices) == 1,
+            f"trainer.devices: a run uses one device, not {devices}.",
+        )
+        self.callbacks = arrange(callbacks or [])
+        self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
+        self.history: list[dict[str, float]] = []
+        """The rows of ``metrics.csv`` from the last ``fit``."""
+        self._plan = Plan(
+            phases=tuple(phases or [Phase("train", rounds, local_epochs, local_steps)]),
+            seed=int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed,
+            wire=WIRES["fp32" if pooled else wire],
+            participation=participation,
+            accumulate_grad_batches=accumulate_grad_batches,
+            gradient_clip_val=gradient_clip_val,
+            lr_schedule=lr_schedule,
+            warmup_rounds=warmup_rounds,
+            keep_optimizer_state=keep_optimizer_state or pooled,
+            pooled=pooled,
+        )
+        self._loggers: list[Any] = logger if isinstance(logger, list) else [logger] if logger else []
+        check_loggers(self._loggers, has_folder=run_dir is not None)
+        self._partitioner, self._overwrite, self._state_bytes = partitioner, overwrite, state_memory_mb * 1e6
+        self._stopping = None if monitor is None else EarlyStopping(monitor, patience, monitor_mode)
+        self._cadence = (evaluate_every, checkpoint_every, keep_checkpoints, enable_progress_bar)
+        self._config: str | None = None  # set by the command, which saves it as config.yaml
+        try:
+            self._fabric = Fabric(accelerator=accelerator, devices=devices, precision=precision)
+        except Exception as error:  # Fabric raises several types for a device that is not there
+            raise FedCVError(f"trainer.accelerator {accelerator} with trainer.devices {devices}: {error}") from error
+
+    def fit(
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule | None = None,
+        ckpt_path: str | os.PathLike | None = None,
+    ) -> dict[str, Any]:
+        """Train a federation.
+
+        Args:
+            model: The module. It ends with the global model's weights, which another ``fit`` would start from.
+            datamodule: The data.
+            ckpt_path: Resume from "last" (the newest checkpoint in the run folder, or the start if it has none),
+                from another run folder, or from a checkpoint's folder.
+
+        Returns:
+            The contents of ``summary.json``.
+        """
+        folder = None if self.run_dir is None else RunFolder(self.run_dir)
+        with ExitStack() as stack:
+            if folder is not None:
+                stack.enter_context(folder.locked())
+            checkpoint = self._find(ckpt_path)
+            continues = folder is not None and self._claim(folder, checkpoint, ckpt_path == "last")
+            run = stack.enter_context(self._run(model, datamodule, folder, checkpoint))
+            require(
+                (done := run.federation.server.round) <= self._plan.rounds,
+                f"trainer.rounds is {self._plan.rounds}, but {checkpoint} has already run {done}.",
+            )
+            require(
+                self._stopping is None or any(site.validate is not None for site in run.federation.sites),
+                "trainer.monitor needs validation data, and there is none. For video, set data.val_subjects.",
+            )
+            run.loggers = [make_logger(logger, folder.logs if folder else Path()) for logger in self._loggers]
+            # Only now, with every check passed, may anything that the folder held be lost.
+            if folder is not None:
+                if not continues:
+                    folder.clear()
+                elif done < self._plan.rounds:
+                    folder.summary.unlink(missing_ok=True)
+                folder.write_config(self._config)
+            self.history, status = run.history.rows, "failed"
+            try:
+                summary, status = run.finish(), "success"
+            finally:
+                for logger in run.loggers:
+                    logger.finalize(status)
+            return summary
+
+    def test(
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule | None = None,
+        ckpt_path: str | os.PathLike = "last",
+    ) -> dict[str, float]:
+        """Score a run's checkpoint, without changing the run.
+
+        Args:
+            model: The module. It ends with the global model's weights.
+            datamodule: The data. Its training part must be the run's; what it holds out may differ.
+            ckpt_path: "last" (the newest checkpoint in the run folder), a run folder, or a checkpoint's folder.
+
+        Returns:
+            The test and validation scores.
+        """
+        checkpoint = self._find(ckpt_path)
+        require(checkpoint, f"There is no checkpoint to test in {self.run_dir}.")
+        with self._run(model, datamodule, None, checkpoint) as run:
+            weights, scores = run.federation.score()
+            load_tensors(model, weights)
+        return scores
+
+    def _find(self, ckpt_path: str | os.PathLike | None) -> Path | None:
+        if ckpt_path != "last":
+            return None if ckpt_path is None else find_checkpoint(Path(ckpt_path).expanduser())
+        require(self.run_dir, "ckpt_path 'last' needs a run: give its config.yaml, or trainer.run_dir.")
+        assert self.run_dir is not None
+        return next(reversed(list_checkpoints(RunFolder(self.run_dir).checkpoints)), None)
+
+    def _claim(self, folder: RunFolder, checkpoint: Path | None, resuming: bool) -> bool:
+        """Check that this run may use the folder, and say whether it continues the run there."""
+        if checkpoint is not None and checkpoint.resolve().parent == folder.checkpoints.resolve():
+            require(
+                checkpoint.name == list_checkpoints(folder.checkpoints)[-1].name,
+                f"{folder.path} has later checkpoints than {checkpoint}. Branch off into another trainer.run_dir.",
+            )
+            return True
+        stopped_before_checkpoint = resuming and folder.holds_run_config() and not folder.model.exists()
+        if not self._overwrite and not stopped_before_checkpoint:
+            folder.require_unused()
+            folder.write_config(self._config)  # at once, so that a run killed while it encodes can be resumed
+        if resuming:
+            say(f"{folder.path} has no checkpoint yet: starting from round 1.")
+        return False
+
+    @contextmanager
+    def _run(
+        self,
+        model: LightningModule,
+        data: LightningDataModule | None,
+        folder: RunFolder | None,
+        checkpoint: Path | None,
+    ) -> Iterator[Run]:
+        with ExitStack() as stack:
+            stack.enter_context(isolate_rng(include_cuda=self._fabric.device.type == "cuda"))
+            spill = folder.spill if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcv-")))
+            store = StateStore(spill, self._state_bytes)
+            federation = Federation(
+                self._fabric, model, data, self._partitioner, self.callbacks, self._plan, store, self._connect
+            )
+            stack.callback(federation.close)
+            run = Run(federation, folder, [], self._stopping, *self._cadence)
+            if checkpoint is not None:
+                run.restore(checkpoint)
+            yield run
+
+    def _connect(self, worker: Worker) -> Link:
+        return worker

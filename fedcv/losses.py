@@ -1,0 +1,52 @@
+"""The loss terms of every task. Each is a mean over the batch, and is computed in FP32 under any precision."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+__all__ = ["contrastive", "cross_entropy", "cv_align", "leader"]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """−log p(label), for logits [B, K] and labels [B]. Samples with a negative label have none, and are left out."""
+    total = F.cross_entropy(
+        logits.float(), labels.clamp(min=-1), ignore_index=-1, reduction="sum", label_smoothing=label_smoothing
+    )
+    return total / (labels >= 0).sum().clamp(min=1)
+
+
+def cv_align(embeddings: Tensor, labels: Tensor, prototypes: Tensor, known: Tensor, temperature: float) -> Tensor:
+    """FedCVU's equation 5: −log softmax over classes of cos(h, z) / temperature, at the sample's own class.
+
+    Shapes: embeddings [B, d], labels [B], prototypes [K, d], and ``known`` [K], true where a class has a prototype.
+    Other classes leave the softmax, and their samples leave the mean.
+    """
+    logits = (_cosines(embeddings, prototypes) / temperature).masked_fill(~known, torch.finfo(torch.float32).min)
+    return cross_entropy(logits, torch.where(known[labels.clamp(min=0)], labels, -1))
+
+
+def contrastive(anchors: Tensor, positives: Tensor, temperature: float, include_positive: bool = True) -> Tensor:
+    """−log [exp(cos(aᵢ, pᵢ)/T) / Σⱼ exp(cos(aᵢ, pⱼ)/T)], for two views [B, d] of the same samples.
+
+    This is InfoNCE. Without ``include_positive`` the sum is over j ≠ i, as in H²-FedMVC. A lone sample gives 0.
+    """
+    logits = _cosines(anchors, positives) / temperature
+    if len(logits) < 2:
+        return logits.sum() * 0
+    own = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
+    rivals = logits if include_positive else logits.masked_fill(own, -torch.inf)
+    return (rivals.logsumexp(1) - logits.diagonal()).mean()
+
+
+def leader(embeddings: Tensor, centres: Tensor, temperature: float, clusters: Tensor | None = None) -> Tensor:
+    """Pull each embedding [B, d] to its cluster's centre [K, d] and from the others: a softmax over cosines.
+
+    ``clusters`` [B] defaults to the nearest centres, so the term needs no labels. Centres get no gradient.
+    """
+    logits = _cosines(embeddings, centres.detach()) / temperature
+    return cross_entropy(logits, logits.argmax(1) if clusters is None else clusters)
+
+
+def _cosines(rows: Tensor, columns: Tensor) -> Tensor:
+    with torch.autocast(rows.device.type, enabled=False):
+        return F.normalize(rows.float(), dim=1) @ F.normalize(columns.float(), dim=1).T

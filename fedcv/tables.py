@@ -1,0 +1,124 @@
+"""Text files and tables, however an editor or a spreadsheet saved them."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from fedcv.errors import FedCVError, listing, require, suggestion
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 50
+_MAX_BYTES = 10**9
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
+    try:
+        require(path.stat().st_size <= _MAX_BYTES, f"{path} is larger than 1 GB, the limit for a text file.")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise FedCVError(f"Cannot read {path}: {error.strerror}.") from error
+    require(not raw.startswith(b"PK\x03\x04"), f"{path} is a workbook or an archive. Save it as CSV.")
+    encodings = [name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)][:1]
+    if not encodings and b"\0" in raw[:200]:
+        encodings = ["utf-16-le" if raw[1:200:2].count(0) > raw[:200:2].count(0) else "utf-16-be"]
+    for encoding in encodings or ["utf-8", "cp1252"]:
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a")
+    raise FedCVError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
+
+
+def read_table(path: Path, required: Collection[str], optional: Collection[str]) -> list[tuple[int, dict[str, str]]]:
+    """The rows under the header that has the required columns, as (line number, cells by column).
+
+    The delimiter is whichever gives such a header, and anything above it is a title. Column names ignore case, cells
+    lose their outer spaces, and empty rows are skipped. Cells stay text, so ``01`` and ``NA`` are kept as written.
+    """
+    rows, header = _find_header(path, read_text(path), required)
+    known = [*required, *optional]
+    for name in known:
+        require(header.count(name) <= 1, f"{path} has two columns named {name}.")
+    for name in set(header) - set(known):
+        for absent in set(optional) - set(header):
+            require(name != f"{absent}s", f"{path} has a column {name}. Did you mean {absent}?")
+    width = max(index for index, name in enumerate(header) if name) + 1
+    table = []
+    for line, cells in rows:
+        if not any(cells) or [cell.casefold() for cell in cells] == header:
+            continue
+        if cells[0].startswith("#") and not any(cells[1:]):
+            continue
+        require(
+            not any(cells[len(header) :]),
+            f"{path}, line {line}: {len(cells)} cells under {width} columns. Quote a cell that holds the delimiter.",
+        )
+        named = dict(zip(header, cells, strict=False))
+        table.append((line, {name: named.get(name, "") for name in known if name in header}))
+    return table
+
+
+def read_number(text: str, where: str) -> float:
+    """A number with a decimal point or a decimal comma."""
+    require(
+        not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text),
+        f"{where}: {text} could be {text.replace(',', '')} or {text.replace(',', '.')}. Write one of those.",
+    )
+    require(re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", text), f"{where}: {text!r} is not a number.")
+    return float(text.replace(",", "."))
+
+
+def as_text_cell(text: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def natural_key(name: str) -> tuple[list[str | int], str]:
+    """Sorts cam2 before cam10."""
+    return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", name))], name
+
+
+def _rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    # Spaces between a closing quote and the delimiter are padding, which the csv module would refuse.
+    text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 0
+    try:
+        for cells in reader:
+            yield line + 1, [unicodedata.normalize("NFC", cell.strip().strip("\ufeff\u200b")) for cell in cells]
+            line = reader.line_num
+    except csv.Error as error:
+        if strict:
+            raise FedCVError(f"{path}, line {line + 1}: a quote is misplaced or never closed ({error}).") from error
+
+
+def _find_header(path: Path, text: str, required: Collection[str]) -> tuple[Iterator[tuple[int, list[str]]], list[str]]:
+    top = "\n".join(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN])
+    nearest: list[str] = []
+    for delimiter in _DELIMITERS:
+        for line, cells in _rows(path, top, delimiter, strict=False):
+            header = [cell.casefold() for cell in cells]
+            if set(required) <= set(header):
+                below = text.split("\n", line)[line:]
+                return _rows(path, "\n" * line + "".join(below), delimiter, strict=True), header
+            nearest = max(nearest, header, key=lambda names: (len(set(required) & set(names)), bool(names)))
+    require(nearest, f"{path} is empty.")
+    missing = next(name for name in required if name not in nearest)
+    hint = suggestion(missing, nearest).replace("Did you mean", "Is it")
+    raise FedCVError(
+        f"{path} has no column {missing}.{hint} It needs a header with {listing(required)}, and has {listing(nearest)}."
+    )
