@@ -1,0 +1,151 @@
+"""From clips to latents: decode in parallel, encode in batches, and fill the cache."""
+
+import json
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import Timeout
+
+from fedcv.console import progress, say
+from fedcv.errors import FedCVError, require
+from fedcv.video.cache import LatentCache, clip_key
+from fedcv.video.decode import is_features, read_features, read_frames
+from fedcv.video.encoders import Encoder
+from fedcv.video.manifest import Clip, require_sources
+
+# A shard is written once it is this large or this old, which bounds memory and the work that a crash can lose.
+_SHARD_BYTES, _SHARD_SECONDS = 256e6, 60.0
+_FAULTS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Latents:
+    """Each clip's latent [tokens, dimensions], as a view of the cache, and its checksum."""
+
+    values: dict[Clip, np.ndarray]
+    checksums: dict[Clip, str]
+    settings: dict[str, Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return next(iter(self.values.values())).shape
+
+
+def load_latents(clips: Sequence[Clip], encoder: Encoder, feature_frames: int, cache_dir: Path) -> Latents:
+    """The clips' latents, from the cache where possible. Unreadable clips are reported together."""
+    require_sources(clips)
+    kinds = {is_features(clip): clip for clip in clips}
+    require(len(kinds) == 1, f"A manifest cannot mix features and footage: {kinds.get(True)} and {kinds.get(False)}.")
+    if True in kinds:
+        settings: dict[str, Any] = {"encoder": None, "frames": feature_frames}
+    else:
+        settings = {"encoder": f"{type(encoder).__module__}.{type(encoder).__qualname__}", **encoder.settings()}
+    settings = json.loads(json.dumps(settings, default=str))
+
+    cache = LatentCache(cache_dir, settings)
+    keys = {clip: clip_key(clip) for clip in clips}
+    cache.open(keys.values())
+    if any(key not in cache for key in keys.values()):
+        lock = cache.lock()
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            say(f"Waiting for another run, which is encoding into {cache.folder}.")
+            lock.acquire()
+        try:
+            cache.open(keys.values())
+            todo = {key: clip for clip, key in keys.items() if key not in cache}
+            if True in kinds:
+                _fill(cache, todo, lambda clip: read_features(clip, feature_frames), None)
+            else:
+                _fill(cache, todo, lambda clip: read_frames(clip, encoder.frames, encoder.size), encoder)
+        finally:
+            lock.release()
+
+    latents = Latents(
+        {c: cache[k] for c, k in keys.items()}, {c: cache.checksums[k] for c, k in keys.items()}, settings
+    )
+    usual = Counter(value.shape for value in latents.values.values()).most_common(1)[0][0]
+    _refuse(
+        [f"{c}: it has {v.shape[1]} dimensions, not {usual[1]}" for c, v in latents.values.items() if v.shape != usual]
+    )
+    return latents
+
+
+def _fill(
+    cache: LatentCache, todo: dict[str, Clip], read: Callable[[Clip], np.ndarray], encoder: Encoder | None
+) -> None:
+    faults: list[str] = []
+    pending: dict[str, np.ndarray] = {}
+    written = time.monotonic()
+
+    def write() -> None:
+        nonlocal written
+        for shape in {latent.shape for latent in pending.values()}:
+            cache.add({key: latent for key, latent in pending.items() if latent.shape == shape})
+        pending.clear()
+        written = time.monotonic()
+
+    with progress("Encoding clips", len(todo)) as advance:
+        batch_size = encoder.batch_size if encoder else 64
+        results = _read_ahead(todo, read, batch_size)
+        try:
+            while batch := dict(islice(results, batch_size)):
+                faults += [f"{todo[key]}: {result}" for key, result in batch.items() if isinstance(result, str)]
+                arrays = {key: result for key, result in batch.items() if not isinstance(result, str)}
+                for key, latent in (_encode(encoder, arrays) if encoder and arrays else arrays).items():
+                    if np.isfinite(latent).all():
+                        pending[key] = latent
+                    else:
+                        faults.append(f"{todo[key]}: its features hold NaN or infinity")
+                advance(len(batch))
+                size = len(pending) * next((latent.nbytes for latent in pending.values()), 0)
+                if size > _SHARD_BYTES or time.monotonic() - written > _SHARD_SECONDS:
+                    write()
+        finally:
+            write()
+    _refuse(faults)
+
+
+def _read_ahead(
+    clips: dict[str, Clip], read: Callable[[Clip], np.ndarray], ahead: int
+) -> Iterator[tuple[str, np.ndarray | str]]:
+    """Each clip's array, or the reason why it has none, with a bounded number read in advance."""
+
+    def attempt(key: str) -> tuple[str, np.ndarray | str]:
+        try:
+            return key, read(clips[key])
+        except FedCVError as error:
+            return key, str(error)
+
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        running: deque[Future[tuple[str, np.ndarray | str]]] = deque()
+        for key in clips:
+            running.append(pool.submit(attempt, key))
+            if len(running) > ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _encode(encoder: Encoder, frames: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    with torch.no_grad():
+        latents = encoder.encode(torch.from_numpy(np.stack(list(frames.values()))))
+    require(
+        latents.ndim == 3 and len(latents) == len(frames),
+        f"{type(encoder).__name__}.encode must return (clips, tokens, dimensions), not {tuple(latents.shape)}.",
+    )
+    return dict(zip(frames, latents.float().cpu().numpy(), strict=True))
+
+
+def _refuse(faults: list[str]) -> None:
+    shown = faults[:_FAULTS_SHOWN] + [f"and {len(faults) - _FAULTS_SHOWN} more"] * (len(faults) > _FAULTS_SHOWN)
+    require(not faults, f"Mend these clips, or take them out of the manifest ({len(faults)}):\n  " + "\n  ".join(shown))

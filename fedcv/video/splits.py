@@ -1,0 +1,171 @@
+"""Dividing clips into training, validation and test sets, and among clients. A split that leaks is refused."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedcv.engine.seeds import derive_seed
+from fedcv.errors import FedCVError, listing, require, suggestion
+from fedcv.video.latents import Latents
+from fedcv.video.manifest import Clip, distinct
+
+Names = list[int | str] | int | str | None
+"""Cameras or subjects as users give them: a list, one name, or names joined by commas."""
+
+
+@dataclass(frozen=True)
+class Split:
+    train: list[Clip]
+    val: list[Clip]
+    test: list[Clip]
+    unseen_cameras: list[str]
+
+
+def split_clips(
+    clips: Sequence[Clip], unseen_cameras: Names, test_subjects: Names, val_subjects: Names, test_fraction: float
+) -> Split:
+    """See ``ClipDataModule`` for the rules. They involve no seed of the run, so every run is scored on the same clips."""
+    cameras, subjects = distinct(c.camera for c in clips), distinct(c.subject for c in clips)
+    unseen = _resolve(unseen_cameras, cameras, "unseen_cameras", "camera")
+    tested = _resolve(test_subjects, subjects, "test_subjects", "subject")
+    validated = _resolve(val_subjects, subjects, "val_subjects", "subject")
+    require(set(cameras) - set(unseen), "data.unseen_cameras names every camera, which leaves none to train on.")
+    both = set(tested) & set(validated)
+    require(not both, f"The split leaks: {listing(sorted(both))} is in both data.test_subjects and data.val_subjects.")
+    marked = any(clip.split for clip in clips)
+    by_subject = bool(subjects) and test_subjects != []
+    for clip in clips:
+        require(clip.split or not marked, f"{clip} has no split, though other clips have one.")
+        require(
+            clip.subject or not (tested or validated or (by_subject and not marked)),
+            f"{clip} has no subject, so it could show someone who is held out. Fill the subject in.",
+        )
+
+    if by_subject and not tested and not marked:
+        free = sorted(set(subjects) - set(validated), key=derive_seed)
+        require(len(free) > 1, "There are too few subjects to hold one out. Set data.test_subjects to [].")
+        tested = free[: min(len(free) - 1, math.ceil(test_fraction * len(free)))]
+    rest = [clip for clip in clips if clip.camera not in unseen and clip.subject not in validated]
+    drawn = set() if tested or marked else _draw(rest, test_fraction)
+
+    def role(clip: Clip) -> str:
+        if clip.subject in tested:
+            require(
+                clip.split != "train" or clip.camera in unseen,
+                f"The split leaks: {clip.subject} is in data.test_subjects, but {clip} is marked train.",
+            )
+            return "test"
+        if clip.subject in validated:
+            require(clip.split != "test", f"{clip.subject} is in data.val_subjects, but {clip} is marked test.")
+            return "val"
+        if marked:
+            return clip.split
+        return "test" if clip in drawn or (clip.camera in unseen and not tested) else "train"
+
+    roles: dict[str, list[Clip]] = defaultdict(list)
+    for clip in clips:
+        roles[role(clip)].append(clip)
+    split = Split([c for c in roles["train"] if c.camera not in unseen], roles["val"], roles["test"], unseen)
+    require(split.train, "No clip is left to train on. Check data.unseen_cameras, the subjects and the split column.")
+    for camera in unseen:
+        require(
+            any(clip.camera == camera for clip in split.test + split.val),
+            f"data.unseen_cameras: camera {camera} has no test or validation clip to be scored on.",
+        )
+    _refuse_shared_footage(split)
+    if by_subject:
+        _refuse_shared_subjects(split)
+    return split
+
+
+def refuse_copies(split: Split, latents: Latents) -> None:
+    """Refuse a held-out clip that is a training clip under another name."""
+    trained = {latents.checksums[clip]: clip for clip in split.train}
+    for clip in split.val + split.test:
+        twin, latent = trained.get(latents.checksums[clip]), latents.values[clip]
+        # Clips in which nothing moves may have equal latents without being copies.
+        if twin is not None and latent.min() != latent.max():
+            raise FedCVError(f"The split leaks: held-out {clip} has the same content as training clip {twin}.")
+
+
+def deal_clients(train: Sequence[Clip], num_clients: int | None) -> dict[str, list[list[Clip]]]:
+    """By camera, its clients' clips. Clients are spread evenly over cameras, and a camera's clips over its clients."""
+    by_camera = {camera: [c for c in train if c.camera == camera] for camera in distinct(c.camera for c in train)}
+    total = len(by_camera) if num_clients is None else num_clients
+    require(
+        total >= len(by_camera),
+        f"data.num_clients is {total}, but each of the {len(by_camera)} training cameras needs a client. "
+        "To train on pooled data, add --config method/centralized.",
+    )
+    require(total <= len(train), f"data.num_clients is {total}, but there are only {len(train)} training clips.")
+    counts = dict.fromkeys(by_camera, 0)
+    for _ in range(total):
+        with_room = (camera for camera, clips in by_camera.items() if counts[camera] < len(clips))
+        counts[min(with_room, key=lambda camera: (counts[camera], -len(by_camera[camera])))] += 1
+    for camera, clips in by_camera.items():
+        random.Random(derive_seed("deal", camera)).shuffle(clips)
+    return {camera: [clips[i :: counts[camera]] for i in range(counts[camera])] for camera, clips in by_camera.items()}
+
+
+def _resolve(given: Names, known: list[str], option: str, column: str) -> list[str]:
+    if given is None:
+        return []
+    if not isinstance(given, list):
+        given = [given] if str(given) in known else [part.strip() for part in str(given).split(",")]
+    found = []
+    for name in map(str, given):
+        require(known, f"data.{option} names {name}, but the manifest has no {column}s.")
+        # YAML reads 04 as the number 4.
+        matches = [k for k in known if k == name] or [
+            k for k in known if name.isdigit() and k.lstrip("0") == name.lstrip("0")
+        ]
+        require(
+            len(matches) == 1,
+            f"data.{option}: there is no {column} {name}.{suggestion(name, known)} The {column}s are {listing(known)}.",
+        )
+        found += matches
+    return distinct(found)
+
+
+def _draw(clips: list[Clip], fraction: float) -> set[Clip]:
+    """A fixed share of the clips of each camera and label. The last of them always stays."""
+    cells: dict[tuple[str, str], list[Clip]] = defaultdict(list)
+    for clip in clips:
+        cells[clip.camera, clip.label].append(clip)
+    return {
+        clip
+        for cell, members in cells.items()
+        for clip in random.Random(derive_seed(*cell)).sample(
+            members, min(len(members) - 1, round(fraction * len(members)))
+        )
+    }
+
+
+def _refuse_shared_footage(split: Split) -> None:
+    uses: dict[Path, list[tuple[float, float, str, Clip]]] = defaultdict(list)
+    for role, clips in (("training", split.train), ("validation", split.val), ("test", split.test)):
+        for clip in clips:
+            uses[clip.path.resolve()].append((clip.start or 0.0, clip.end or math.inf, role, clip))
+    for segments in uses.values():
+        furthest: dict[str, tuple[float, Clip]] = {}
+        for start, end, role, clip in sorted(segments, key=lambda segment: segment[0]):
+            for other_role, (other_end, other) in furthest.items():
+                if other_role != role and start < other_end:
+                    raise FedCVError(
+                        f"The split leaks: {role} clip {clip} shares footage with {other_role} clip {other}."
+                    )
+            if role not in furthest or end > furthest[role][0]:
+                furthest[role] = (end, clip)
+
+
+def _refuse_shared_subjects(split: Split) -> None:
+    trained = {clip.subject: clip for clip in split.train if clip.subject}
+    for clip in split.test:
+        if clip.subject in trained:
+            raise FedCVError(
+                f"The split leaks: subject {clip.subject} trains on line {trained[clip.subject].line} and is tested "
+                f"on line {clip.line}. If the same people are meant to be in both, set data.test_subjects to []."
+            )
