@@ -1,0 +1,72 @@
+"""Cross-view contrastive alignment, from FedCVU (Zhang et al.)."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from fedcv import Callback, Client, Message, Server, losses
+from fedcv.errors import require_positive, require_rate
+from fedcv.module import require_embedding
+
+
+class CVAlign(Callback):
+    """Pulls embeddings towards class prototypes that all cameras share (equations 4 to 6).
+
+    Clients send per-class sums [K, d] and counts [K] of the embeddings that they met in training. The server moves
+    each prototype towards its class's mean: z ← momentum · z + (1 − momentum) · mean. A class's first mean sets its
+    prototype. The term's weight is ``model.loss_weights["cv_align"]``.
+
+    Args:
+        momentum: The share of a prototype that stays each round (the paper's μ).
+        temperature: Divides the cosines before the softmax.
+    """
+
+    saved = ("prototypes", "known")
+    terms = ("cv_align",)
+
+    def __init__(self, momentum: float = 0.5, temperature: float = 0.2) -> None:
+        require_rate("CVAlign", momentum=momentum)
+        require_positive("CVAlign", temperature=temperature)
+        self.momentum, self.temperature = momentum, temperature
+
+    def setup(self, model: LightningModule) -> None:
+        require_embedding(model, "CVAlign", "num_classes", "embedding_dim")
+        self.prototypes = torch.zeros(model.num_classes, model.embedding_dim)  # type: ignore[call-overload]
+        self.known = torch.zeros(len(self.prototypes), dtype=torch.bool)
+
+    def on_round_start(self, server: Server) -> None:
+        self._totals = _no_statistics(self.prototypes)
+        server.send("prototypes", {"values": self.prototypes, "known": self.known})
+        server.expect("class_statistics", self._totals)
+
+    def on_train_start(self, client: Client) -> None:
+        client.scratch["class_statistics"] = _no_statistics(client.received["prototypes"]["values"])
+
+    def loss_terms(self, client: Client, batch: Any) -> dict[str, Tensor]:
+        embeddings, labels = client.embed(batch)
+        statistics, prototypes = client.scratch["class_statistics"], client.received["prototypes"]
+        labelled, rows = labels >= 0, labels.clamp(min=0)
+        statistics["sums"].index_add_(0, rows, embeddings.detach().float() * labelled[:, None])
+        statistics["counts"].index_add_(0, rows, labelled.int())
+        term = losses.cv_align(embeddings, labels, prototypes["values"], prototypes["known"], self.temperature)
+        return {"cv_align": term}
+
+    def on_train_end(self, client: Client) -> None:
+        client.send("class_statistics", client.scratch["class_statistics"])
+
+    def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
+        for name, total in self._totals.items():
+            total += reply["class_statistics"][name]
+
+    def on_round_end(self, server: Server) -> None:
+        counts = self._totals["counts"]
+        means = self._totals["sums"] / counts.clamp(min=1)[:, None]
+        kept = torch.where(counts > 0, self.momentum * self.known, 1.0)[:, None]
+        self.prototypes = kept * self.prototypes + (1 - kept) * means
+        self.known = self.known | (counts > 0)
+
+
+def _no_statistics(prototypes: Tensor) -> dict[str, Tensor]:
+    return {"sums": torch.zeros_like(prototypes), "counts": prototypes.new_zeros(len(prototypes), dtype=torch.int32)}
