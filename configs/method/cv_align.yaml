@@ -1,0 +1,4 @@
+# One part of FedCVU alone: cross-view alignment.
+trainer:
+  callbacks+:
+    - class_path: callbacks.cv_align.CVAlign

@@ -1,0 +1,3 @@
+# FedAvg is what the trainer does without callbacks.
+trainer:
+  callbacks+: []

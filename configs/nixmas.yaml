@@ -1,0 +1,14 @@
+# IXMAS actions with new views and occlusions (Weinland, Özuysal and Fua, ECCV 2010). Give --data.path.
+# The cameras film the same performances, so subjects are held out as well as cameras.
+model:
+  class_path: fedcv.video.ActionClient
+data:
+  class_path: fedcv.video.ClipDataModule
+  init_args:
+    num_clients: 12
+    unseen_cameras: [4, 5]
+    test_subjects: [rk, tola]
+trainer:
+  rounds: 30
+  local_epochs: 2
+  lr_schedule: cosine

@@ -1,0 +1,5 @@
+import sys
+
+from fedcv.cli import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+"""The ``fedcv`` command."""
+
+from fedcv.cli.entry import main
+
+__all__ = ["main"]

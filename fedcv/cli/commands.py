@@ -1,0 +1,148 @@
+"""The subcommands, on LightningCLI."""
+
+import json
+import os
+import shlex
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from fedcv import __version__
+from fedcv.cli.configs import shipped_configs
+from fedcv.cli.inspection import inspect
+from fedcv.cli.parser import ConfigAction, Parser
+from fedcv.console import format_bytes, say
+from fedcv.engine.run_folder import RunFolder
+from fedcv.engine.trainer import Trainer
+from fedcv.errors import require
+
+_EXAMPLES = """
+Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.
+"fedcv fit --config clips --config method/fedcvu --data.path clips.csv --data.unseen_cameras [4,5]" trains on yours.
+"fedcv fit --config runs/a/config.yaml --ckpt_path last" resumes.
+"""
+
+
+class FederatedCLI(LightningCLI):
+    def __init__(self, arguments: list[str]) -> None:
+        self._arguments = arguments or ["--help"]
+        super().__init__(
+            trainer_class=Trainer,  # type: ignore[arg-type]
+            save_config_callback=None,
+            seed_everything_default=0,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_class=Parser,
+            parser_kwargs={
+                "prog": "fedcv",
+                "description": "Federated learning for cameras and other multi-view data.",
+                "version": __version__,
+                "epilog": _EXAMPLES,
+                "fit": {"epilog": _EXAMPLES},
+            },
+        )
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {"fit": {"model", "datamodule"}, "test": {"model", "datamodule"}}
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        return Parser(**kwargs)
+
+    def setup_parser(self, *args: Any, **kwargs: Any) -> None:
+        super().setup_parser(*args, **kwargs)
+        parser = Parser(description="Say what a data set holds.")
+        parser.add_argument("path", type=str, help="A clip manifest, or its folder.")
+        parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+        self.parser._subcommands_action.add_subcommand("inspect", parser, help=parser.description)  # type: ignore[union-attr]
+        self._subcommand_parsers["test"].add_argument("--json", action="store_true", help="Print one JSON object.")
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        shipped = ", ".join(shipped_configs())
+        parser.add_argument(
+            "-c",
+            "--config",
+            action=ConfigAction,
+            help=f"A YAML file or a shipped config. Later ones win. Shipped: {shipped}.",
+        )
+        parser.add_class_arguments(Trainer, "trainer", instantiate=True, skip={"seed"})
+        parser.add_subclass_arguments(LightningModule, "model", fail_untyped=False, required=False)
+        parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False, required=False)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self._arguments)
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would unpickle the checkpoint here."""
+
+    def instantiate_classes(self) -> None:
+        if self.subcommand == "inspect":
+            return
+        self._options = options = self.config[str(self.subcommand)]
+        require(options.get("model"), "No model is set. Start with a data config, such as --config demo or clips.")
+        if self.subcommand == "fit" and options.trainer.run_dir is None and options.ckpt_path != "last":
+            options.trainer.run_dir = str(_new_run_dir())
+        self._made = self._parser(self.subcommand).instantiate(options)
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        if subcommand == "inspect":
+            inspect(Path(self.config.inspect.path).expanduser(), self.config.inspect.json)
+        elif subcommand == "fit":
+            self._fit(self._made.trainer)
+        else:
+            scores = self._made.trainer.test(self._made.model, self._made.get("data"), self._options.ckpt_path)
+            print(json.dumps(scores) if self._options.json else _table(scores))
+
+    def _fit(self, trainer: Trainer) -> None:
+        trainer._config = self._parser("fit").dump(_for_the_record(self._options), skip_none=False)
+        try:
+            summary = trainer.fit(self._made.model, self._made.get("data"), self._options.ckpt_path)
+        except (KeyboardInterrupt, OSError):
+            if trainer.run_dir is not None and (config := RunFolder(trainer.run_dir).config).exists():
+                say(f"Stopped. To continue: fedcv fit --config {shlex.quote(str(config))} --ckpt_path last")
+            raise
+        print(_table(summary["metrics"]))
+        traffic = format_bytes(summary["bytes_per_client"])
+        print(f"{summary['rounds']} rounds, {traffic} a client. The run is in {trainer.run_dir}.")
+
+
+def _new_run_dir() -> Path:
+    """Create the first free runs/N, so that runs started together get different folders."""
+    Path("runs").mkdir(exist_ok=True)
+    for number in count(1):
+        try:
+            (path := Path("runs", str(number))).mkdir()
+            break
+        except FileExistsError:
+            continue
+    return path
+
+
+def _for_the_record(options: Namespace) -> Namespace:
+    """The options as config.yaml holds them: valid from any folder, and with no standing order to overwrite."""
+    options = options.clone()
+    options.pop("ckpt_path", None)
+    options.trainer.overwrite = False
+    for key in ("data.init_args.path", "data.init_args.cache_dir"):
+        if isinstance(value := options.get(key), str | os.PathLike) and (path := Path(value).expanduser()).exists():
+            options[key] = str(path.resolve())
+    return options
+
+
+def _table(scores: dict[str, float]) -> str:
+    """A row for each group of sites, and a column for each score."""
+    rows: dict[str, dict[str, float]] = {}
+    for name, value in scores.items():
+        group, _, score = name.rpartition("/")
+        rows.setdefault(group, {})[score] = value
+    columns = {score: max(len(score), 6) + 2 for row in rows.values() for score in row}
+    margin = max(map(len, rows), default=0)
+    lines = [" " * margin + "".join(score.rjust(width) for score, width in columns.items())]
+    for group, row in rows.items():
+        cells = ((f"{row[score]:.4f}" if score in row else "").rjust(width) for score, width in columns.items())
+        lines.append(group.ljust(margin) + "".join(cells))
+    return "\n".join(lines) if scores else "The data has nothing to score."

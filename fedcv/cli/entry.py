@@ -1,0 +1,47 @@
+"""The command's entry point, where mistakes become short messages."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fedcv.cli.commands import FederatedCLI
+from fedcv.cli.user_code import working_folder_imports
+from fedcv.console import say
+from fedcv.errors import FedCVError
+
+
+def main(arguments: list[str] | None = None) -> int:
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    try:
+        with _terminate_as_interrupt(), working_folder_imports():
+            FederatedCLI(sys.argv[1:] if arguments is None else arguments)
+    except (FedCVError, OSError) as error:
+        if os.environ.get("FEDCV_DEBUG"):
+            raise
+        say(f"error: {error}")
+        return 2 if isinstance(error, FedCVError) else 1
+    except KeyboardInterrupt as stop:
+        return 128 + (stop.args[0] if stop.args else signal.SIGINT)
+    return 0
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """Let SIGTERM, which job schedulers send, end a run as Ctrl-C does."""
+
+    def interrupt(number: int, frame: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
