@@ -9,7 +9,7 @@ from torch import Tensor
 
 from callbacks._blocks import find_blocks
 from callbacks._signatures import Consensus, CountSketch, signature
-from fedcv import Callback, Client, FedCVError, Message, Server, Tensors
+from fedcv import Callback, Client, FedCVError, Message, Server
 from fedcv.errors import require, require_non_negative, require_positive
 
 _UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
@@ -39,7 +39,7 @@ class SLA(Callback):
     """
 
     saved = ("agreement", "salience", "last_selected")
-    order = 10  # a block's weight scales the step that a server optimiser has made
+    order = -15  # after VS-Norm, and before callbacks that must know what is gated
 
     def __init__(
         self,
@@ -88,18 +88,20 @@ class SLA(Callback):
                     "signatures", {f"{block}/direction": torch.empty(width), f"{block}/norm": torch.empty(())}
                 )
         self.weights = self._choose(server, signature_bytes)
-        server.withhold(name for block, names in self.blocks.items() if not self.weights[block] for name in names)
+        for block, weight in self.weights.items():
+            server.log(f"sla/weight/{block}", weight)
+            if weight == 0:
+                server.withhold(self.blocks[block])
+            elif weight < 1:
+                server.damp(self.blocks[block], weight)  # equation 13: (1 − w) θ + w · mean θᶜ = θ + w · mean change
 
     def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
         for block, consensus in self._consensus.items():
             consensus.add(reply["signatures"][f"{block}/direction"], reply["signatures"][f"{block}/norm"])
 
-    def on_server_update(self, server: Server, update: Tensors) -> None:
-        """Equation 13: (1 − w) θ + w · mean θᶜ is θ + w · (the mean change)."""
-        for block, weight in self.weights.items():
-            server.log(f"sla/weight/{block}", weight)
-            for name in update.keys() & self.blocks[block]:
-                update[name] = update[name] * weight
+    def on_round_end(self, server: Server) -> None:
+        if not server.accepted:
+            return
         self.last_selected |= dict.fromkeys(self._selected, server.round)
         for block, consensus in self._consensus.items():
             self.agreement[block], self.salience[block] = consensus.agreement, consensus.salience

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-__all__ = ["contrastive", "cross_entropy", "cv_align", "leader"]
+__all__ = ["contrastive", "cross_entropy", "cv_align", "leader", "model_contrast"]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
@@ -45,6 +45,12 @@ def leader(embeddings: Tensor, centres: Tensor, temperature: float, clusters: Te
     """
     logits = _cosines(embeddings, centres.detach()) / temperature
     return cross_entropy(logits, logits.argmax(1) if clusters is None else clusters)
+
+
+def model_contrast(embeddings: Tensor, towards: Tensor, away: Tensor, temperature: float) -> Tensor:
+    """Cross-entropy over [cos(z, towards), cos(z, away)] / T with the first as target, row by row. All are [B, d]."""
+    near, far = (F.cosine_similarity(embeddings.float(), other.float()) for other in (towards, away))
+    return F.softplus((far - near) / temperature).mean()
 
 
 def _cosines(rows: Tensor, columns: Tensor) -> Tensor:

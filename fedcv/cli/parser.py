@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from jsonargparse import ActionConfigFile, Namespace
+from jsonargparse import ActionConfigFile
 from lightning.pytorch.cli import LightningArgumentParser
 
 from fedcv.cli.configs import find_config, read_config
@@ -30,7 +30,7 @@ class Parser(LightningArgumentParser):
 class ConfigAction(ActionConfigFile):
     """``--config``, by path or by the name of a shipped config."""
 
-    def __call__(self, parser: Any, namespace: Namespace, values: Any, option_string: str | None = None) -> None:
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         path = find_config(values)
         content, folder = read_config(path), RunFolder(path.parent)
         if path == folder.config and folder.holds_run_config():

@@ -31,7 +31,10 @@ class Callback:
     """The names of the loss terms that it adds."""
 
     order: ClassVar[int] = 0
-    """Hooks run from low order to high, and then as listed."""
+    """Hooks run from low order to high, and then as listed.
+
+    Below −10 is for choosing what is shared, −10 for reading raw gradients, and 10 for server optimisers.
+    """
 
     def setup(self, model: LightningModule) -> None:
         """Both halves, before a run: inspect the model, refuse an unsuitable one, and reset all state."""

@@ -64,14 +64,13 @@ def read_optimizers(configured: Any) -> tuple[Optimizer, LRScheduler | None, str
         optimizers, schedulers = optimizers
     if len(optimizers) != 1 or len(schedulers) > 1:
         refuse("More than one optimiser or scheduler", "use parameter groups, or a ChainedScheduler")
-    optimizer, schedule = optimizers[0], next(iter(schedulers), None)
+    optimizer, schedule = optimizers[0], schedulers[0] if schedulers else None
     if isinstance(optimizer, dict):
         optimizer, schedule = optimizer.get("optimizer"), optimizer.get("lr_scheduler")
     require(isinstance(optimizer, Optimizer), f"configure_optimizers must return an optimiser, not {optimizer!r}.")
     if isinstance(optimizer, LBFGS):
         refuse("LBFGS", "use an optimiser that needs no closure")
-    if not isinstance(schedule, dict):
-        schedule = {"scheduler": schedule}
+    schedule = schedule if isinstance(schedule, dict) else {"scheduler": schedule}
     if isinstance(schedule["scheduler"], ReduceLROnPlateau):
         refuse("ReduceLROnPlateau", "clients do not see the validation score; use trainer.lr_schedule")
     if schedule.get("frequency", 1) != 1:
@@ -110,7 +109,7 @@ class LocalTrainer:
         if name.startswith("_"):
             raise AttributeError(name)
         raise _MissingAttribute(
-            f"self.trainer.{name} is not supported in a federation: docs/extending.md lists what a module's trainer has."
+            f"self.trainer.{name} is not supported in a federation: docs/extending.md lists what is."
         )
 
 

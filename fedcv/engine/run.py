@@ -88,7 +88,8 @@ class Run:
             f"No client has sent a usable update for {min(len(replies), _MAX_EMPTY_ROUNDS)} rounds (the last: "
             f"{server.last_fault}). If training diverged, lower the learning rate or set trainer.gradient_clip_val.",
         )
-        weights, scores = None, {}
+        weights = None
+        scores: dict[str, float] = {}
         if last or server.round % self.evaluate_every == 0:
             weights, scores = self.federation.score()
             self.history.scores = scores

@@ -79,7 +79,7 @@ class Server:
 
     @property
     def shared(self) -> Tensors:
-        """The global parameters that clients upload this round. Final once every ``withhold`` has been called."""
+        """The global parameters that clients upload this round. Final for callbacks of order −10 and above."""
         return {name: tensor for name, tensor in self.parameters.items() if name not in self.withheld}
 
     def send(self, kind: str, tensors: Mapping[str, Tensor], to: int | None = None, exact: bool = False) -> None:
@@ -104,6 +104,10 @@ class Server:
         self.withheld |= names
         if always:
             self.local |= names
+
+    def damp(self, names: Iterable[str], weight: float) -> None:
+        """Scale this round's step for these tensors, after every ``on_server_update`` has shaped it."""
+        self._damping |= dict.fromkeys(names, weight)
 
     def mean(self, kind: str) -> Tensors:
         """The sample-weighted mean of an expected kind, over the accepted replies. Empty if there are none."""
@@ -201,6 +205,7 @@ class Server:
         self.withheld = set(self.local)
         self._outbox: dict[int | None, Message] = defaultdict(dict)
         self._expected: Message = {}
+        self._damping: dict[str, float] = {}
         self._means: dict[str, RunningMean] = defaultdict(RunningMean)
         self._logs: dict[str, float] = {}
 
@@ -261,7 +266,7 @@ class Server:
         fault = fault or next(overflow, None)
         require(not fault, f"Round {self.round}: the server's step was not applied, because {fault}.")
         for name, change in {**update, **self.mean(BUFFERS)}.items():
-            apply_change(self.weights[name], change)
+            apply_change(self.weights[name], change * self._damping[name] if name in self._damping else change)
         self._catalogue.note_changed(name for name in self.weights if name not in self.withheld)
 
     def state_dict(self) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def save_tree(path: Path, tree: Any) -> None:
             return {"dict": [[encode(key), encode(value)] for key, value in node.items()]}
         for kind in (list, tuple, set):
             if isinstance(node, kind):
-                return {kind.__name__: [encode(item) for item in node]}  # type: ignore[attr-defined]
+                return {kind.__name__: [encode(item) for item in node]}
         if node is None or isinstance(node, bool | int | float | str):
             return node
         raise FedCVError(

@@ -70,7 +70,8 @@ class Worker:
         store: StateStore,
     ) -> None:
         self._initial = to_wire(model_tensors(model), None)
-        self._model = fabric.to_device(model)
+        self._model = model
+        fabric.to_device(model)
         self._sites, self._callbacks, self._plan, self._store = sites, callbacks, plan, store
         self._codec = find_codec(callbacks)
         self._parameters = dict(model.named_parameters())

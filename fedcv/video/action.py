@@ -60,6 +60,7 @@ class ActionClient(ClientModule):
         self.save_hyperparameters()
         self.embedding_dim = width
         self.classes: list[str] = []
+        self._latent_shape: list[int] = []
 
     @property
     def num_classes(self) -> int:
@@ -67,7 +68,7 @@ class ActionClient(ClientModule):
 
     def configure_model(self) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        described = getattr(data, "describe", dict)()
+        described: dict[str, Any] = getattr(data, "describe", dict)()
         require(
             {"classes", "latent_shape"} <= described.keys(),
             "ActionClient needs clips: give a data config such as --config clips, or a ClipDataModule.",

@@ -27,7 +27,7 @@ class ClipDataModule(FederatedDataModule):
     """Clips from several cameras, listed in a CSV manifest. A batch is (latents [B, tokens, dimensions], labels [B]).
 
     Args:
-        path: The manifest, or its folder. Its columns are path, camera, label, and optionally subject, split, start, end.
+        path: The manifest, or its folder. It has path, camera and label, and may have subject, split, start and end.
         num_clients: How many clients share the training cameras. By default, one a camera.
         unseen_cameras: Cameras that never train, and are scored with the global model.
         test_subjects: People who never train. By default the split column decides, or else test_fraction of the
@@ -95,7 +95,8 @@ class ClipDataModule(FederatedDataModule):
         others = [
             camera for camera in distinct(c.camera for c in split.val + split.test) if camera not in self._clients
         ]
-        for camera, shares in (self._clients | {camera: [[]] for camera in others}).items():
+        idle: dict[str, list[list[Clip]]] = {camera: [[]] for camera in others}
+        for camera, shares in (self._clients | idle).items():
             val, test = ([clip for clip in clips if clip.camera == camera] for clips in (split.val, split.test))
             for number, train in enumerate(shares):
                 sites.append(

@@ -78,7 +78,7 @@ def require_sources(clips: Iterable[Clip]) -> None:
     missing = [clip for clip in clips if not clip.path.exists()]
     require(
         not missing,
-        f"{len(missing)} of the manifest's clips do not exist (paths are relative to its folder): {listing(missing, 5)}",
+        f"{len(missing)} clips do not exist (paths start from the manifest's folder): {listing(missing, 5)}",
     )
 
 

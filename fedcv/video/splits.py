@@ -27,7 +27,7 @@ class Split:
 def split_clips(
     clips: Sequence[Clip], unseen_cameras: Names, test_subjects: Names, val_subjects: Names, test_fraction: float
 ) -> Split:
-    """See ``ClipDataModule`` for the rules. They involve no seed of the run, so every run is scored on the same clips."""
+    """``ClipDataModule`` gives the rules. The run's seed plays no part, so all runs are scored on the same clips."""
     cameras, subjects = distinct(c.camera for c in clips), distinct(c.subject for c in clips)
     unseen = _resolve(unseen_cameras, cameras, "unseen_cameras", "camera")
     tested = _resolve(test_subjects, subjects, "test_subjects", "subject")
