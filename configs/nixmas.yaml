@@ -6,6 +6,7 @@ data:
   class_path: fedcv.video.ClipDataModule
   init_args:
     num_clients: 12
+    batch_size: 20  # two batches for a client's 37 or 38 clips
     unseen_cameras: [4, 5]
     test_subjects: [rk, tola]
 trainer:

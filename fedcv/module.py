@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedcv.errors import require, require_non_negative
 
@@ -46,7 +46,7 @@ def require_embedding(model: LightningModule, needed_by: str, *attributes: str) 
     """Refuse a module that lacks ``embed``, or one of the further attributes that a callback needs."""
     for name in ("embed", *attributes):
         require(
-            hasattr(model, name),
-            f"{needed_by} works on embeddings, and {type(model).__name__} has no {name}. It needs a method "
+            hasattr(model, name) and not isinstance(getattr(model, name), nn.Module),  # a layer may be called embed
+            f"{needed_by} works on embeddings, and {type(model).__name__} has no {name} to use. It needs a method "
             "embed(batch) that returns (embeddings, labels)" + "".join(f", and {a}" for a in attributes) + ".",
         )

@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
         raise FedCVError(f"Cannot read {path}: {error.strerror}.") from error
     require(not raw.startswith(b"PK\x03\x04"), f"{path} is a workbook or an archive. Save it as CSV.")
     encodings = [name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)][:1]
-    if not encodings and b"\0" in raw[:200]:
+    if not encodings and 4 * raw[:200].count(0) > len(raw[:200]):
         encodings = ["utf-16-le" if raw[1:200:2].count(0) > raw[:200:2].count(0) else "utf-16-be"]
     for encoding in encodings or ["utf-8", "cp1252"]:
         try:

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from fedcv import __version__
 from fedcv.cli.configs import shipped_configs
 from fedcv.cli.inspection import inspect
-from fedcv.cli.parser import ConfigAction, Parser
+from fedcv.cli.parser import ConfigAction, Parser, as_mistake
 from fedcv.console import format_bytes, say
 from fedcv.engine.run_folder import RunFolder
 from fedcv.engine.trainer import Trainer
-from fedcv.errors import require
+from fedcv.errors import FedCVError, require
+from fedcv.video import ActionClient, ClipDataModule
 
 _EXAMPLES = """
 Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.
@@ -42,7 +44,8 @@ class FederatedCLI(LightningCLI):
                 "description": "Federated learning for cameras and other multi-view data.",
                 "version": __version__,
                 "epilog": _EXAMPLES,
-                "fit": {"epilog": _EXAMPLES},
+                "fit": {"usage": "fedcv fit --config DATA [--config METHOD ...] [options]", "epilog": _EXAMPLES},
+                "test": {"usage": "fedcv test --config RUN/config.yaml [options]"},
             },
         )
 
@@ -59,6 +62,9 @@ class FederatedCLI(LightningCLI):
         parser.add_argument("path", type=str, help="A clip manifest, or its folder.")
         parser.add_argument("--json", action="store_true", help="Print one JSON object.")
         self.parser._subcommands_action.add_subcommand("inspect", parser, help=parser.description)  # type: ignore[union-attr]
+        fit = self._subcommand_parsers["fit"]
+        assert isinstance(fit, Parser)
+        fit.also_describe = {"data": ClipDataModule, "model": ActionClient}
         self._subcommand_parsers["test"].add_argument("--json", action="store_true", help="Print one JSON object.")
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -73,6 +79,9 @@ class FederatedCLI(LightningCLI):
         parser.add_subclass_arguments(LightningModule, "model", fail_untyped=False, required=False)
         parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False, required=False)
 
+        assert parser.groups is not None
+        parser.groups["model"].title, parser.groups["data"].title = "The client module", "The data"
+
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self._arguments)
 
@@ -84,9 +93,15 @@ class FederatedCLI(LightningCLI):
             return
         self._options = options = self.config[str(self.subcommand)]
         require(options.get("model"), "No model is set. Start with a data config, such as --config demo or clips.")
-        if self.subcommand == "fit" and options.trainer.run_dir is None and options.ckpt_path != "last":
-            options.trainer.run_dir = str(_new_run_dir())
-        self._made = self._parser(self.subcommand).instantiate(options)
+        self._picks_folder = (
+            self.subcommand == "fit" and options.trainer.run_dir is None and options.ckpt_path != "last"
+        )
+        if self._picks_folder:
+            options.trainer.run_dir = "runs"  # until every option has been checked
+        try:
+            self._made = self._parser(self.subcommand).instantiate(options)
+        except ValueError as error:
+            raise as_mistake(str(error), error) from error.__cause__
 
     def _run_subcommand(self, subcommand: str) -> None:
         if subcommand == "inspect":
@@ -98,9 +113,16 @@ class FederatedCLI(LightningCLI):
             print(json.dumps(scores) if self._options.json else _table(scores))
 
     def _fit(self, trainer: Trainer) -> None:
-        trainer._config = self._parser("fit").dump(_for_the_record(self._options), skip_none=False)
+        if self._picks_folder:
+            trainer.run_dir = _new_run_dir()
+            self._options.trainer.run_dir = str(trainer.run_dir)
+        trainer._config = self._parser("fit").dump(_for_the_record(self._options), format="yaml", skip_unset=False)
         try:
             summary = trainer.fit(self._made.model, self._made.get("data"), self._options.ckpt_path)
+        except FedCVError:
+            if self._picks_folder and trainer.run_dir and not RunFolder(trainer.run_dir).holds_results():
+                shutil.rmtree(trainer.run_dir)  # it was made a moment ago, for a run that never started
+            raise
         except (KeyboardInterrupt, OSError):
             if trainer.run_dir is not None and (config := RunFolder(trainer.run_dir).config).exists():
                 say(f"Stopped. To continue: fedcv fit --config {shlex.quote(str(config))} --ckpt_path last")

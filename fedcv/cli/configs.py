@@ -33,7 +33,7 @@ def find_config(name: str) -> Path:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(read_text(path), _Loader)
+        content = load_yaml(re.sub(r"(?<=[:,-])\xa0", " ", read_text(path)))  # as pasted from a web page
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
@@ -43,8 +43,12 @@ def read_config(path: Path) -> dict[str, Any]:
     return content
 
 
+def load_yaml(text: str) -> Any:
+    return yaml.load(text, _Loader)
+
+
 class _Loader(yaml.SafeLoader):
-    """YAML without its surprises: 1e-4 is a number; 010, 1:30 and a date are text; a key may not come twice."""
+    """YAML without its surprises: 1e-4 is a number; 010, 1:30, NO and a date are text; a key may not come twice."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -58,7 +62,9 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.yaml_implicit_resolvers = {
     first: [
-        (tag, pattern) for tag, pattern in resolvers if not tag.endswith((":int", ":float", ":timestamp", ":value"))
+        (tag, pattern)
+        for tag, pattern in resolvers
+        if not tag.endswith((":bool", ":int", ":float", ":timestamp", ":value"))
     ]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
@@ -68,3 +74,4 @@ _Loader.add_implicit_resolver(
     re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)$"),
     "+-.0123456789",
 )
+_Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(true|false)$", re.IGNORECASE), "tTfF")

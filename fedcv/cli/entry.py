@@ -1,5 +1,6 @@
 """The command's entry point, where mistakes become short messages."""
 
+import io
 import logging
 import os
 import signal
@@ -17,6 +18,8 @@ from fedcv.errors import FedCVError
 def main(arguments: list[str] | None = None) -> int:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the terminal's encoding
     try:
         with _terminate_as_interrupt(), working_folder_imports():
             FederatedCLI(sys.argv[1:] if arguments is None else arguments)

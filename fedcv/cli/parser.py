@@ -1,30 +1,59 @@
 """Lightning's argument parser, with shipped configs and short errors."""
 
+import difflib
+import inspect
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from jsonargparse import ActionConfigFile
+import yaml
+from jsonargparse import ActionConfigFile, set_loader
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
-from fedcv.cli.configs import find_config, read_config
+from fedcv.cli.configs import find_config, load_yaml, read_config
+from fedcv.engine.callback import Callback
+from fedcv.engine.partition import Partitioner
 from fedcv.engine.run_folder import RunFolder
-from fedcv.errors import FedCVError, suggestion
+from fedcv.engine.trainer import Trainer
+from fedcv.errors import FedCVError
+from fedcv.video import Encoder
+
+_OWNERS: dict[str, type] = {
+    "trainer": Trainer,
+    "model": LightningModule,
+    "data": LightningDataModule,
+    "trainer.callbacks": Callback,
+    "trainer.partitioner": Partitioner,
+    "data.encoder": Encoder,
+}
+set_loader("fedcv", load_yaml, (yaml.YAMLError,))
 
 
 class Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        # jsonargparse tries the types of a union in turn, and moves on after a ValueError, which this is.
-        cause: BaseException | None = ex
-        while cause is not None and not isinstance(cause, FedCVError):
-            cause = cause.__cause__ or cause.__context__
-        raise cause or FedCVError(self._shorten(message))
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"parser_mode": "fedcv", **kwargs})
+        self.also_describe: dict[str, type] = {}
+        """Classes whose options the help lists, by key, although a config has yet to choose them."""
 
-    def _shorten(self, message: str) -> str:
-        if unknown := re.match(r"Unrecognized arguments: --([\w.]+)", message, re.IGNORECASE):
-            return f"There is no option --{unknown[1]}.{suggestion(f'--{unknown[1]}', _options(self))}"
-        return message
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
+        text = super().format_help(*args, **kwargs)
+        for key, cls in self.also_describe.items():
+            parser = Parser(add_help=False, usage="", description=None)
+            parser.add_class_arguments(cls, key)
+            text += f"\nWith --{key} {cls.__name__}: " + parser.format_help().partition("\n\n")[2].lstrip()
+        return text
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise as_mistake(message, ex)
+
+
+def as_mistake(message: str, error: BaseException | None) -> FedCVError:
+    """Our own error if jsonargparse has wrapped one, or else its message without the list of types that it tried."""
+    while error is not None and not isinstance(error, FedCVError):
+        error = error.__cause__ or error.__context__
+    return error or FedCVError(_reword(message))
 
 
 class ConfigAction(ActionConfigFile):
@@ -42,9 +71,31 @@ class ConfigAction(ActionConfigFile):
             raise FedCVError(f"{path}: {error}") from None
 
 
-def _options(parser: Any) -> Iterator[str]:
-    for action in parser._actions:
-        yield from action.option_strings
-        if isinstance(action.choices, dict):
-            for subparser in action.choices.values():
-                yield from _options(subparser)
+def _reword(message: str) -> str:
+    unknown = re.search(r"(?:[Oo]ption '|[Uu]nrecognized arguments: --)([\w.]+)", message)
+    if not unknown or not re.search("accept|ecognized", message):
+        lines = [line.strip(" -") for line in message.splitlines()]
+        noise = (
+            "Does not validate",
+            "Subtypes:",
+            "Errors:",
+            "Given value type",
+            "Given value: Namespace",
+            "Given value: [Namespace",
+            "Expected a <class 'NoneType'>",
+        )
+        return re.sub(r"<class '(\w+)'>", r"\1", " ".join(line for line in lines if not line.startswith(noise)))
+    options = {name: name for name in ("config", "ckpt_path", "seed_everything", "print_config", *_OWNERS)}
+    for key, base in reversed(_OWNERS.items()):
+        options |= {name: f"{key}.{name}" for cls in _family(base) for name in inspect.signature(cls).parameters}
+    near = difflib.get_close_matches(unknown[1].rpartition(".")[2], options, n=1)
+    hint = f" Did you mean --{options[near[0]]}?" if near else ""
+    if unknown[1] in options:
+        hint = " It belongs to another class. Note that --trainer.callbacks.NAME reaches only the last callback."
+    return f"There is no option {unknown[1]}.{hint}"
+
+
+def _family(cls: Any) -> Iterator[type]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _family(subclass)

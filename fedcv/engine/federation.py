@@ -8,6 +8,7 @@ from typing import Any
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedcv.engine.callback import Callback
 from fedcv.engine.evaluation import evaluate
@@ -116,7 +117,8 @@ def _find_sites(
             "fedcv.IID, fedcv.Dirichlet or fedcv.ByGroup.",
         )
         assert partitioner is not None
-        sites = [*partitioner.clients(source, derive_seed(plan.seed, "partition")), central_site(source)]
+        batch_norm = any(isinstance(module, _BatchNorm) for module in model.modules())
+        sites = [*partitioner.clients(source, derive_seed(plan.seed, "partition"), batch_norm), central_site(source)]
     if plan.pooled:
         loader = loader_of(source, "train_dataloader")
         fingerprint = f"{derive_seed([site.fingerprint for site in sites]):x}"

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities.data import extract_batch_size
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -57,6 +59,14 @@ def batch_mover(model: LightningModule, data: LightningDataModule | None) -> Cal
     return lambda batch: after(transfer(before(batch, 0), model.device, 0), 0)
 
 
+def batch_length(batch: Any) -> int:
+    """The number of samples in a batch, as Lightning counts them. A batch that it cannot look into counts as one."""
+    try:
+        return extract_batch_size(batch)
+    except MisconfigurationException:
+        return 1
+
+
 def read_optimizers(configured: Any) -> tuple[Optimizer, LRScheduler | None, str]:
     """The optimiser, the scheduler and its interval, from any form that ``configure_optimizers`` may return."""
     optimizers, schedulers = configured if isinstance(configured, list | tuple) else [configured], []
@@ -64,7 +74,8 @@ def read_optimizers(configured: Any) -> tuple[Optimizer, LRScheduler | None, str
         optimizers, schedulers = optimizers
     if len(optimizers) != 1 or len(schedulers) > 1:
         refuse("More than one optimiser or scheduler", "use parameter groups, or a ChainedScheduler")
-    optimizer, schedule = optimizers[0], schedulers[0] if schedulers else None
+    optimizer: Any = optimizers[0]
+    schedule: Any = schedulers[0] if schedulers else None
     if isinstance(optimizer, dict):
         optimizer, schedule = optimizer.get("optimizer"), optimizer.get("lr_scheduler")
     require(isinstance(optimizer, Optimizer), f"configure_optimizers must return an optimiser, not {optimizer!r}.")
@@ -78,6 +89,16 @@ def read_optimizers(configured: Any) -> tuple[Optimizer, LRScheduler | None, str
     return optimizer, schedule["scheduler"], schedule.get("interval", "epoch")
 
 
+class _NoLogger:
+    """False, so that ``if self.logger:`` skips what it guards. Any use of it is refused."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _MissingAttribute("self.logger is not supported in a federation: loggers are the server's. Use self.log.")
+
+
 class LocalTrainer:
     """Stands in for Lightning's ``Trainer`` as a module's ``self.trainer``.
 
@@ -88,7 +109,8 @@ class LocalTrainer:
     world_size = num_devices = num_nodes = 1
     is_global_zero = True
     sanity_checking = predicting = fast_dev_run = False
-    logger = progress_bar_callback = None
+    progress_bar_callback = None
+    logger = _NoLogger()
     loggers = ()
 
     def __init__(self, model: LightningModule, datamodule: LightningDataModule | None, plan: Plan) -> None:
@@ -104,6 +126,15 @@ class LocalTrainer:
         self.num_training_batches: int
         self.estimated_stepping_batches: int
         self.optimizers: list[Optimizer]
+
+    @property
+    def should_stop(self) -> bool:
+        return False
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        if value:
+            refuse("Setting self.trainer.should_stop", "a client cannot end the run; use trainer.monitor")
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule, LightningModule
-from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fedcv.engine.callback import Callback
 from fedcv.engine.client import Client
-from fedcv.engine.lightning_api import LocalTrainer, batch_mover, read_optimizers, refuse
+from fedcv.engine.lightning_api import LocalTrainer, batch_length, batch_mover, read_optimizers, refuse
 from fedcv.engine.message import VALIDATE, Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.scores import Recorder
@@ -39,6 +38,7 @@ class LocalLoop:
         self._fabric, self._model, self._callbacks, self._plan = fabric, model, callbacks, plan
         self._to_device = batch_mover(model, data)
         self._recorder = Recorder(model)
+        self._parameters = list(model.parameters())
         self._trainer = LocalTrainer(model, data, plan)
         self._loss_weights: Mapping[str, float] = getattr(model, "loss_weights", {})
         model.trainer = self._trainer  # type: ignore[assignment]
@@ -69,14 +69,14 @@ class LocalLoop:
                 self._step(client, optimizer, window)
                 if scheduler is not None and interval == "step":
                     scheduler.step()
-            self._recorder.batch = None
+            self._recorder.weight = client.site.samples
             model.on_train_epoch_end()
             if scheduler is not None and interval == "epoch":
                 scheduler.step()
             trainer.current_epoch += 1
         model.on_train_end()
 
-        model.zero_grad()
+        self._clear_gradients()
         trainer.optimizers = []
         if self._plan.keep_optimizer_state:
             client.state[_OPTIMIZER] = _flatten_optimizer(optimizer)
@@ -88,7 +88,8 @@ class LocalLoop:
         stage, loader = ("validation", client.site.validate) if validating else ("test", client.site.test)
         self._enter(client, client.phase.local_epochs, 0)
         self._trainer.validating, self._trainer.testing = validating, not validating
-        self._recorder.reset(0)
+        self._recorder.reset(1)
+        samples = 0
 
         def call(hook: str, *arguments: Any) -> Any:
             return getattr(model, hook.format(stage))(*arguments)
@@ -98,13 +99,14 @@ class LocalLoop:
             call("on_{}_start")
             call("on_{}_epoch_start")
             for index, batch in enumerate(loader or ()):
-                self._recorder.batch = batch = self._to_device(batch)
-                self._recorder.samples += extract_batch_size(batch)
+                batch = self._to_device(batch)
+                self._recorder.weight = batch_length(batch)
+                samples += self._recorder.weight
                 call("on_{}_batch_start", batch, index)
                 with self._fabric.autocast():
                     outputs = call("{}_step", batch, index)
                 call("on_{}_batch_end", outputs, batch, index)
-            self._recorder.batch = None
+            self._recorder.weight = samples
             call("on_{}_epoch_end")
             call("on_{}_end")
         return self._recorder.tensors()
@@ -134,12 +136,12 @@ class LocalLoop:
     def _step(self, client: Client, optimizer: Optimizer, window: list[tuple[int, Any]]) -> None:
         """One optimiser step on the mean gradient of the samples in ``window``, whose batches may be unequal."""
         model = self._model
-        sizes = [extract_batch_size(batch) for _, batch in window] if len(window) > 1 else [1]
+        sizes = [batch_length(batch) for _, batch in window]
         model.on_before_zero_grad(optimizer)
-        model.zero_grad()
+        self._clear_gradients()
         has_gradients = False
         for (index, batch), size in zip(window, sizes, strict=True):
-            self._recorder.batch = batch = self._to_device(batch)
+            batch, self._recorder.weight = self._to_device(batch), size
             if model.on_train_batch_start(batch, index) == -1:
                 refuse("Ending an epoch from on_train_batch_start", "use trainer.local_steps")
             if (loss := self._loss(client, batch, index)) is not None:
@@ -153,9 +155,18 @@ class LocalLoop:
             model.on_train_batch_end(client.outputs, batch, index)
         client.outputs = {}
 
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
     def _loss(self, client: Client, batch: Any, index: int) -> Tensor | None:
         with self._fabric.autocast():
-            outputs = self._model.training_step(batch, index)
+            try:
+                outputs = self._model.training_step(batch, index)
+            except ValueError as error:
+                lone = str(error).startswith("Expected more than 1 value per channel")
+                require(not lone, f"{client.site.name} has a batch of one sample, which BatchNorm cannot train on.")
+                raise
             if outputs is None:  # Lightning's way to skip a batch
                 client.outputs = {}
                 return None

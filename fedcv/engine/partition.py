@@ -1,7 +1,7 @@
 """Dealing an ordinary data module's training set out to simulated clients."""
 
 import hashlib
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    Dataset,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -30,13 +29,14 @@ class Partitioner:
         """Each client's indices into the data set."""
         raise NotImplementedError
 
-    def clients(self, source: LightningDataModule | LightningModule, seed: int) -> list[Site]:
+    def clients(self, source: LightningDataModule | LightningModule, seed: int, batch_norm: bool) -> list[Site]:
+        """With ``batch_norm``, a last batch of one sample, which BatchNorm refuses, joins the batch before it."""
         loader = loader_of(source, "train_dataloader")
         _check_divisible(loader)
         return [
             Site(
                 f"client {number}",
-                _loader_like(loader, Subset(loader.dataset, indices.tolist())),
+                _loader_like(loader, Subset(loader.dataset, indices.tolist()), batch_norm),
                 len(indices),
                 fingerprint=hashlib.blake2b(str(indices.tolist()).encode(), digest_size=8).hexdigest(),
             )
@@ -153,8 +153,32 @@ def _check_divisible(loader: Any) -> None:
         refuse("Partitioning a DataLoader with its own sampler", advice)
 
 
-def _loader_like(loader: DataLoader, dataset: Dataset) -> DataLoader:
+def _loader_like(loader: DataLoader, dataset: Subset, batch_norm: bool) -> DataLoader:
     """A client's loader. It draws from the round's seed, and keeps no workers alive between rounds."""
-    kept = ("batch_size", "drop_last", "collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn")
-    kept += ("multiprocessing_context", "prefetch_factor")  # type: ignore[assignment]
-    return DataLoader(dataset, shuffle=type(loader.sampler) is RandomSampler, **{k: getattr(loader, k) for k in kept})
+    assert loader.batch_size is not None
+    order = RandomSampler(dataset) if type(loader.sampler) is RandomSampler and len(dataset) else range(len(dataset))
+    lone = batch_norm and not loader.drop_last and len(dataset) > 1 and len(dataset) % loader.batch_size == 1
+    batches = (
+        _LongLastBatch(order, loader.batch_size, True)
+        if lone
+        else BatchSampler(order, loader.batch_size, loader.drop_last)
+    )
+    kept = (
+        "collate_fn",
+        "num_workers",
+        "pin_memory",
+        "timeout",
+        "worker_init_fn",
+        "multiprocessing_context",
+        "prefetch_factor",
+    )
+    return DataLoader(dataset, batch_sampler=batches, **{name: getattr(loader, name) for name in kept})
+
+
+class _LongLastBatch(BatchSampler):
+    """Full batches, the last of which also takes the samples left over."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = list(self.sampler)
+        for number in range(1, len(self) + 1):
+            yield order[(number - 1) * self.batch_size : number * self.batch_size if number < len(self) else None]

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -29,9 +28,8 @@ class Recorder:
         self.reset(0)
 
     def reset(self, samples: int) -> None:
-        self.batch: Any = None
-        """The batch in hand. Its size weights what is logged; between batches, ``samples`` does."""
-        self.samples = samples
+        self.weight = samples
+        """The number of samples behind what is logged now: the batch's, or the site's between batches."""
         self._sums: dict[str, Any] = defaultdict(float)
         self._weights: dict[str, int] = defaultdict(int)
         self._metrics: dict[str, Metric] = {}
@@ -50,7 +48,7 @@ class Recorder:
         if isinstance(value, Tensor):
             require(value.numel() == 1, f"self.log({name!r}) needs one number, not shape {tuple(value.shape)}.")
             value = value.detach().float().reshape(())
-        weight = batch_size or (self.samples if self.batch is None else extract_batch_size(self.batch))
+        weight = batch_size or self.weight
         self._sums[name] += value * weight
         self._weights[name] += weight
 

@@ -229,7 +229,7 @@ class Trainer:
                 f"{folder.path} has later checkpoints than {checkpoint}. Branch off into another trainer.run_dir.",
             )
             return True
-        stopped_before_checkpoint = resuming and folder.holds_run_config() and not folder.model.exists()
+        stopped_before_checkpoint = resuming and folder.metrics.exists() and not folder.model.exists()
         if not self._overwrite and not stopped_before_checkpoint:
             folder.require_unused()
             folder.write_config(self._config)  # at once, so that a run killed while it encodes can be resumed

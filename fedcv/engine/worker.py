@@ -24,6 +24,7 @@ from fedcv.engine.message import (
     UPDATE,
     WEIGHTS,
     Message,
+    Tensors,
     from_wire,
     to_wire,
     unpack_mask,
@@ -75,6 +76,10 @@ class Worker:
         self._sites, self._callbacks, self._plan, self._store = sites, callbacks, plan, store
         self._codec = find_codec(callbacks)
         self._parameters = dict(model.named_parameters())
+        # By owner and name, because a module may replace a buffer instead of writing into it.
+        self._slots = {
+            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in self._initial
+        }
         self._staged: dict[int, Message] = {}
         self._modes = [(module, module.training) for module in model.modules()]
         self._transient = [
@@ -95,6 +100,9 @@ class Worker:
         staged = self._staged.pop(site_id, None)
         if accepted and staged is not None:
             self._store.put(site_id, staged)
+
+    def _tensors(self) -> Tensors:
+        return {name: getattr(owner, attribute) for name, (owner, attribute) in self._slots.items()}
 
     def _visit(self, call: Call, site_id: int, message: Message) -> Message:
         site, device = self._sites[site_id], self._model.device
@@ -126,7 +134,7 @@ class Worker:
         arrived = {**client.received.get(WEIGHTS, {}), **client.received.get(BUFFERS, {})}
         client.global_weights = {**from_wire(client.state[_BASE], self._model.device), **arrived}
         values = {**self._initial, **client.state[_OWN], **arrived}
-        for name, tensor in model_tensors(self._model).items():
+        for name, tensor in self._tensors().items():
             tensor.copy_(values[name])
         for module, name, buffer in self._transient:
             setattr(module, name, buffer.clone())
@@ -143,7 +151,7 @@ class Worker:
         client.reply[SCORES] = self._loop.train(client)
 
         with torch.no_grad():
-            tensors, base = model_tensors(self._model), client.global_weights
+            tensors, base = self._tensors(), client.global_weights
             client.update = {name: parameter - base[name] for name, parameter in client.parameters.items()}
             changes = {n: buffer_change(tensors[n], base[n]) for n in shared if n not in self._parameters}
             client.send(BUFFERS, changes, exact=True)

@@ -103,7 +103,7 @@ def _timed_frames(container: Any, clip: Clip) -> Iterator[tuple[float, av.VideoF
     """The frames from ``start`` up to ``end``, with their seconds since the video's first frame."""
     require(container.streams.video, "it has no video stream")
     stream = container.streams.video[0]
-    period = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+    period = 1 / float(stream.codec_context.framerate or stream.guessed_rate or stream.average_rate or 25)
     origin = float((stream.start_time or 0) * stream.time_base)
     start, end = clip.start or 0.0, math.inf if clip.end is None else clip.end
     # Only these containers index their key frames well enough to land at or before the time asked for.

@@ -64,10 +64,8 @@ def read_manifest(path: Path) -> list[Clip]:
         require(split in _SPLITS, f"{where}: split must be train, val or test, not {row.get('split')!r}.")
         start, end = (_read_time(row.get(column, ""), f"{where}, {column}") for column in ("start", "end"))
         require(end is None or end > (start or 0), f"{where}: end ({end}) must come after start ({start or 0}).")
-        source = _locate(folder, row["path"])
-        clips.append(
-            Clip(source, row["camera"], row["label"], row.get("subject", ""), _SPLITS[split], start, end, line)
-        )
+        camera, label, subject = (" ".join(row.get(column, "").split()) for column in ("camera", "label", "subject"))
+        clips.append(Clip(_locate(folder, row["path"]), camera, label, subject, _SPLITS[split], start, end, line))
     require(clips, f"{manifest} lists no clips.")
     for column in ("camera", "label", "subject"):
         _refuse_respellings(manifest, clips, column)
@@ -105,7 +103,7 @@ def _refuse_respellings(manifest: Path, clips: list[Clip], column: str) -> None:
     first: dict[str, Clip] = {}
     for clip in clips:
         name = getattr(clip, column)
-        key = " ".join(re.sub(r"^(\d+)\.0+$", r"\1", name).split())
+        key = re.sub(r"^(\d+)\.0+$", r"\1", name)
         other = first.setdefault(key if len(key) == 1 else key.casefold(), clip)  # a and A may well be two classes
         if getattr(other, column) != name:
             raise FedCVError(

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from fedcv.errors import FedCVError, listing, require, suggestion
 from fedcv.video.latents import Latents
 from fedcv.video.manifest import Clip, distinct
 
-Names = list[int | str] | int | str | None
+Names = list[str | int] | str | int | None
 """Cameras or subjects as users give them: a list, one name, or names joined by commas."""
 
 
@@ -118,10 +119,10 @@ def _resolve(given: Names, known: list[str], option: str, column: str) -> list[s
     found = []
     for name in map(str, given):
         require(known, f"data.{option} names {name}, but the manifest has no {column}s.")
-        # YAML reads 04 as the number 4.
-        matches = [k for k in known if k == name] or [
-            k for k in known if name.isdigit() and k.lstrip("0") == name.lstrip("0")
-        ]
+        # 4 also names a camera that the manifest spells 04 or 4.0.
+        matches = (
+            [name] if name in known else [k for k in known if name.isdigit() and re.fullmatch(rf"0*{name}(\.0+)?", k)]
+        )
         require(
             len(matches) == 1,
             f"data.{option}: there is no {column} {name}.{suggestion(name, known)} The {column}s are {listing(known)}.",
