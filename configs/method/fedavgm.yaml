@@ -1,0 +1,6 @@
+# FedAvg with momentum on the server.
+trainer:
+  callbacks+:
+    - class_path: callbacks.fedopt.FedAvgM
+      init_args:
+        momentum: 0.5
