@@ -1,0 +1,61 @@
+"""Every algorithm, alone and beside the others, on a model with BatchNorm."""
+
+from itertools import combinations
+
+import pytest
+import torch
+
+import callbacks
+from callbacks import SLA, CVAlign, FedAdam, Quantize, Scaffold, VSNorm
+from fedcv import FedCVError
+from fedcv._toy import ToyData, ToyModel
+from fedcv.testing import check_callback
+from tests.helpers import fit
+
+NAMES = sorted(callbacks.__all__)
+OPTIMIZERS = ["FedAdagrad", "FedAdam", "FedAvgM", "FedYogi"]
+REFUSED = {("FedBN", "VSNorm"), ("FedDyn", "SLA"), ("FedDyn", "Scaffold")}
+REFUSED |= set(combinations(sorted([*OPTIMIZERS, "FedDyn"]), 2))
+
+
+def make(name):
+    return callbacks.FedDyn(alpha=0.5) if name == "FedDyn" else getattr(callbacks, name)()
+
+
+class AdamWModel(ToyModel):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_callback_passes_check_callback(name):
+    check_callback(make(name))
+
+
+def test_a_full_stack_passes_check_callback():
+    stack = [VSNorm(), CVAlign(), SLA(staleness=1, decision_interval=2), Scaffold(), FedAdam(), Quantize(4)]
+    check_callback(*stack, model=AdamWModel(), keep_optimizer_state=True, lr_schedule="cosine")
+
+
+@pytest.mark.parametrize(("model", "precision"), [(ToyModel, "32-true"), (AdamWModel, "bf16-mixed")])
+@pytest.mark.parametrize("name", NAMES)
+def test_every_algorithm_learns_with_partial_participation_and_unequal_clients(name, model, precision):
+    data = ToyData((2, 10, 40, 200), batch_size=50)
+    run = fit(
+        model(), data, rounds=12, participation=0.75, precision=precision, callbacks=[make(name)], evaluate_every=12
+    )
+    assert all(row["replies"] == 3 for row in run.history)
+    assert run.summary["metrics"]["unseen/top1"] >= 0.75  # of three classes
+
+
+@pytest.mark.parametrize(("one", "other"), list(combinations(NAMES, 2)))
+def test_every_pair_runs_or_is_refused_with_a_reason(one, other):
+    pair = [make(one), make(other)]
+    if (one, other) in REFUSED:
+        for order in (pair, pair[::-1]):
+            with pytest.raises(FedCVError, match=rf"({one}|{other}) cannot be combined with ({one}|{other}): .+"):
+                fit(callbacks=order)
+        return
+    first, second = (fit(data=ToyData((4, 8)), callbacks=order, evaluate_every=2) for order in (pair, pair[::-1]))
+    assert [row["replies"] for row in first.history] == [2, 2]
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=1e-3)

@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder and cache, and no seed left by another."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDCV_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "0")
+
+
+@pytest.fixture
+def nixmas():
+    path = Path(os.environ.get("FEDCV_DATA", ""), "nixmas")
+    if not path.is_absolute() or not path.is_dir():
+        pytest.skip("needs real data: set FEDCV_DATA to the absolute path of a folder that holds nixmas/")
+    return path
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    """Synthetic features: 3 cameras x 4 subjects x 3 labels x 2 takes."""
+    rng, folder = np.random.default_rng(0), tmp_path / "clips"
+    folder.mkdir()
+    centres, rows = rng.normal(size=(3, 6)), ["path,camera,label,subject"]
+    for camera, subject, label, take in np.ndindex(3, 4, 3, 2):
+        name = f"{camera}{subject}{label}{take}.npy"
+        np.save(folder / name, centres[label] + 0.3 * rng.normal(size=(rng.integers(3, 9), 6)))
+        rows.append(f"{name},{camera + 1},{('run', 'sit', 'wave')[label]},p{subject + 1}")
+    (folder / "clips.csv").write_text("\n".join(rows) + "\n")
+    return folder / "clips.csv"

@@ -1,0 +1,65 @@
+import math
+
+import pytest
+import torch
+from torch import tensor
+from torch.nn import functional as F
+
+from fedcv import losses
+
+
+def test_cross_entropy_leaves_out_unlabelled_samples():
+    logits = tensor([[0.0, math.log(3)], [9.0, 0.0]])
+    assert losses.cross_entropy(logits, tensor([1, -1])) == pytest.approx(-math.log(0.75))
+    assert losses.cross_entropy(logits, tensor([-1, -1])) == 0
+
+
+def test_equation_5_by_hand():
+    # The cosines are (0.6, 0.8) and (1, 0). At temperature 0.2 the logits are (3, 4) and (5, 0).
+    embeddings, prototypes = tensor([[3.0, 4.0], [2.0, 0.0]]), tensor([[5.0, 0.0], [0.0, 0.5]])
+    value = losses.cv_align(embeddings, tensor([0, 0]), prototypes, tensor([True, True]), 0.2)
+    assert value == pytest.approx((math.log(1 + math.e) + math.log(1 + math.exp(-5))) / 2)
+
+
+def test_equation_5_masks_classes_without_a_prototype():
+    embeddings = tensor([[3.0, 4.0], [1.0, 1.0]], requires_grad=True)
+    prototypes = tensor([[1.0, 0.0], [0.0, 1.0], [0.0, 0.0]])
+    value = losses.cv_align(embeddings, tensor([0, 2]), prototypes, tensor([True, True, False]), 0.2)
+    assert value.item() == pytest.approx(math.log(1 + math.e))
+    assert torch.autograd.grad(value, embeddings)[0][1].tolist() == [0, 0]
+
+    value = losses.cv_align(embeddings, tensor([0, 2]), prototypes, tensor([False] * 3), 0.2)
+    assert value == 0
+    assert not torch.autograd.grad(value, embeddings)[0].any()
+
+
+def test_contrastive_by_hand():
+    anchors, positives = torch.eye(2), tensor([[1.0, 0.0], [3.0, 4.0]])  # at temperature 0.2: [[5, 3], [0, 4]]
+    expected = (math.log(1 + math.exp(-2)) + math.log(1 + math.exp(-4))) / 2
+    assert losses.contrastive(anchors, positives, 0.2) == pytest.approx(expected, abs=1e-6)
+    assert losses.contrastive(anchors, positives, 0.2, include_positive=False) == pytest.approx(-3)
+    assert losses.contrastive(anchors[:1], positives[:1], 0.2, include_positive=False) == 0
+
+
+def test_leader_by_hand():
+    embeddings, centres = tensor([[3.0, 4.0]], requires_grad=True), torch.eye(2, requires_grad=True)
+    nearest = losses.leader(embeddings, centres, 0.2)
+    assert nearest.item() == pytest.approx(math.log(1 + math.exp(-1)))
+    assert losses.leader(embeddings, centres, 0.2, tensor([0])).item() == pytest.approx(math.log(1 + math.e))
+    nearest.backward()
+    assert centres.grad is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_model_contrast_is_a_cross_entropy(seed):
+    own, towards, away = torch.randn(3, 5, 4, generator=torch.Generator().manual_seed(seed))
+    logits = torch.stack([F.cosine_similarity(own, towards), F.cosine_similarity(own, away)], 1) / 0.5
+    expected = F.cross_entropy(logits, torch.zeros(5, dtype=torch.long))
+    torch.testing.assert_close(losses.model_contrast(own, towards, away, 0.5), expected)
+
+
+def test_terms_keep_full_precision_under_autocast():
+    a, b = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = losses.contrastive(a, b, 0.1)
+    assert mixed == losses.contrastive(a, b, 0.1)
