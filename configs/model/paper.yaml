@@ -15,4 +15,3 @@ data:
 trainer:
   local_epochs: 5
   lr_schedule: cosine
-  precision: bf16-mixed
