@@ -1,20 +1,27 @@
 """Federated algorithms, one to a file."""
 
+from callbacks.consensus import Consensus
 from callbacks.cv_align import CVAlign
 from callbacks.fedbn import FedBN
 from callbacks.feddyn import FedDyn
 from callbacks.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from callbacks.fedprox import FedProx
+from callbacks.kmeans import FederatedKMeans
+from callbacks.mixed_views import MixedViews
+from callbacks.moe import MixtureOfExperts
 from callbacks.moon import MOON
 from callbacks.quantize import Quantize
 from callbacks.scaffold import Scaffold
 from callbacks.sla import SLA
+from callbacks.social import SocialLearning
+from callbacks.spectral import SpectralContrast
 from callbacks.vs_norm import VSNorm
 
 __all__ = [
     "MOON",
     "SLA",
     "CVAlign",
+    "Consensus",
     "FedAdagrad",
     "FedAdam",
     "FedAvgM",
@@ -22,7 +29,12 @@ __all__ = [
     "FedDyn",
     "FedProx",
     "FedYogi",
+    "FederatedKMeans",
+    "MixedViews",
+    "MixtureOfExperts",
     "Quantize",
     "Scaffold",
+    "SocialLearning",
+    "SpectralContrast",
     "VSNorm",
 ]

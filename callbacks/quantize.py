@@ -65,7 +65,8 @@ class Quantize(Codec):
         return {name: self.unpack(packed, shared[name].shape) for name, packed in encoded.items()}
 
     def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
-        self.held[client_id] = dict(self.versions)
+        held = server.held_by(client_id)
+        self.held[client_id] = {name: version for name, version in self.versions.items() if name in held}
 
     def on_round_end(self, server: Server) -> None:
         for name, weight in server.shared.items() if server.accepted else ():

@@ -9,6 +9,7 @@ from fedcv.engine.server import Server
 from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.engine.trainer import Trainer
 from fedcv.errors import FedCVError
+from fedcv.loading import load_model
 from fedcv.module import ClientModule
 
 __version__ = "0.1.0"
@@ -30,4 +31,5 @@ __all__ = [
     "Site",
     "Tensors",
     "Trainer",
+    "load_model",
 ]

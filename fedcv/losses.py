@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-__all__ = ["contrastive", "cross_entropy", "cv_align", "leader", "model_contrast"]
+__all__ = ["contrastive", "cross_entropy", "cv_align", "leader", "model_contrast", "spectral"]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
@@ -38,13 +38,36 @@ def contrastive(anchors: Tensor, positives: Tensor, temperature: float, include_
     return (rivals.logsumexp(1) - logits.diagonal()).mean()
 
 
-def leader(embeddings: Tensor, centres: Tensor, temperature: float, clusters: Tensor | None = None) -> Tensor:
+def spectral(one: Tensor, other: Tensor, means: Tensor, moments: Tensor, repulsion: float) -> Tensor:
+    """A contrastive loss whose negatives are a whole population, known by its first two moments. It gives a term [B].
+
+    For two views a and b, the population's loss is −E[a·b] + m_a·m_b + repulsion · ⟨C_a, C_b⟩, with means m [2, d] and
+    second moments C [2, d, d]. Over the rows of ``one`` and ``other`` [B, d], the mean of this term has that loss's
+    gradient. So clients that share only the moments descend the pooled loss, whatever classes each one holds.
+    """
+    with torch.autocast(one.device.type, enabled=False):
+        a, b = one.float(), other.float()
+        spread = (a @ moments[1] * a).sum(1) + (b @ moments[0] * b).sum(1)
+        return -(a * b).sum(1) + a @ means[1] + b @ means[0] + repulsion * spread
+
+
+def leader(
+    embeddings: Tensor,
+    centres: Tensor,
+    temperature: float,
+    clusters: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
     """Pull each embedding [B, d] to its cluster's centre [K, d] and from the others: a softmax over cosines.
 
     ``clusters`` [B] defaults to the nearest centres, so the term needs no labels. Centres get no gradient.
+    ``weights`` [B] scale the samples' terms before the mean.
     """
     logits = _cosines(embeddings, centres.detach()) / temperature
-    return cross_entropy(logits, logits.argmax(1) if clusters is None else clusters)
+    clusters = logits.argmax(1) if clusters is None else clusters
+    if weights is None:
+        return cross_entropy(logits, clusters)
+    return (F.cross_entropy(logits, clusters, reduction="none", ignore_index=-1) * weights).mean()
 
 
 def model_contrast(embeddings: Tensor, towards: Tensor, away: Tensor, temperature: float) -> Tensor:

@@ -1,11 +1,12 @@
 """The base class of clients whose loss is a weighted sum of named terms."""
 
+import os
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fedcv.errors import require, require_non_negative
+from fedcv.errors import FedCVError, require, require_non_negative
 
 
 class ClientModule(LightningModule):
@@ -18,6 +19,9 @@ class ClientModule(LightningModule):
     terms: ClassVar[tuple[str, ...]] = ()
     """The names that ``loss_terms`` may return."""
 
+    needs: ClassVar[tuple[str, ...]] = ()
+    """What a callback must list in its ``provides``."""
+
     headline_scores: ClassVar[tuple[str, ...]] = ()
     """The progress bar shows the first of these that the run has."""
 
@@ -25,6 +29,27 @@ class ClientModule(LightningModule):
         super().__init__()
         self.loss_weights = dict(loss_weights or {})
         require_non_negative("model.loss_weights", **self.loss_weights)
+        self.description: dict[str, Any] = {}
+        """What the data module's ``describe`` said."""
+
+    def configure_model(self) -> None:
+        self.build_once(getattr(self.trainer.datamodule, "describe", dict)())  # type: ignore[attr-defined]
+
+    def build_once(self, data: dict[str, Any]) -> None:
+        if not self.description:
+            self.build(data)
+            self.description = data
+        require(self.description == data, f"This {type(self).__name__} was built for other data. Create a new one.")
+
+    def build(self, data: dict[str, Any]) -> None:
+        """Create the layers that depend on the data. ``fit`` and ``load_model`` call it with the data's description."""
+
+    def predict(self, path: str | os.PathLike) -> dict[str, list[Any]]:
+        """The answers for a file or folder of new data, as columns. ``fedcv predict`` writes them."""
+        raise FedCVError(f"{type(self).__name__} has no predict.")
+
+    def load_extras(self, tensors: dict[str, Tensor]) -> None:
+        """Take the tensors that callbacks added to the global model."""
 
     def embed(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The batch's embeddings [B, d] and labels [B]. A sample without a label has −1."""
@@ -35,11 +60,14 @@ class ClientModule(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         embedding, labels = self.embed(batch)
-        terms = self.loss_terms(batch, embedding, labels)
-        for name, term in terms.items():
-            self.log(f"loss/{name}", term, batch_size=len(embedding))
-        loss = sum(self.loss_weights.get(name, 1.0) * term for name, term in terms.items())
+        loss = self.weigh_terms(self.loss_terms(batch, embedding, labels), len(embedding))
         return {"loss": loss, "embedding": embedding, "labels": labels}
+
+    def weigh_terms(self, terms: dict[str, Any], samples: int) -> Any:
+        """Log the terms of a batch, and return their weighted sum."""
+        for name, term in terms.items():
+            self.log(f"loss/{name}", term, batch_size=samples)
+        return sum(self.loss_weights.get(name, 1.0) * term for name, term in terms.items())
 
 
 def require_embedding(model: LightningModule, needed_by: str, *attributes: str) -> None:

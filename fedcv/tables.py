@@ -5,10 +5,13 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import TextIO
 
 from fedcv.errors import FedCVError, listing, require, suggestion
+from fedcv.files import replacing
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -18,7 +21,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 50
+HEADER_WITHIN = 50
 _MAX_BYTES = 10**9
 
 
@@ -87,12 +90,25 @@ def as_text_cell(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a CSV, whole or not at all, in which text stays text."""
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        print_table(file, header, rows)
+
+
+def print_table(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    for row in chain([header], rows):
+        writer.writerow(as_text_cell(cell) if isinstance(cell, str) else cell for cell in row)
+
+
 def natural_key(name: str) -> tuple[list[str | int], str]:
     """Sorts cam2 before cam10."""
     return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", name))], name
 
 
-def _rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def split_rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and trimmed cells. Unless ``strict``, a misplaced quote is let pass."""
     # Spaces between a closing quote and the delimiter are padding, which the csv module would refuse.
     text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
@@ -107,14 +123,14 @@ def _rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple
 
 
 def _find_header(path: Path, text: str, required: Collection[str]) -> tuple[Iterator[tuple[int, list[str]]], list[str]]:
-    top = "\n".join(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN])
+    top = "\n".join(text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN])
     nearest: list[str] = []
     for delimiter in _DELIMITERS:
-        for line, cells in _rows(path, top, delimiter, strict=False):
+        for line, cells in split_rows(path, top, delimiter, strict=False):
             header = [cell.casefold() for cell in cells]
             if set(required) <= set(header):
                 below = text.split("\n", line)[line:]
-                return _rows(path, "\n" * line + "".join(below), delimiter, strict=True), header
+                return split_rows(path, "\n" * line + "".join(below), delimiter, strict=True), header
             nearest = max(nearest, header, key=lambda names: (len(set(required) & set(names)), bool(names)))
     require(nearest, f"{path} is empty.")
     missing = next(name for name in required if name not in nearest)

@@ -19,11 +19,21 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def nixmas():
-    path = Path(os.environ.get("FEDCV_DATA", ""), "nixmas")
-    if not path.is_absolute() or not path.is_dir():
-        pytest.skip("needs real data: set FEDCV_DATA to the absolute path of a folder that holds nixmas/")
-    return path
+def real():
+    """Finds a file or folder of real data."""
+
+    def find(name):
+        path = Path(os.environ.get("FEDCV_DATA", ""), name)
+        if not path.is_absolute() or not path.exists():
+            pytest.skip(f"needs real data: set FEDCV_DATA to the absolute path of a folder that holds {name}")
+        return path
+
+    return find
+
+
+@pytest.fixture
+def nixmas(real):
+    return real("nixmas")
 
 
 @pytest.fixture

@@ -64,7 +64,11 @@ def test_the_demo_runs_from_a_wheel():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
         wheel.extractall("site")
-        assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {"fedcv", "callbacks"}
+        assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {
+            "fedcv",
+            "fedclust",
+            "callbacks",
+        }
         assert {"fedcv/py.typed", "fedcv/configs/method/fedcvu.yaml"} <= set(wheel.namelist())
     script = "import sys; sys.path.insert(0, 'site'); import fedcv.cli as c; print(c.__file__); sys.exit(c.main())"
     demo = "fit --config demo --config method/fedcvu --trainer.rounds 4 --data.subjects 6 --data.test_subjects s5,s6"

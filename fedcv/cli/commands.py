@@ -13,20 +13,22 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fedcv import __version__
+from fedcv.cli import inspection, prediction
 from fedcv.cli.configs import shipped_configs
-from fedcv.cli.inspection import inspect
 from fedcv.cli.parser import ConfigAction, Parser, as_mistake
 from fedcv.console import format_bytes, say
 from fedcv.engine.run_folder import RunFolder
 from fedcv.engine.trainer import Trainer
 from fedcv.errors import FedCVError, require
-from fedcv.video import ActionClient, ClipDataModule
 
 _EXAMPLES = """
 Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.
 "fedcv fit --config clips --config method/fedcvu --data.path clips.csv --data.unseen_cameras [4,5]" trains on yours.
+"fedcv fit --config multiview --data.path views/ --model.num_clusters 8" clusters multi-view data.
 "fedcv fit --config runs/a/config.yaml --ckpt_path last" resumes.
 """
+_PLAIN_COMMANDS = {"predict": (prediction.parser, prediction.run), "inspect": (inspection.parser, inspection.run)}
+"""Those that need no trainer."""
 
 
 class FederatedCLI(LightningCLI):
@@ -58,13 +60,17 @@ class FederatedCLI(LightningCLI):
 
     def setup_parser(self, *args: Any, **kwargs: Any) -> None:
         super().setup_parser(*args, **kwargs)
-        parser = Parser(description="Say what a data set holds.")
-        parser.add_argument("path", type=str, help="A clip manifest, or its folder.")
-        parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-        self.parser._subcommands_action.add_subcommand("inspect", parser, help=parser.description)  # type: ignore[union-attr]
+        for name, (describe, _) in _PLAIN_COMMANDS.items():
+            parser = describe()
+            self.parser._subcommands_action.add_subcommand(name, parser, help=parser.description)  # type: ignore[union-attr]
         fit = self._subcommand_parsers["fit"]
         assert isinstance(fit, Parser)
-        fit.also_describe = {"data": ClipDataModule, "model": ActionClient}
+        fit.also_describe = [
+            ("data", "fedcv.video.ClipDataModule"),
+            ("model", "fedcv.video.ActionClient"),
+            ("data", "fedclust.MultiViewDataModule"),
+            ("model", "fedclust.SpectralClient"),
+        ]
         self._subcommand_parsers["test"].add_argument("--json", action="store_true", help="Print one JSON object.")
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -89,7 +95,7 @@ class FederatedCLI(LightningCLI):
         """Lightning would unpickle the checkpoint here."""
 
     def instantiate_classes(self) -> None:
-        if self.subcommand == "inspect":
+        if self.subcommand in _PLAIN_COMMANDS:
             return
         self._options = options = self.config[str(self.subcommand)]
         require(options.get("model"), "No model is set. Start with a data config, such as --config demo or clips.")
@@ -104,8 +110,8 @@ class FederatedCLI(LightningCLI):
             raise as_mistake(str(error), error) from error.__cause__
 
     def _run_subcommand(self, subcommand: str) -> None:
-        if subcommand == "inspect":
-            inspect(Path(self.config.inspect.path).expanduser(), self.config.inspect.json)
+        if subcommand in _PLAIN_COMMANDS:
+            _PLAIN_COMMANDS[subcommand][1](self.config[subcommand])
         elif subcommand == "fit":
             self._fit(self._made.trainer)
         else:
@@ -149,7 +155,7 @@ def _for_the_record(options: Namespace) -> Namespace:
     options = options.clone()
     options.pop("ckpt_path", None)
     options.trainer.overwrite = False
-    for key in ("data.init_args.path", "data.init_args.cache_dir"):
+    for key in ("data.init_args.path", "data.init_args.cache_dir", "data.init_args.sites"):
         if isinstance(value := options.get(key), str | os.PathLike) and (path := Path(value).expanduser()).exists():
             options[key] = str(path.resolve())
     return options

@@ -1,6 +1,7 @@
 """Finding and reading what ``--config`` names."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,22 @@ def find_config(name: str) -> Path:
         return RunFolder(path).config
     hint = f" Did you mean method/{name}?" if f"method/{name}" in shipped else suggestion(name, shipped)
     raise FedCVError(f"--config {name}: there is no such file or shipped config.{hint} Shipped: {', '.join(shipped)}.")
+
+
+def read_configs(path: Path, including: tuple[Path, ...] = ()) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """A config's options in the order in which they apply. Those of an ``include`` come where that key stands."""
+    require(path.resolve() not in including, f"{path} includes itself.")
+    options: dict[str, Any] = {}
+    for key, value in read_config(path).items():
+        if key != "include":
+            options[key] = value
+            continue
+        yield path, options
+        options = {}
+        for name in map(str, value if isinstance(value, list) else [value]):
+            beside = path.parent / name
+            yield from read_configs(beside if beside.is_file() else find_config(name), (*including, path.resolve()))
+    yield path, options
 
 
 def read_config(path: Path) -> dict[str, Any]:

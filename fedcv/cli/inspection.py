@@ -1,15 +1,70 @@
 """``fedcv inspect``: what a data set holds."""
 
 import json
+import pkgutil
+import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from fedcv.errors import listing
+from jsonargparse import Namespace
+
+from fedcv.cli.parser import Parser
+from fedcv.errors import listing, require
+from fedcv.tables import HEADER_WITHIN, read_text
 from fedcv.video.decode import is_features
 from fedcv.video.manifest import distinct, find_manifest, read_manifest, require_sources
 
+LAYOUT_OPTIONS: dict[str, tuple[Any, str]] = {
+    "views": (list[str] | str | None, "The variables or CSV files that are views, joined by commas."),
+    "labels": (str | None, "The variable, CSV file or column with the labels, or none."),
+    "mask": (str | None, "The variable that is 1 where a sample has a view."),
+    "id_column": (str | None, "The column or variable that names the samples."),
+    "samples_in": (str | None, "rows or columns."),
+}
+"""How to read multi-view data, where it is not to be inferred. ``fit`` has the same under ``data``."""
 
-def inspect(path: Path, as_json: bool) -> None:
+
+def add_layout_options(parser: Parser) -> None:
+    group = parser.add_argument_group("Multi-view data")
+    for name, (kind, text) in LAYOUT_OPTIONS.items():
+        group.add_argument(f"--{name}", f"--data.{name}", type=kind, help=text)
+
+
+def parser() -> Parser:
+    parser = Parser(description="Say what a data set holds.")
+    parser.add_argument(
+        "path", type=str, help="Clips (a manifest or a folder), or multi-view data (.mat, .npz or CSVs)."
+    )
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    add_layout_options(parser)
+    return parser
+
+
+def run(options: Namespace) -> None:
+    path = Path(options.path).expanduser()
+    layout = {name: options[name] for name in LAYOUT_OPTIONS if options[name] is not None}
+    if _is_multi_view(path):
+        # By name, as a config would: nothing in fedcv imports fedclust.
+        found, lines = pkgutil.resolve_name("fedclust.readers.inspect")(path, **layout)
+    else:
+        require(not layout, f"--{next(iter(layout), '')} is for multi-view data, and {path} holds clips.")
+        found, lines = _inspect_clips(path)
+    print(json.dumps(found) if options.json else "\n  ".join(lines))
+
+
+def _is_multi_view(path: Path) -> bool:
+    """True for .mat and .npz files, and for tables of which none looks like a manifest."""
+    files = [file for file in path.iterdir() if file.is_file()] if path.is_dir() else [path] * path.exists()
+    tables = [file for file in files if file.suffix.lower() in (".csv", ".tsv") and not file.name.startswith(".")]
+    for table in tables:
+        top = "\n".join(read_text(table).split("\n", HEADER_WITHIN)[:HEADER_WITHIN])
+        if re.search(r"""(^|[,;\t|])[ "]*(path|camera)s?[ "]*([,;\t|]|$)""", top, re.IGNORECASE | re.MULTILINE):
+            return False
+    return bool(tables) or any(file.suffix.lower() in (".mat", ".npz") for file in files)
+
+
+def _inspect_clips(path: Path) -> tuple[dict[str, Any], list[str]]:
     manifest = find_manifest(path)
     clips = read_manifest(manifest)
     require_sources(clips)
@@ -30,10 +85,8 @@ def inspect(path: Path, as_json: bool) -> None:
         "unlabelled": sum(not clip.label for clip in clips),
         "segments": sum(clip.start is not None or clip.end is not None for clip in clips),
     }
-    if as_json:
-        print(json.dumps({**found, "clips_by": counts}))
-        return
-    print(f"{manifest}: " + ", ".join(f"{count} {name}" for name, count in found.items() if count))
+    lines = [f"{manifest}: " + ", ".join(f"{count} {name}" for name, count in found.items() if count)]
     for column, tally_by_name in counts.items():
         if tally_by_name:
-            print(f"  by {column}: " + listing((f"{name} ({count})" for name, count in tally_by_name.items()), 40))
+            lines.append(f"by {column}: " + listing((f"{name} ({count})" for name, count in tally_by_name.items()), 40))
+    return {**found, "clips_by": counts}, lines

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import json
+import pkgutil
 import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -12,7 +13,7 @@ from jsonargparse import ActionConfigFile, set_loader
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
-from fedcv.cli.configs import find_config, load_yaml, read_config
+from fedcv.cli.configs import find_config, load_yaml, read_configs
 from fedcv.engine.callback import Callback
 from fedcv.engine.partition import Partitioner
 from fedcv.engine.run_folder import RunFolder
@@ -34,15 +35,15 @@ set_loader("fedcv", load_yaml, (yaml.YAMLError,))
 class Parser(LightningArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"parser_mode": "fedcv", **kwargs})
-        self.also_describe: dict[str, type] = {}
+        self.also_describe: list[tuple[str, str]] = []
         """Classes whose options the help lists, by key, although a config has yet to choose them."""
 
     def format_help(self, *args: Any, **kwargs: Any) -> str:
         text = super().format_help(*args, **kwargs)
-        for key, cls in self.also_describe.items():
+        for key, name in self.also_describe:
             parser = Parser(add_help=False, usage="", description=None)
-            parser.add_class_arguments(cls, key)
-            text += f"\nWith --{key} {cls.__name__}: " + parser.format_help().partition("\n\n")[2].lstrip()
+            parser.add_class_arguments(pkgutil.resolve_name(name), key)
+            text += f"\nWith --{key} {name}: " + parser.format_help().partition("\n\n")[2].lstrip()
         return text
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -60,15 +61,15 @@ class ConfigAction(ActionConfigFile):
     """``--config``, by path or by the name of a shipped config."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        path = find_config(values)
-        content, folder = read_config(path), RunFolder(path.parent)
-        if path == folder.config and folder.holds_run_config():
-            # A run's own config means that run, wherever its folder has been moved.
-            content["trainer"] = {**content.get("trainer", {}), "run_dir": str(folder.path)}
-        try:
-            self.apply_config(parser, namespace, self.dest, json.dumps(content, ensure_ascii=False))
-        except (FedCVError, TypeError) as error:
-            raise FedCVError(f"{path}: {error}") from None
+        for path, content in read_configs(find_config(values)):
+            folder = RunFolder(path.parent)
+            if path == folder.config and folder.holds_run_config():
+                # A run's own config means that run, wherever its folder has been moved.
+                content["trainer"] = {**content.get("trainer", {}), "run_dir": str(folder.path)}
+            try:
+                self.apply_config(parser, namespace, self.dest, json.dumps(content, ensure_ascii=False))
+            except (FedCVError, TypeError) as error:
+                raise FedCVError(f"{path}: {error}") from None
 
 
 def _reword(message: str) -> str:

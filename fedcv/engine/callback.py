@@ -30,6 +30,12 @@ class Callback:
     terms: ClassVar[tuple[str, ...]] = ()
     """The names of the loss terms that it adds."""
 
+    provides: ClassVar[tuple[str, ...]] = ()
+    """What it supplies to a module or another callback that lists it in ``needs``."""
+
+    needs: ClassVar[tuple[str, ...]] = ()
+    """What another callback must provide. A ``ClientModule`` has this attribute too."""
+
     order: ClassVar[int] = 0
     """Hooks run from low order to high, and then as listed.
 
@@ -46,7 +52,7 @@ class Callback:
     # The server half
 
     def on_round_start(self, server: Server) -> None:
-        """Call ``server.send``, ``expect`` and ``withhold`` for this round, or run a ``server.exchange`` before it."""
+        """Call ``server.send``, ``expect``, ``withhold`` and ``assign``, or run a ``server.exchange`` first."""
 
     def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
         """Read one accepted training reply. Replies come in the order of client ids."""
@@ -80,6 +86,9 @@ class Callback:
 
     def on_request(self, client: Client) -> None:
         """Answer the ``server.exchange`` named ``client.exchange``, with ``client.send``."""
+
+    def on_score_start(self, client: Client) -> None:
+        """The model holds the weights that a site is about to score. Nothing written to ``client.state`` is kept."""
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.saved}

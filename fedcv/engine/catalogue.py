@@ -1,6 +1,6 @@
 """The global tensors, their versions, and which version each client keeps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from fedcv.engine.weights import model_tensors
 class Catalogue:
     """Decides what a client must download.
 
-    A client keeps only the tensors that it did not upload. It is sent all others, and any that has changed since.
+    A client keeps only the tensors that it did not upload. It is sent the rest of its part of the model, and any
+    that has changed since. Its part is the whole model unless one was assigned.
     """
 
     def __init__(self, model: nn.Module, wire: torch.dtype) -> None:
@@ -23,7 +24,17 @@ class Catalogue:
         self._wire = wire
         self._versions = dict.fromkeys(self.weights, 0)
         self._kept: dict[int, dict[str, int]] = {}
+        self._parts: dict[int, tuple[set[str], set[str]]] = {}
         self._packed: Message | None = None
+
+    def assign(self, client_id: int, trained: set[str], read: set[str]) -> None:
+        self._parts[client_id] = (trained, trained | read)
+
+    def trained_by(self, client_id: int) -> Set[str]:
+        return self._parts[client_id][0] if client_id in self._parts else self.weights.keys()
+
+    def held_by(self, client_id: int) -> Set[str]:
+        return self._parts[client_id][1] if client_id in self._parts else self.weights.keys()
 
     def pack(self, weights: Mapping[str, Tensor]) -> Message:
         """A whole model as a message. Buffers travel exactly: rounding would corrupt counters and constants."""
@@ -35,9 +46,9 @@ class Catalogue:
     def lacking(self, client_id: int, local: set[str]) -> Message:
         if self._packed is None:
             self._packed = self.pack(self.weights)
-        kept = self._kept.get(client_id, {})
+        kept, wanted = self._kept.get(client_id, {}), self.held_by(client_id) - local
         return {
-            kind: {n: t for n, t in tensors.items() if n not in local and kept.get(n) != self._versions[n]}
+            kind: {n: t for n, t in tensors.items() if n in wanted and kept.get(n) != self._versions[n]}
             for kind, tensors in self._packed.items()
         }
 
@@ -50,9 +61,11 @@ class Catalogue:
         self._packed = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": self.weights, "versions": self._versions, "kept": self._kept}
+        parts = {client_id: [sorted(names) for names in part] for client_id, part in self._parts.items()}
+        return {"weights": self.weights, "versions": self._versions, "kept": self._kept, "parts": parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, tensor in self.weights.items():
             tensor.copy_(state["weights"][name])
         self._versions, self._kept, self._packed = state["versions"], state["kept"], None
+        self._parts = {client_id: (set(trained), set(held)) for client_id, (trained, held) in state["parts"].items()}

@@ -1,11 +1,12 @@
 """What a callback's client half sees."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
@@ -63,6 +64,11 @@ class Client:
         sent = to_wire(tensors, None if exact else self.plan.wire)
         self.reply.setdefault(kind, {}).update(sent)
         return from_wire(sent, self.model.device)
+
+    def batches(self) -> Iterator[Any]:
+        """One pass over the site's training batches, on the model's device."""
+        for batch in self.site.train or ():
+            yield move_data_to_device(batch, self.model.device)
 
     def gradients(self) -> Tensors:
         """The gradients of ``parameters``, to edit in place. Frozen ones are absent; unused ones get zeros."""

@@ -22,6 +22,7 @@ from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.engine.store import StateStore
 from fedcv.engine.worker import Link, Worker
 from fedcv.errors import listing, require, suggestion
+from fedcv.module import ClientModule
 
 
 class Federation:
@@ -39,6 +40,7 @@ class Federation:
         connect: Callable[[Worker], Link],
     ) -> None:
         check_supported(model, data)
+        _check_needs(model, callbacks)
         _check_loss_weights(model, callbacks)
         self.model, self.data, self.store = model, data, store
         model.trainer = LocalTrainer(model, data, plan)  # type: ignore[assignment]
@@ -87,6 +89,17 @@ class Federation:
             for stage in self.stages:
                 holder.teardown(stage)
         self.model.trainer = None
+
+
+def _check_needs(model: LightningModule, callbacks: list[Callback]) -> None:
+    provided = {name for callback in callbacks for name in callback.provides}
+    for owner in (*([model] if isinstance(model, ClientModule) else []), *callbacks):
+        missing = [name for name in owner.needs if name not in provided]
+        require(
+            not missing,
+            f"{type(owner).__name__} needs {listing(missing)}, which none of trainer.callbacks provides. "
+            "Start from a shipped method overlay, and see whether it suits this task.",
+        )
 
 
 def _check_loss_weights(model: LightningModule, callbacks: list[Callback]) -> None:

@@ -1,6 +1,6 @@
 """Messages: all that passes between the server and a client."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ def payload_bytes(tensors: Mapping[str, Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def pack_mask(names: Iterable[str], chosen: set[str]) -> Tensor:
+def pack_mask(names: Iterable[str], chosen: Container[str]) -> Tensor:
     """One bit a name."""
     return torch.from_numpy(np.packbits([name in chosen for name in names]))
 

@@ -1,7 +1,8 @@
 """What a run does, round by round. Both sides derive it from the configuration, so it is never sent."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -29,6 +30,24 @@ class Phase:
 
     def __post_init__(self) -> None:
         require_positive("trainer", rounds=self.rounds, local_epochs=self.local_epochs, local_steps=self.local_steps)
+
+
+def make_phases(
+    phases: list[Phase] | None, rounds: int | None, local_epochs: int | None, local_steps: int | None
+) -> tuple[Phase, ...]:
+    """The phases of a run. Options that are set override those of every phase."""
+    require_positive("trainer", rounds=rounds, local_epochs=local_epochs, local_steps=local_steps)
+    phases = phases or [Phase(rounds=10)]
+    if local_epochs or local_steps:
+        phases = [replace(phase, local_epochs=local_epochs or 1, local_steps=local_steps) for phase in phases]
+    if rounds is None:
+        return tuple(phases)
+    # Each phase keeps one round, and the others are shared in proportion. Too few rounds drop the last phases.
+    phases = phases[:rounds]
+    spare = [phase.rounds - 1 for phase in phases]
+    ends = [(rounds - len(phases)) * total // max(sum(spare), 1) for total in accumulate(spare)]
+    ends[-1] = rounds - len(phases)
+    return tuple(replace(p, rounds=1 + end - start) for p, start, end in zip(phases, [0, *ends], ends, strict=False))
 
 
 @dataclass(frozen=True)

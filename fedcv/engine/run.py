@@ -15,6 +15,7 @@ from fedcv.engine.federation import Federation
 from fedcv.engine.history import EarlyStopping, History
 from fedcv.engine.message import Tensors
 from fedcv.engine.run_folder import FORMAT_VERSION, RunFolder
+from fedcv.engine.sites import FederatedDataModule
 from fedcv.engine.weights import load_tensors
 from fedcv.errors import require
 
@@ -61,8 +62,11 @@ class Run:
             "metrics": self.history.scores,
         }
         weights = weights or server.global_model()
+        load_tensors(server.model, weights)
         if self.folder is not None:
             self.folder.write_metrics(self.history.rows)
+            if isinstance(self.federation.data, FederatedDataModule):
+                self.federation.data.export(server.model, self.folder.path)
             module = type(server.model)
             description = {
                 "model": f"{module.__module__}.{module.__qualname__}",
@@ -70,7 +74,6 @@ class Run:
                 "data": self.federation.description,
             }
             self.folder.write_results(weights, description, summary)
-        load_tensors(server.model, weights)
         return summary
 
     def _over(self) -> bool:

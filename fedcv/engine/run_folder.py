@@ -1,7 +1,5 @@
 """The folder that a run writes."""
 
-import csv
-import io
 import json
 import shutil
 from collections.abc import Iterator
@@ -16,7 +14,7 @@ from fedcv.engine.message import Tensors
 from fedcv.engine.storage import save_tensors
 from fedcv.errors import FedCVError, require
 from fedcv.files import PARTIAL, write_text
-from fedcv.tables import as_text_cell
+from fedcv.tables import write_table
 
 FORMAT_VERSION = 1
 CONFIG_HEADER = "# fedcv run configuration"
@@ -83,11 +81,7 @@ class RunFolder:
 
     def write_metrics(self, history: list[dict[str, float]]) -> None:
         columns = list({name: None for row in history for name in row})
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(as_text_cell(name) for name in columns)
-        writer.writerows([row.get(name, "") for name in columns] for row in history)
-        write_text(self.metrics, text.getvalue())
+        write_table(self.metrics, columns, ([row.get(name, "") for name in columns] for row in history))
 
     def write_results(self, weights: Tensors, description: dict[str, Any], summary: dict[str, Any]) -> None:
         """The summary goes last: it is what marks a run as finished."""

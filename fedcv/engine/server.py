@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ from fedcv.engine.seeds import derive_seed, reseed
 from fedcv.engine.traffic import Traffic
 from fedcv.engine.weights import apply_change
 from fedcv.engine.worker import Call, Link
-from fedcv.errors import listing, require
+from fedcv.errors import FedCVError, listing, require
 
 _log = logging.getLogger("fedcv")
 
@@ -47,7 +47,7 @@ class Server:
     Attributes:
         round: The round in progress, from 1. Between rounds, the last one finished.
         model: The module, for its structure.
-        weights: The global parameters and buffers, in full precision. Only ``on_server_update`` may change them.
+        weights: The global parameters and buffers, in full precision. Only a round's step and ``put`` change them.
         parameters: The parameters among ``weights``.
         samples: Every client's number of training samples, by client id.
         sampled: The clients asked to train this round.
@@ -99,11 +99,32 @@ class Server:
         They go on training their own copies, and upload the accumulated change when next asked.
         With ``always`` the tensors are local for the rest of the run, and are not downloaded either.
         """
-        names = set(names)
-        require(names <= self.weights.keys(), f"The model has no {listing(sorted(names - self.weights.keys()))}.")
+        names = self._known(names)
         self.withheld |= names
         if always:
             self.local |= names
+
+    def assign(self, client_id: int, trains: Iterable[str], reads: Iterable[str] = ()) -> None:
+        """From now on, send a client only these tensors, and have it upload only those that it trains.
+
+        Each tensor is averaged over the clients that upload it. A client that trains none sits rounds out.
+        """
+        self._catalogue.assign(client_id, self._known(trains), self._known(reads))
+
+    def held_by(self, client_id: int) -> Set[str]:
+        """The tensors that a client trains or reads: all, unless some were assigned."""
+        return self._catalogue.held_by(client_id)
+
+    def put(self, tensors: Mapping[str, Tensor]) -> None:
+        """Set global tensors that the server works out itself, such as statistics. Not while replies come in."""
+        for name in self._known(tensors):
+            self.weights[name].copy_(tensors[name])
+        self._catalogue.note_changed(tensors)
+
+    def weigh(self, factor: float) -> None:
+        """In ``on_reply``: count this reply's samples ``factor`` times in the round's means."""
+        require(0 < factor < float("inf"), f"A reply's weight must be above 0 and finite, not {factor}.")
+        self._reply_weight *= factor
 
     def damp(self, names: Iterable[str], weight: float) -> None:
         """Scale this round's step for these tensors, after every ``on_server_update`` has shaped it."""
@@ -188,7 +209,7 @@ class Server:
                 self.traffic.count(name, "up", reply)
             reply = {kind: from_wire(tensors) for kind, tensors in reply.items()}
             fault = self._decode(reply) if name == TRAIN else None
-            fault = fault or find_fault(reply, expected)
+            fault = fault or find_fault(reply, self._expected_of(site_id) if name == TRAIN else expected)
             self._link.settle(site_id, accepted=fault is None and name not in SCORING)
             if fault is None:
                 # The clients of this process have just used the global generators.
@@ -199,6 +220,12 @@ class Server:
                 site = self._names.get(site_id, site_id)
                 _log.warning("Round %d: dropped the %s reply of %s: %s.", self.round, name, site, fault)
 
+    def _known(self, names: Iterable[str]) -> set[str]:
+        names = set(names)
+        if unknown := names - self.weights.keys():
+            raise FedCVError(f"The model has no {listing(sorted(unknown))}.")
+        return names
+
     def _begin(self, sampled: list[int]) -> None:
         self.sampled = sampled
         self.accepted: list[int] = []
@@ -206,6 +233,7 @@ class Server:
         self._outbox: dict[int | None, Message] = defaultdict(dict)
         self._expected: Message = {}
         self._damping: dict[str, float] = {}
+        self._reply_weight = 1.0
         self._means: dict[str, RunningMean] = defaultdict(RunningMean)
         self._logs: dict[str, float] = {}
 
@@ -215,22 +243,22 @@ class Server:
         reseed(self.plan.seed, self.round, sampled[0], "server")
         for callback in self.callbacks:
             callback.on_round_start(self)
-        if self.withheld:
-            self.send(MASK, {"upload": pack_mask(self.weights, self.weights.keys() - self.withheld)})
+        self.sampled = [client_id for client_id in sampled if self._catalogue.trained_by(client_id)]
         self.expect(UPDATE, self.shared)
         self.expect(BUFFERS, {n: t for n, t in self._catalogue.buffers.items() if n not in self.withheld})
         self._means[BUFFERS] = RunningMean(torch.float64)  # so that rounding cannot turn a variance negative
 
         reports = []
-        messages = ((client_id, self._message(client_id)) for client_id in sampled)
+        messages = ((client_id, self._message(client_id)) for client_id in self.sampled)
         for client_id, reply in self.deliver(TRAIN, messages, self._expected):
             self.accepted.append(client_id)
-            self._catalogue.note_kept(client_id, self.withheld - self.local)
+            self._catalogue.note_kept(client_id, (self.withheld - self.local) & self.held_by(client_id))
             reports.append(reply.pop(SCORES, {}))
-            for kind, tensors in reply.items():
-                self._means[kind].add(tensors, self.samples[client_id])
+            self._reply_weight = self.samples[client_id]
             for callback in self.callbacks:
                 callback.on_reply(self, client_id, reply)
+            for kind, tensors in reply.items():
+                self._means[kind].add(tensors, self._reply_weight)
             on_reply()
         reseed(self.plan.seed, self.round, sampled[0], "update")
         if self.accepted:
@@ -241,13 +269,24 @@ class Server:
         return reports
 
     def _message(self, client_id: int) -> Message:
-        message = self.weights_for(client_id)
+        message, trained = self.weights_for(client_id), self._catalogue.trained_by(client_id)
+        if self.withheld or len(trained) < len(self.weights):
+            message[MASK] = {"upload": pack_mask(self.weights, trained - self.withheld)}
+        if len(trained) < len(self.weights):
+            message[MASK]["keep"] = pack_mask(self.weights, self.held_by(client_id) & self.withheld)
         for extra in (self._outbox[None], self._outbox[client_id]):
             for kind, tensors in extra.items():
                 message[kind] = {**message.get(kind, {}), **tensors}
         if self._codec is not None:
             self._codec.encode_message(self, client_id, message)
         return message
+
+    def _expected_of(self, client_id: int) -> Message:
+        trained = self._catalogue.trained_by(client_id)
+        if len(trained) == len(self.weights):
+            return self._expected
+        own = {kind: {n: t for n, t in self._expected[kind].items() if n in trained} for kind in (UPDATE, BUFFERS)}
+        return self._expected | own
 
     def _decode(self, reply: Message) -> str | None:
         if self._codec is not None:

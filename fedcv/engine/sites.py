@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,6 @@ class FederatedDataModule(LightningDataModule):
     def describe(self) -> dict[str, Any]:
         """What a model must know of the data, such as class names, as JSON values. It is stored with the model."""
         return {}
+
+    def export(self, model: LightningModule, folder: Path) -> None:
+        """Write the sites' own results, such as predictions, into the run folder. ``model`` is the final global one."""

@@ -20,7 +20,7 @@ from fedcv.engine.history import EarlyStopping
 from fedcv.engine.loggers import check_loggers, make_logger
 from fedcv.engine.message import WIRES
 from fedcv.engine.partition import Partitioner
-from fedcv.engine.plan import Phase, Plan
+from fedcv.engine.plan import Phase, Plan, make_phases
 from fedcv.engine.run import Run
 from fedcv.engine.run_folder import RunFolder
 from fedcv.engine.store import StateStore
@@ -33,14 +33,15 @@ class Trainer:
     """Trains a LightningModule in a federation. Without callbacks the algorithm is FedAvg.
 
     Args:
-        rounds: Rounds of training.
-        local_epochs: A client's passes over its data in a round.
+        rounds: Rounds of training. By default 10, or those of the phases.
+        local_epochs: A client's passes over its data in a round. By default 1.
         local_steps: A client's optimiser steps in a round, in place of local_epochs.
         participation: The fraction of clients sampled for each round.
         callbacks: The algorithms.
         partitioner: Splits an ordinary LightningDataModule among clients.
         pooled: Train on all data in one place, as a reference. The optimiser keeps its state, and nothing travels.
-        phases: Stretches of rounds with their own local work, in place of rounds, local_epochs and local_steps.
+        phases: Stretches of rounds with their own local work. If set, rounds stretches or shortens them,
+            and local_epochs or local_steps replaces their local work.
         lr_schedule: Scales the module's learning rate across all rounds.
         warmup_rounds: Rounds over which the learning rate first rises from 0.
         accumulate_grad_batches: Batches in one optimiser step.
@@ -67,8 +68,8 @@ class Trainer:
     def __init__(
         self,
         *,
-        rounds: int = 10,
-        local_epochs: int = 1,
+        rounds: int | None = None,
+        local_epochs: int | None = None,
         local_steps: int | None = None,
         participation: float = 1.0,
         callbacks: list[Callback] | None = None,
@@ -121,7 +122,7 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         """The rows of ``metrics.csv`` from the last ``fit``."""
         self._plan = Plan(
-            phases=tuple(phases or [Phase("train", rounds, local_epochs, local_steps)]),
+            phases=make_phases(phases, rounds, local_epochs, local_steps),
             seed=int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed,
             wire=WIRES["fp32" if pooled else wire],
             participation=participation,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcv.engine.message import Tensors
+from fedcv.module import ClientModule
 
 
 def model_tensors(model: nn.Module) -> Tensors:
@@ -16,8 +17,11 @@ def model_tensors(model: nn.Module) -> Tensors:
 
 @torch.no_grad()
 def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
-    for name, tensor in model_tensors(model).items():
+    own = model_tensors(model)
+    for name, tensor in own.items():
         tensor.copy_(values[name])
+    if isinstance(model, ClientModule):
+        model.load_extras({name: tensor for name, tensor in values.items() if name not in own})
 
 
 def buffer_change(new: Tensor, old: Tensor) -> Tensor:

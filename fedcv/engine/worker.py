@@ -116,6 +116,8 @@ class Worker:
         client = Client(site_id, call.round, call.exchange, site, self._model, self._plan, defaultdict(dict, state))
         self._receive(client, dict(message))
         if call.exchange in SCORING:
+            for callback in self._callbacks:
+                callback.on_score_start(client)
             return {SCORES: self._loop.score(client)}
         if call.exchange == TRAIN:
             self._train(client)
@@ -142,9 +144,8 @@ class Worker:
             module.training = training
 
     def _train(self, client: Client) -> None:
-        shared = list(self._initial)
-        if MASK in client.received:
-            shared = unpack_mask(shared, client.received[MASK]["upload"].cpu())
+        masks = {name: unpack_mask(self._initial, bits.cpu()) for name, bits in client.received.get(MASK, {}).items()}
+        shared = masks.get("upload", list(self._initial))
         client.parameters = {name: self._parameters[name] for name in shared if name in self._parameters}
         for callback in self._callbacks:
             callback.on_train_start(client)
@@ -164,8 +165,8 @@ class Worker:
         for callback in self._callbacks:
             callback.on_update_sent(client)
 
-        uploaded = set(shared)
-        client.state[_OWN] = {name: tensor for name, tensor in tensors.items() if name not in uploaded}
+        kept = set(masks["keep"]) if "keep" in masks else tensors.keys() - shared
+        client.state[_OWN] = {name: tensor for name, tensor in tensors.items() if name in kept}
         client.state[_BASE] = {
             name: base[name].to(self._plan.wire) if name in self._parameters else base[name]
             for name in client.state[_OWN]

@@ -60,29 +60,15 @@ class ActionClient(ClientModule):
         self.save_hyperparameters()
         self.embedding_dim = width
         self.classes: list[str] = []
-        self._latent_shape: list[int] = []
 
     @property
     def num_classes(self) -> int:
         return len(self.classes)
 
-    def configure_model(self) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        described: dict[str, Any] = getattr(data, "describe", dict)()
-        require(
-            {"classes", "latent_shape"} <= described.keys(),
-            "ActionClient needs clips: give a data config such as --config clips, or a ClipDataModule.",
-        )
-        self.build(described["classes"], described["latent_shape"])
-
-    def build(self, classes: list[str], latent_shape: list[int]) -> None:
-        """Create the layers for these class names and latents [tokens, dimensions]. ``fit`` calls it."""
-        if self.classes:
-            same = (self.classes, self._latent_shape) == (list(classes), list(latent_shape))
-            require(same, "This ActionClient was built for other classes or latents. Create a new one.")
-            return
-        require(len(classes) > 1, f"Training needs at least two labels, and the data has only {classes}.")
-        self.classes, self._latent_shape = list(classes), list(latent_shape)
+    def build(self, data: dict[str, Any]) -> None:
+        require("latent_shape" in data, "ActionClient needs clips: start from --config clips, or a ClipDataModule.")
+        self.classes, latent_shape = list(data["classes"]), data["latent_shape"]
+        require(len(self.classes) > 1, f"Training needs at least two labels, and the data has only {self.classes}.")
         shape = {name: self.hparams[name] for name in ("width", "depth", "heads", "mlp_ratio", "dropout", "norm")}
         self.backbone = VideoTransformer(latent_shape[0], latent_shape[1], **shape)
         self.head = nn.Linear(self.embedding_dim, self.num_classes)

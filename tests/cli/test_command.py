@@ -12,7 +12,8 @@ import yaml
 from fedcv.cli import main
 from fedcv.cli.configs import read_config, shipped_configs
 
-METHODS = [name for name in shipped_configs() if name.startswith("method/")]
+CLUSTERING = [name for name in shipped_configs() if name.startswith(("method/h2", "method/fmcsc"))]
+METHODS = [name for name in shipped_configs() if name.startswith("method/") and name not in CLUSTERING]
 
 
 @pytest.fixture

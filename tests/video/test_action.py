@@ -48,7 +48,7 @@ def test_scores_match_scikit_learn_for_every_group():
 def test_the_paper_preset_has_the_papers_size():
     model = ActionClient(**read_config(find_config("model/paper"))["model"]["init_args"])
     with torch.device("meta"):
-        model.build(list("abcdefghijk"), [8, 48])
+        model.build({"classes": list("abcdefghijk"), "latent_shape": [8, 48]})
     assert sum(p.numel() for p in model.backbone.blocks.parameters()) == 12 * (12 * 512**2 + 13 * 512) == 37_828_608
 
 

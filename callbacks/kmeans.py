@@ -1,0 +1,113 @@
+"""Federated k-means: H²-FedMVC's component B, and how every clustering run gets its clusters."""
+
+from typing import Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedclust import ClusterClient, kmeans
+from fedcv import Callback, Client, Server, Tensors
+from fedcv.errors import require, require_choice, require_positive
+
+_RESTARTS = 20
+_SETTLED = 1e-3
+
+
+class FederatedKMeans(Callback):
+    """Finds one set of centres for all clients, so that a cluster's id means the same everywhere.
+
+    To start, each client sends the sums of up to 2K tight groups of its embeddings, and the server clusters those.
+    That works when a client holds only some of the clusters. Then come Lloyd's steps: the server sends centres, and
+    clients send each cluster's sum and count. A sum over fewer than three samples is never sent.
+
+    Args:
+        phases: The phases that train with centres. Centres are found before these start, and refreshed as they go.
+            They are also found at the end of a run.
+        every: Rounds between refreshes.
+        steps: The most Lloyd's steps in one refresh.
+        init: "random" starts from random directions instead of the clients' groups.
+    """
+
+    provides = ("cluster centres",)
+    needs = ("scaled views",)
+    order = 20  # it clusters what the other callbacks have left
+
+    def __init__(
+        self,
+        phases: tuple[str, ...] = ("leader",),
+        every: int = 1,
+        steps: int = 5,
+        init: Literal["groups", "random"] = "groups",
+    ) -> None:
+        require_positive("FederatedKMeans", every=every, steps=steps)
+        require_choice("FederatedKMeans", "init", init, ("groups", "random"))
+        self.phases, self.every, self.steps, self.init = phases, every, steps, init
+
+    def setup(self, model: LightningModule) -> None:
+        require(isinstance(model, ClusterClient), "FederatedKMeans is for clustering: use it with --config multiview.")
+
+    def on_round_start(self, server: Server) -> None:
+        clusters, samples = len(server.weights["centres"]), sum(server.samples.values())
+        require(3 * clusters <= samples, f"model.num_clusters: {samples} samples are too few for {clusters} clusters.")
+        if server.phase.name in self.phases and not server.weights["centres"].any():
+            self._fit(server)
+
+    def on_round_end(self, server: Server) -> None:
+        phase, before = server.plan.locate(server.round)
+        due = phase.name in self.phases and ((before + 1) % self.every == 0 or before + 1 == phase.rounds)
+        if due or (server.round == server.plan.rounds and not server.weights["centres"].any()):
+            self._fit(server)
+
+    def on_global_model(self, server: Server, weights: Tensors) -> None:
+        """Export the model as the sites hold it, so that a prediction repeats the assignment that was scored."""
+        for name in server.parameters:
+            weights[name] = weights[name].to(server.plan.wire).to(weights[name].dtype)
+
+    def _fit(self, server: Server) -> None:
+        old = server.weights["centres"]
+        groups = self._ask(server, "groups", 2 * len(old), None)
+        if self.init == "groups":
+            centres = self._start(groups, len(old))
+        else:
+            centres = old if old.any() else F.normalize(torch.randn_like(old), dim=1)
+        for _ in range(self.steps):
+            replies = self._ask(server, "lloyd", len(old), centres)
+            totals = {
+                name: sum((reply[name] for reply in replies), zero) for name, zero in kmeans.no_sums(*old.shape).items()
+            }
+            centres, before = kmeans.moved(centres, totals), centres
+            if (centres - before).norm(dim=1).max() < _SETTLED:
+                break
+        server.put({"centres": kmeans.renumbered(centres, old) if old.any() else centres})
+
+    def _ask(self, server: Server, step: str, count: int, centres: Tensor | None) -> list[Tensors]:
+        like = {"cluster_sums": kmeans.no_sums(count, server.weights["centres"].shape[1])}
+        send = None if centres is None else {"centres": {"values": centres}}
+        replies = server.exchange(f"kmeans/{step}", like, send=send, with_weights=centres is None)
+        return [reply["cluster_sums"] for _, reply in replies]
+
+    def _start(self, groups: list[Tensors], count: int) -> Tensor:
+        require(groups, "No client answered the request for cluster sums.")
+        sums, sizes = (torch.cat([group[name] for group in groups]) for name in ("sums", "counts"))
+        sums, sizes = sums[sizes > 0], sizes[sizes > 0]
+        require(len(sizes) >= count, f"The clients are too small to show {count} clusters. Use fewer of either.")
+        members = F.one_hot(kmeans.fit_kmeans(sums / sizes[:, None], count, _RESTARTS, sizes), count).float()
+        spare = F.normalize(torch.randn(count, sums.shape[1]), dim=1)  # if the embeddings have collapsed
+        return kmeans.moved(spare, {"sums": members.T @ sums, "counts": members.sum(0)})
+
+    @torch.no_grad()
+    def on_request(self, client: Client) -> None:
+        model, kept = client.model, client.state["kmeans"]
+        assert isinstance(model, ClusterClient)
+        if client.exchange == "kmeans/groups":
+            # Kept, so that the steps that follow need not send the model again.
+            kept["embeddings"] = torch.cat([model.eval().embed(batch)[0].float() for batch in client.batches()])
+            groups = 2 * model.num_clusters
+            found = kmeans.summarise(kept["embeddings"], groups) if self.init == "groups" else None
+            client.send("cluster_sums", found or kmeans.no_sums(groups, model.embedding_dim), exact=True)
+        elif client.exchange == "kmeans/lloyd":
+            embeddings = kept.get("embeddings", model.centres[:0])
+            clusters = (embeddings @ client.received["centres"]["values"].T).argmax(1)
+            client.send("cluster_sums", kmeans.cluster_sums(embeddings, clusters, model.num_clusters), exact=True)

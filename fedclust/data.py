@@ -1,0 +1,182 @@
+"""A multi-view data set as a federation of multi-view and single-view clients."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+
+from fedclust.batches import Batch, Batches, select
+from fedclust.client import ClusterClient
+from fedclust.prediction import assign_all, tabulate
+from fedclust.readers import read_multiview
+from fedclust.readers.dataset import Layout, MultiView, View
+from fedclust.readers.folder import SITES_FILE, list_tables
+from fedclust.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites
+from fedcv.console import say
+from fedcv.engine.sites import FederatedDataModule, Site
+from fedcv.errors import listing, require, require_positive, require_rate
+from fedcv.tables import write_table
+
+_SCORING_BATCH = 4096
+
+
+class MultiViewDataModule(FederatedDataModule):
+    """Samples seen through several views, dealt among clients. Labels, if there are any, reach only the scores.
+
+    Args:
+        path: A .mat or .npz file, or a folder with one CSV for each view.
+        num_clients: How many clients to simulate. By default one for every 200 samples, from 4 to 48.
+        multi_view_fraction: The share of clients that hold every view; the others hold one each. By default 0.5.
+        client_views: In place of that, lists of views (names, or numbers from 0) that clients are given in turn.
+        dirichlet_alpha: Divide each class among its clients by a draw from Dirichlet(alpha). By default, equally.
+        classes_per_client: How many classes a client holds, with at least ten samples of each. By default, all.
+        size_ratio: The largest client's share of the samples over the smallest one's.
+        sites: In place of simulated clients, a CSV with the columns id and site, and optionally views.
+        views: The variables or CSV files that are views. Like the next four, it is inferred by default.
+        labels: The variable, CSV file or column with the labels, or none.
+        mask: The variable [samples, views] that is 1 where a sample has a view.
+        id_column: The column or variable that names the samples.
+        samples_in: Whether a matrix has a sample in each row or in each column.
+        batch_size: Samples in a training batch.
+        supervised: Let training see labels, as H²-FedMVC's authors did. That is not clustering: only held-out samples
+            are scored, under supervised/.
+        held_out: The share of each client's samples that the supervised mode never trains on.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike | None = None,
+        num_clients: int | None = None,
+        multi_view_fraction: float | None = None,
+        client_views: list[list[int | str]] | None = None,
+        dirichlet_alpha: float | None = None,
+        classes_per_client: int | None = None,
+        size_ratio: float = 1.0,
+        sites: str | os.PathLike | None = None,
+        views: list[str] | str | None = None,
+        labels: str | None = None,
+        mask: str | None = None,
+        id_column: str | None = None,
+        samples_in: Literal["rows", "columns"] | None = None,
+        batch_size: int = 4096,
+        supervised: bool = False,
+        held_out: float = 0.2,
+    ) -> None:
+        super().__init__()
+        require_positive("data", batch_size=batch_size, held_out=held_out)
+        require_rate("data", held_out=held_out)
+        self.path, self._site_table = (None if p is None else Path(p).expanduser() for p in (path, sites))
+        self.batch_size, self.supervised, self.held_out = batch_size, supervised, held_out
+        self._scenario = Scenario(
+            num_clients, multi_view_fraction, client_views, dirichlet_alpha, classes_per_client, size_ratio
+        )
+        self._layout = Layout.of(views, labels, mask, id_column, samples_in)
+        self.data: MultiView
+        self.shares: list[Share] = []
+
+    def read(self) -> MultiView:
+        require(
+            self.path, "data.path is not set: give a .mat or .npz file, or a folder of CSV files, with --data.path."
+        )
+        assert self.path is not None
+        return read_multiview(self.path, self._layout)
+
+    def setup(self, stage: str) -> None:
+        if self.shares and stage != "fit":
+            return
+        self.data = data = self.read()
+        require(data.labels or not self.supervised, "data.supervised needs labels, and the data has none.")
+        rng = np.random.default_rng(np.random.randint(2**31))  # the trainer has seeded the global generator
+        table = self._site_table or (list_tables(self.path).get(SITES_FILE) if self.path else None)
+        if table or data.sites:
+            require(
+                self._scenario == Scenario(),
+                f"{table or self.path} says which site holds each sample, so clients cannot be simulated as well. "
+                "Remove data.num_clients and the other options of the scenario.",
+            )
+        self.shares = own_sites(data, table) if table or data.sites else self._scenario.deal(data, rng)
+        check_shares(data, self.shares)
+        self._trains = np.ones(len(data), bool)
+        for share in self.shares if self.supervised else ():
+            count = min(round(self.held_out * len(share.rows)), len(share.rows) - MIN_GROUP)
+            self._trains[rng.permutation(share.rows)[:count]] = False
+        self._present = np.zeros_like(data.present)
+        for share in self.shares:
+            self._present[share.rows] = share.present
+        multi = sum(share.present.any(0).sum() > 1 for share in self.shares)
+        say(
+            f"{len(data)} samples in views of width {listing(view.width for view in data.views)}, "
+            f"at {multi} multi-view and {len(self.shares) - multi} single-view clients. "
+            + ("SUPERVISED: training sees labels." if self.supervised else "Training sees no labels.")
+        )
+
+    def describe(self) -> dict[str, Any]:
+        views = [{"name": view.name, "width": view.width, "columns": view.columns} for view in self.data.views]
+        return {
+            "views": views,
+            "classes": self.data.classes,
+            "clients": len(self.shares),
+            "supervised": self.supervised,
+        }
+
+    def sites(self) -> list[Site]:
+        return [self._site(share) for share in self.shares]
+
+    def train_dataloader(self) -> Any:
+        return self._site(Share("pool", np.arange(len(self.data)), self._present)).train
+
+    def export(self, model: LightningModule, folder: Path) -> None:
+        """Write assignments.csv. It is made from each site's own views of its samples, and is not a message."""
+        assert isinstance(model, ClusterClient)
+        sites = np.empty(len(self.data), object)
+        clusters, confidence = np.empty(len(self.data), int), np.empty(len(self.data))
+        for share in self.shares:
+            sites[share.rows] = share.name
+            clusters[share.rows], confidence[share.rows] = assign_all(
+                model, select(self.data, share.rows, share.present)
+            )
+        columns = tabulate(self.data, self._present, clusters, confidence) | {"site": sites.tolist()}
+        if self.supervised:
+            columns["supervised"] = np.where(self._trains, "trained on", "held out").tolist()
+        write_table(folder / "assignments.csv", list(columns), zip(*columns.values(), strict=True))
+
+    def _site(self, share: Share) -> Site:
+        samples = select(self.data, share.rows, share.present)
+        labelled = samples._replace(labels=torch.from_numpy(self.data.label_numbers()[share.rows]))
+        trains = torch.from_numpy(self._trains[share.rows])
+        scored = samples.rows[~trains] if self.supervised else samples.rows
+        return Site(
+            name=share.name,
+            train=Batches(labelled if self.supervised else samples, self.batch_size, True, samples.rows[trains]),
+            samples=int(trains.sum()),
+            test=Batches(labelled, _SCORING_BATCH, rows=scored) if len(scored) else None,
+            groups=("supervised" if self.supervised else "",),
+            fingerprint=_fingerprint(samples),
+        )
+
+
+class Digits(MultiViewDataModule):
+    """The 1,797 handwritten digits that scikit-learn bundles, as two views: their even and their odd pixel rows."""
+
+    def read(self) -> MultiView:
+        from sklearn.datasets import load_digits
+
+        require(self.path is None, "demo_cluster has its own data. For yours, use --config multiview.")
+        digits = load_digits()
+        count, everyone = len(digits.target), np.ones(len(digits.target), bool)
+        views = [
+            View(name, digits.images[:, start::2].reshape(count, -1).astype(np.float32), everyone)
+            for start, name in enumerate(("even_rows", "odd_rows"))
+        ]
+        return MultiView(views, [str(row) for row in range(count)], [str(digit) for digit in digits.target])
+
+
+def _fingerprint(samples: Batch) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for tensor in (samples.present, *samples.views.values()):
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.hexdigest()

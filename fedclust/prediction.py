@@ -1,0 +1,92 @@
+"""Assigning samples to clusters with a trained model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+
+from fedclust.batches import Batch, Batches, select
+from fedclust.readers import read_multiview
+from fedclust.readers.dataset import Layout, MultiView, View
+from fedcv.errors import listing, require, suggestion
+
+if TYPE_CHECKING:
+    from fedclust.client import ClusterClient
+
+_BATCH = 4096
+
+
+@torch.no_grad()
+def assign_all(model: ClusterClient, samples: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's cluster, and that cluster's share of the softmax."""
+    training = model.training
+    model.eval()
+    confidence, clusters = torch.cat(
+        [model(move_data_to_device(batch, model.device)).softmax(1).cpu() for batch in Batches(samples, _BATCH)]
+    ).max(1)
+    model.train(training)
+    return clusters.numpy(), confidence.numpy()
+
+
+def tabulate(
+    data: MultiView, present: np.ndarray, clusters: np.ndarray, confidence: np.ndarray
+) -> dict[str, list[Any]]:
+    views = ["+".join(view.name for view, has in zip(data.views, row, strict=True) if has) for row in present]
+    return {
+        "id": data.ids,
+        "cluster": clusters.tolist(),
+        "confidence": confidence.astype(float).round(4).tolist(),
+        "views": views,
+    }
+
+
+def predict(model: ClusterClient, path: Path, layout: Layout) -> dict[str, list[Any]]:
+    pairs = [view.partition("=")[::2] for view in layout.views or ()]
+    layout = replace(layout, views=[name for name, _ in pairs] or None, known_widths=tuple(model.widths))
+    data = read_multiview(path, layout)
+    told = {name.removesuffix(".csv"): trained for name, trained in pairs if trained}
+    data = replace(data, views=_arrange(data, model.description["views"], told, path))
+    columns = tabulate(data, data.present, *assign_all(model, select(data, np.arange(len(data)), data.present)))
+    return columns | ({"supervised": ["new"] * len(data)} if model.supervised else {})
+
+
+def _arrange(data: MultiView, trained: list[dict[str, Any]], told: dict[str, str], path: Path) -> list[View]:
+    """The data's views in the model's order: as told, by name, by position if all are there, or else by width."""
+    names, widths = [view["name"] for view in trained], [view["width"] for view in trained]
+    complete = [view.width for view in data.views] == widths
+    # The elements of a cell are named by position, which says nothing once some are missing.
+    by_name = all(view.name in names and (complete or "{" not in view.name) for view in data.views)
+    arranged = [View(name, np.zeros((0, 0)), np.zeros(len(data), bool)) for name in names]
+    for position, view in enumerate(data.views):
+        if (name := told.get(view.name, view.name if by_name else None)) is not None:
+            require(
+                name in names, f"views: the model has no view {name}.{suggestion(name, names)} It has {listing(names)}."
+            )
+            fitting = [names.index(name)]
+        else:
+            fitting = [position] if complete else [number for number, width in enumerate(widths) if width == view.width]
+        known = listing(f"{name} (width {width})" for name, width in zip(names, widths, strict=True))
+        require(
+            fitting and widths[fitting[0]] == view.width,
+            f"{path}: {view.name} has width {view.width}, which does not fit the model. Its views are {known}.",
+        )
+        require(
+            len(fitting) == 1 and not arranged[fitting[0]].present.any(),
+            f"{path}: it is unclear which of the model's views {view.name} is: {known}. "
+            f"Say which, as in --views '{view.name}={names[fitting[0]]}'.",
+        )
+        columns = trained[fitting[0]]["columns"]
+        if columns and view.columns and columns != view.columns:
+            ours, theirs = ([column.casefold() for column in side] for side in (columns, view.columns))
+            missing = [column for column in columns if column.casefold() not in theirs]
+            require(
+                not missing, f"{path}: {view.name} lacks the column {listing(missing)}, which the model trained on."
+            )
+            view = replace(view, values=view.values[:, [theirs.index(column) for column in ours]])
+        arranged[fitting[0]] = view
+    return arranged

@@ -1,0 +1,98 @@
+"""A folder with one CSV for each view, joined on an id column if there is one."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from fedclust.readers.dataset import NO_LABELS, Layout, MultiView, make_view, require_size
+from fedclust.readers.sheet import Sheet, read_sheet
+from fedcv.errors import listing, require, suggestion
+from fedcv.tables import natural_key
+
+SUFFIXES = (".csv", ".tsv")
+SITES_FILE = "sites"
+_LABEL_FILES = ("labels", "label", "y", "gt", "truth", "classes", "target", "targets")
+_NOT_VIEWS = (SITES_FILE, "assignments", "predictions", *_LABEL_FILES)
+
+
+def list_tables(path: Path) -> dict[str, Path]:
+    """The CSV files in a folder, by name, or the one that ``path`` is."""
+    files = sorted(path.iterdir(), key=lambda file: natural_key(file.name)) if path.is_dir() else [path]
+    files = [file for file in files if file.suffix.lower() in SUFFIXES and not file.name.startswith((".", "~$"))]
+    repeated = [stem for stem, count in Counter(file.stem for file in files).items() if count > 1]
+    require(not repeated, f"{path} has two tables named {listing(repeated)}.")
+    return {file.stem: file for file in files}
+
+
+def read_folder(path: Path, layout: Layout) -> MultiView:
+    tables = list_tables(path)
+    names = [name if name in tables else Path(name).stem for name in layout.views or ()]
+    for name in names:
+        require(name in tables, f"views: {path} has no {name}.csv.{suggestion(name, tables)}")
+    label_file = Path(layout.labels or "").stem
+    label_files = [label_file] if label_file in tables else [n for n in tables if n.casefold() in _LABEL_FILES]
+    names = names or [name for name in tables if name.casefold() not in _NOT_VIEWS and name not in label_files]
+    require(names, f"{path} holds no CSV with a view.")
+    require(
+        layout.samples_in != "columns" and not layout.mask, f"{path}: a CSV has a row for each sample, and no mask."
+    )
+
+    chosen = {"id": layout.id_column, "label": None if label_file in (NO_LABELS, *tables) else layout.labels}
+    columns = {role: name for role, name in chosen.items() if name}
+    sheets = {name: read_sheet(tables[name], columns) for name in names}
+    extras = [read_sheet(tables[name], columns, only="label") for name in label_files if layout.labels != NO_LABELS]
+    ids, places = _join(list(sheets.values()), extras)
+    require_size(path, len(ids) * sum(sheet.values.shape[1] for sheet in sheets.values()))
+    joined = all("id" in sheet.text for sheet in sheets.values())
+    require(joined or not layout.id_column, f"id_column: not every view in {path} has a column {layout.id_column}.")
+
+    views = []
+    for name, sheet in sheets.items():
+        values = np.full((len(ids), sheet.values.shape[1]), np.nan)
+        values[places[sheet.path]] = sheet.values
+        views.append(make_view(sheet.path, name, values, ids))
+        views[-1].columns = sheet.columns
+    labels, sites = (_gather(role, [*sheets.values(), *extras], ids, places) for role in ("label", "site"))
+    require(labels or layout.labels in (None, NO_LABELS), f"labels: {path} has no file or column {layout.labels}.")
+    notes = [f"{name} has {'a' if sheet.columns else 'no'} header" for name, sheet in sheets.items()]
+    notes.append("rows are joined on their ids" if joined else "rows are matched by position")
+    notes += [f"the labels are in {s.path.name}" for s in (*sheets.values(), *extras) if "label" in s.text]
+    return MultiView(views, ids, None if layout.labels == NO_LABELS else labels, sites, notes)
+
+
+def _join(views: list[Sheet], extras: list[Sheet]) -> tuple[list[str], dict[Path, np.ndarray]]:
+    """All samples' ids, and for each file the sample in each of its rows. A row for no known sample has −1."""
+    named = [sheet for sheet in views + extras if "id" in sheet.text]
+    for sheet in named:
+        repeated = [name for name, count in Counter(sheet.text["id"]).items() if count > 1]
+        require(not repeated, f"{sheet.path}: the id {listing(repeated, 5)} is on more than one row.")
+    if len(named) < len(views + extras):
+        bare = next(sheet for sheet in views + extras if "id" not in sheet.text)
+        ids = named[0].text["id"] if named else [str(row) for row in range(len(bare.values))]
+        for sheet in views + extras:
+            require(
+                len(sheet.values) == len(bare.values) and sheet.text.get("id", ids) == ids,
+                f"{bare.path} has no id column, so rows are matched by position, but its {len(bare.values)} rows "
+                f"do not line up with the {len(sheet.values)} of {sheet.path.name}. Give every file a column named id.",
+            )
+        return ids, {sheet.path: np.arange(len(ids)) for sheet in views + extras}
+    counts = Counter(name for sheet in views for name in sheet.text["id"])
+    numbers = {name: number for number, name in enumerate(counts)}
+    for sheet in extras:
+        require(numbers.keys() & set(sheet.text["id"]), f"{sheet.path} has none of the views' ids.")
+    return list(counts), {s.path: np.array([numbers.get(name, -1) for name in s.text["id"]]) for s in named}
+
+
+def _gather(role: str, sheets: list[Sheet], ids: list[str], places: dict[Path, np.ndarray]) -> list[str] | None:
+    """A text column, from whichever files have it. They must agree."""
+    found = [""] * len(ids)
+    for sheet in sheets:
+        for place, text in zip(places[sheet.path], sheet.text.get(role, ()), strict=False):
+            if place >= 0 and text:
+                require(
+                    found[place] in ("", text),
+                    f"{sheet.path}: sample {ids[place]} has the {role} {text}, but {found[place]} in another file.",
+                )
+                found[place] = text
+    return found if any(found) else None
