@@ -1,5 +1,6 @@
 """Federated algorithms, one to a file."""
 
+from callbacks.calibrate import Calibrate
 from callbacks.consensus import Consensus
 from callbacks.cv_align import CVAlign
 from callbacks.fedbn import FedBN
@@ -21,6 +22,7 @@ __all__ = [
     "MOON",
     "SLA",
     "CVAlign",
+    "Calibrate",
     "Consensus",
     "FedAdagrad",
     "FedAdam",

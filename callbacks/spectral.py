@@ -68,11 +68,11 @@ class SpectralContrast(Callback):
         shared, before = client.received["moments"]["sums"], client.state["moments"].get("sums", own)
         moved = _mean(shared) + (_mean(own) - _mean(before)) * (_count(own) * _count(before) > 0)
         now = torch.where(_count(shared) > 0, moved, _mean(own))
-        means, moments = now[:, -1, :-1], now[:, :-1, :-1]
+        known = now[:, -1, -1].sum().clamp(min=1)  # how many views have statistics
+        means, moment = now[:, -1, :-1], now[:, :-1, :-1].sum(0) / known
         weights = 2 / (counts * (counts - 1)).clamp(min=1)  # a sample counts once, however many pairs it has
         each = [
-            losses.spectral(views[a], views[b], means[[a, b]], moments[[a, b]], self._strength)
-            * (present[:, a] & present[:, b])
+            losses.spectral(views[a], views[b], means[[a, b]], moment, self._strength) * (present[:, a] & present[:, b])
             for a, b in combinations(views, 2)
         ]
         return {"spectral": (torch.stack(each) * weights).sum(0).mean()}

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+_HEAD_SCALE = 0.1
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -26,6 +29,12 @@ class ViewModel(nn.Module):
         self.heads = nn.ModuleDict({str(v): mlp(width, head_width, width) for v in widths})
         self.inputs = nn.ModuleDict({str(v): nn.Linear(width, head_width, bias=False) for v in widths})
         self.common = _Common(head_width, width)
+        # Only the direction of a head's output counts, so small weights cost nothing and turn faster under Adam. At
+        # PyTorch's default size, the paper's rate and 175 steps leave the heads close to where they began.
+        with torch.no_grad():
+            for head in (self.heads, self.inputs, self.common):
+                for name, parameter in head.named_parameters():
+                    parameter.mul_(0 if name.endswith("bias") else _HEAD_SCALE)
 
     def encode(self, views: Mapping[int, Tensor]) -> dict[int, Tensor]:
         return {view: self.encoders[str(view)](values) for view, values in views.items()}
@@ -42,7 +51,7 @@ class ViewModel(nn.Module):
 class _Common(nn.Module):
     def __init__(self, head_width: int, width: int) -> None:
         super().__init__()
-        self.bias = nn.Parameter(nn.Linear(width, head_width).bias.detach())
+        self.bias = nn.Parameter(torch.zeros(head_width))
         self.output = nn.Linear(head_width, width)
 
     def forward(self, hidden: Tensor) -> Tensor:

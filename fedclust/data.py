@@ -123,6 +123,10 @@ class MultiViewDataModule(FederatedDataModule):
             "supervised": self.supervised,
         }
 
+    def remarks(self) -> dict[str, str]:
+        seen = "SUPERVISED: training saw labels, and only held-out samples are scored"
+        return {"labels": seen if self.supervised else "training saw none"}
+
     def sites(self) -> list[Site]:
         return [self._site(share) for share in self.shares]
 

@@ -170,6 +170,9 @@ class AutoencoderClient(ClusterClient):
         said = said or self.consult(self.experts, batch)
         return torch.where(said["usable"].any(1, keepdim=True), self.mixture(**said).float(), nearest)
 
+    def extras(self) -> Tensors:
+        return {f"{EXPERTS}{number}.{name}": t for number, expert in self.experts.items() for name, t in expert.items()}
+
     def load_extras(self, tensors: Tensors) -> None:
         self.experts = {}
         for name, tensor in tensors.items():

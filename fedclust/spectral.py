@@ -45,7 +45,7 @@ class SpectralClient(ClusterClient):
         num_clusters: int | None = None,
         hidden: tuple[int, ...] = (128,),
         width: int | None = None,
-        dropout: float = 0.5,
+        dropout: float = 0.4,
         temperature: float = 0.2,
         confidence: float = 0.9,
         lr: float = 1.0,

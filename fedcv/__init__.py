@@ -9,7 +9,7 @@ from fedcv.engine.server import Server
 from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.engine.trainer import Trainer
 from fedcv.errors import FedCVError
-from fedcv.loading import load_model
+from fedcv.loading import load_model, save_model
 from fedcv.module import ClientModule
 
 __version__ = "0.1.0"
@@ -32,4 +32,5 @@ __all__ = [
     "Tensors",
     "Trainer",
     "load_model",
+    "save_model",
 ]

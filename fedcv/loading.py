@@ -1,12 +1,11 @@
-"""Opening the model that a run exported."""
+"""Opening the model that a run exported, and saving it again."""
 
 import importlib
-import json
 import os
 from pathlib import Path
 
-from fedcv.engine.run_folder import FORMAT_VERSION, RunFolder
-from fedcv.engine.storage import load_tensors_file
+from fedcv.engine.model_file import load_model_file, save_model_file
+from fedcv.engine.run_folder import RunFolder
 from fedcv.engine.weights import load_tensors, model_tensors
 from fedcv.errors import FedCVError, require
 from fedcv.module import ClientModule
@@ -28,13 +27,7 @@ def load_model(path: str | os.PathLike, cls: type[ClientModule] | None = None) -
         folder = RunFolder(path if path.is_dir() else path.parent)
         require(folder.model.exists(), f"{folder.path} holds no finished run: it has no {folder.model.name}.")
         path = folder.model
-    tensors, metadata = load_tensors_file(path)
-    require("fedcv" in metadata, f"{path} is not a model that fedcv exported.")
-    about = json.loads(metadata["fedcv"])
-    require(
-        about["format_version"] == FORMAT_VERSION,
-        f"{path} has format {about['format_version']}; this fedcv reads {FORMAT_VERSION}. Upgrade fedcv to open it.",
-    )
+    tensors, about = load_model_file(path)
     model = (cls or _our_class(about["model"], path))(**about["hyper_parameters"])
     model.build_once(about["data"])
     own = model_tensors(model)
@@ -42,6 +35,11 @@ def load_model(path: str | os.PathLike, cls: type[ClientModule] | None = None) -
         require(name in tensors and tensors[name].shape == tensor.shape, f"{path} does not fit its model, at {name}.")
     load_tensors(model, tensors)
     return model.eval()
+
+
+def save_model(model: ClientModule, path: str | os.PathLike) -> None:
+    """Write a trained model, such as one that has been calibrated, for ``load_model`` and ``fedcv predict``."""
+    save_model_file(Path(path).expanduser(), model, model_tensors(model) | model.extras(), model.description)
 
 
 def _our_class(name: str, path: Path) -> type[ClientModule]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-__all__ = ["contrastive", "cross_entropy", "cv_align", "leader", "model_contrast", "spectral"]
+__all__ = ["contrastive", "cross_entropy", "cv_align", "leader", "model_contrast", "spectral", "triplet"]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
@@ -38,17 +38,18 @@ def contrastive(anchors: Tensor, positives: Tensor, temperature: float, include_
     return (rivals.logsumexp(1) - logits.diagonal()).mean()
 
 
-def spectral(one: Tensor, other: Tensor, means: Tensor, moments: Tensor, repulsion: float) -> Tensor:
+def spectral(one: Tensor, other: Tensor, means: Tensor, moment: Tensor, repulsion: float) -> Tensor:
     """A contrastive loss whose negatives are a whole population, known by its first two moments. It gives a term [B].
 
-    For two views a and b, the population's loss is −E[a·b] + m_a·m_b + repulsion · ⟨C_a, C_b⟩, with means m [2, d] and
-    second moments C [2, d, d]. Over the rows of ``one`` and ``other`` [B, d], the mean of this term has that loss's
-    gradient. So clients that share only the moments descend the pooled loss, whatever classes each one holds.
+    For two views a and b, the population's loss is −E[a·b] + (‖m_a‖² + ‖m_b‖²) / 2 + repulsion · ‖C‖², with the views'
+    means m [2, d], and C [d, d] the mean of their second moments. Over the rows of ``one`` and ``other`` [B, d], the
+    mean of this term has that loss's gradient. So clients that share only the moments descend the pooled loss,
+    whatever classes each one holds. With a C for each view, the views could avoid each other in private directions.
     """
     with torch.autocast(one.device.type, enabled=False):
         a, b = one.float(), other.float()
-        spread = (a @ moments[1] * a).sum(1) + (b @ moments[0] * b).sum(1)
-        return -(a * b).sum(1) + a @ means[1] + b @ means[0] + repulsion * spread
+        spread = (a @ moment * a).sum(1) + (b @ moment * b).sum(1)
+        return -(a * b).sum(1) + a @ means[0] + b @ means[1] + repulsion * spread
 
 
 def leader(
@@ -74,6 +75,12 @@ def model_contrast(embeddings: Tensor, towards: Tensor, away: Tensor, temperatur
     """Cross-entropy over [cos(z, towards), cos(z, away)] / T with the first as target, row by row. All are [B, d]."""
     near, far = (F.cosine_similarity(embeddings.float(), other.float()) for other in (towards, away))
     return F.softplus((far - near) / temperature).mean()
+
+
+def triplet(embeddings: Tensor, labels: Tensor, margin: float) -> Tensor:
+    """Batch-hard triplets in cosine distance: max(0, margin + farthest of the same label − nearest of another)."""
+    cosines, same = _cosines(embeddings, embeddings), labels[:, None] == labels
+    return F.relu(margin + cosines.masked_fill(same, -torch.inf).amax(1) - cosines.masked_fill(~same, 1).amin(1)).mean()
 
 
 def _cosines(rows: Tensor, columns: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ class ClientModule(LightningModule):
     terms: ClassVar[tuple[str, ...]] = ()
     """The names that ``loss_terms`` may return."""
 
-    needs: ClassVar[tuple[str, ...]] = ()
+    needs: tuple[str, ...] = ()
     """What a callback must list in its ``provides``."""
 
     headline_scores: ClassVar[tuple[str, ...]] = ()
@@ -48,8 +48,12 @@ class ClientModule(LightningModule):
         """The answers for a file or folder of new data, as columns. ``fedcv predict`` writes them."""
         raise FedCVError(f"{type(self).__name__} has no predict.")
 
+    def extras(self) -> dict[str, Tensor]:
+        """Tensors to save with the model, besides its parameters and buffers."""
+        return {}
+
     def load_extras(self, tensors: dict[str, Tensor]) -> None:
-        """Take the tensors that callbacks added to the global model."""
+        """Take those, or the tensors that callbacks added to the global model."""
 
     def embed(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The batch's embeddings [B, d] and labels [B]. A sample without a label has −1."""

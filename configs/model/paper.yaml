@@ -1,6 +1,5 @@
 # FedCVU's Transformer (37.8M parameters) and training settings. Put it after a data config.
 model:
-  class_path: fedcv.video.ActionClient
   init_args:
     width: 512
     depth: 12

@@ -27,7 +27,11 @@ Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.
 "fedcv fit --config multiview --data.path views/ --model.num_clusters 8" clusters multi-view data.
 "fedcv fit --config runs/a/config.yaml --ckpt_path last" resumes.
 """
-_PLAIN_COMMANDS = {"predict": (prediction.parser, prediction.run), "inspect": (inspection.parser, inspection.run)}
+_PLAIN_COMMANDS = {
+    "predict": (prediction.parser, prediction.run),
+    "calibrate": (prediction.calibrate_parser, prediction.calibrate),
+    "inspect": (inspection.parser, inspection.run),
+}
 """Those that need no trainer."""
 
 
@@ -134,6 +138,8 @@ class FederatedCLI(LightningCLI):
                 say(f"Stopped. To continue: fedcv fit --config {shlex.quote(str(config))} --ckpt_path last")
             raise
         print(_table(summary["metrics"]))
+        for topic, remark in summary["remarks"].items():
+            print(f"{topic.capitalize()}: {remark}.")
         traffic = format_bytes(summary["bytes_per_client"])
         print(f"{summary['rounds']} rounds, {traffic} a client. The run is in {trainer.run_dir}.")
 
@@ -171,6 +177,10 @@ def _table(scores: dict[str, float]) -> str:
     margin = max(map(len, rows), default=0)
     lines = [" " * margin + "".join(score.rjust(width) for score, width in columns.items())]
     for group, row in rows.items():
-        cells = ((f"{row[score]:.4f}" if score in row else "").rjust(width) for score, width in columns.items())
+        cells = ((_number(row[score], score) if score in row else "").rjust(width) for score, width in columns.items())
         lines.append(group.ljust(margin) + "".join(cells))
     return "\n".join(lines) if scores else "The data has nothing to score."
+
+
+def _number(value: float, score: str) -> str:
+    return f"{value:.0f}" if score in ("queries", "skipped") else f"{value:.4f}"

@@ -4,6 +4,7 @@ import json
 import pkgutil
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from jsonargparse import Namespace
 from fedcv.cli.parser import Parser
 from fedcv.errors import listing, require
 from fedcv.tables import HEADER_WITHIN, read_text
-from fedcv.video.decode import is_features
-from fedcv.video.manifest import distinct, find_manifest, read_manifest, require_sources
+from fedcv.video.decode import is_features, is_frames
+from fedcv.video.layouts import read_clips
+from fedcv.video.manifest import distinct, require_sources
 
 LAYOUT_OPTIONS: dict[str, tuple[Any, str]] = {
     "views": (list[str] | str | None, "The variables or CSV files that are views, joined by commas."),
@@ -25,10 +27,14 @@ LAYOUT_OPTIONS: dict[str, tuple[Any, str]] = {
 """How to read multi-view data, where it is not to be inferred. ``fit`` has the same under ``data``."""
 
 
-def add_layout_options(parser: Parser) -> None:
-    group = parser.add_argument_group("Multi-view data")
-    for name, (kind, text) in LAYOUT_OPTIONS.items():
+def add_options(parser: Parser, title: str, options: dict[str, tuple[Any, str]]) -> None:
+    group = parser.add_argument_group(title)
+    for name, (kind, text) in options.items():
         group.add_argument(f"--{name}", f"--data.{name}", type=kind, help=text)
+
+
+def given_options(options: Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: options[name] for name in names if options[name] is not None}
 
 
 def parser() -> Parser:
@@ -37,13 +43,13 @@ def parser() -> Parser:
         "path", type=str, help="Clips (a manifest or a folder), or multi-view data (.mat, .npz or CSVs)."
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    add_layout_options(parser)
+    add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
     return parser
 
 
 def run(options: Namespace) -> None:
     path = Path(options.path).expanduser()
-    layout = {name: options[name] for name in LAYOUT_OPTIONS if options[name] is not None}
+    layout = given_options(options, LAYOUT_OPTIONS)
     if _is_multi_view(path):
         # By name, as a config would: nothing in fedcv imports fedclust.
         found, lines = pkgutil.resolve_name("fedclust.readers.inspect")(path, **layout)
@@ -65,17 +71,14 @@ def _is_multi_view(path: Path) -> bool:
 
 
 def _inspect_clips(path: Path) -> tuple[dict[str, Any], list[str]]:
-    manifest = find_manifest(path)
-    clips = read_manifest(manifest)
+    layout, clips = read_clips(path)
     require_sources(clips)
     counts = {}
-    for column in ("camera", "label", "subject", "split"):
+    for column in ("camera", "label", "subject", "split", "role"):
         tally = Counter(getattr(clip, column) for clip in clips)
         counts[column] = {name: tally[name] for name in distinct(tally)}
     counts["source"] = dict(
-        Counter(
-            "frame folder" if clip.path.is_dir() else "features" if is_features(clip) else "video" for clip in clips
-        )
+        Counter("frames" if is_frames(clip) else "features" if is_features(clip) else "video" for clip in clips)
     )
     found = {
         "samples": len(clips),
@@ -85,8 +88,8 @@ def _inspect_clips(path: Path) -> tuple[dict[str, Any], list[str]]:
         "unlabelled": sum(not clip.label for clip in clips),
         "segments": sum(clip.start is not None or clip.end is not None for clip in clips),
     }
-    lines = [f"{manifest}: " + ", ".join(f"{count} {name}" for name, count in found.items() if count)]
+    lines = [f"{path} ({layout}): " + ", ".join(f"{count} {name}" for name, count in found.items() if count)]
     for column, tally_by_name in counts.items():
         if tally_by_name:
             lines.append(f"by {column}: " + listing((f"{name} ({count})" for name, count in tally_by_name.items()), 40))
-    return {**found, "clips_by": counts}, lines
+    return {**found, "layout": layout, "clips_by": counts}, lines

@@ -40,10 +40,11 @@ class Federation:
         connect: Callable[[Worker], Link],
     ) -> None:
         check_supported(model, data)
-        _check_needs(model, callbacks)
         _check_loss_weights(model, callbacks)
         self.model, self.data, self.store = model, data, store
         model.trainer = LocalTrainer(model, data, plan)  # type: ignore[assignment]
+        if data is not None:
+            data.trainer = model.trainer
         self.stages = ["fit", "test"] if is_overridden("test_step", model) else ["fit"]
         for holder in self._holders:
             reseed(plan.seed, "prepare")
@@ -53,6 +54,7 @@ class Federation:
                 holder.setup(stage)
         reseed(plan.seed, "model")
         model.configure_model()
+        _check_needs(model, callbacks)
         model.cpu()
         if not model.training:
             model.train()
@@ -88,7 +90,8 @@ class Federation:
         for holder in self._holders:
             for stage in self.stages:
                 holder.teardown(stage)
-        self.model.trainer = None
+        for holder in self._holders:
+            holder.trainer = None
 
 
 def _check_needs(model: LightningModule, callbacks: list[Callback]) -> None:
@@ -98,7 +101,7 @@ def _check_needs(model: LightningModule, callbacks: list[Callback]) -> None:
         require(
             not missing,
             f"{type(owner).__name__} needs {listing(missing)}, which none of trainer.callbacks provides. "
-            "Start from a shipped method overlay, and see whether it suits this task.",
+            "Add a method overlay for this task, or the callback from docs/methods.md.",
         )
 
 

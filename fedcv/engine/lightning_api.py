@@ -117,7 +117,7 @@ class LocalTrainer:
         self.model = self.lightning_module = model
         self.datamodule = datamodule
         self.accumulate_grad_batches = plan.accumulate_grad_batches
-        self.gradient_clip_val = plan.gradient_clip_val
+        self.gradient_clip_val, self.pooled = plan.gradient_clip_val, plan.pooled
         self.phase: Phase = plan.phases[0]
         self.round = self.current_epoch = self.global_step = 0
         self.max_epochs = self.phase.rounds * self.phase.local_epochs

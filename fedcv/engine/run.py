@@ -14,6 +14,7 @@ from fedcv.engine.checkpoint import load_checkpoint, remove_checkpoints, save_ch
 from fedcv.engine.federation import Federation
 from fedcv.engine.history import EarlyStopping, History
 from fedcv.engine.message import Tensors
+from fedcv.engine.model_file import save_model_file
 from fedcv.engine.run_folder import FORMAT_VERSION, RunFolder
 from fedcv.engine.sites import FederatedDataModule
 from fedcv.engine.weights import load_tensors
@@ -41,7 +42,7 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         """Run the rounds that are left, leave the global model in the module, and return the summary."""
-        server, weights = self.federation.server, None
+        server, data, weights = self.federation.server, self.federation.data, None
         self.federation.resident.on_fit_start()
         with progress("Round", server.plan.rounds, server.round, self.show_progress) as advance:
             while not self._over():
@@ -60,20 +61,16 @@ class Run:
             "scoring_bytes": server.traffic.scoring_bytes,
             "seconds": round(sum(row["seconds"] for row in self.history.rows), 3),
             "metrics": self.history.scores,
+            "remarks": data.remarks() if isinstance(data, FederatedDataModule) else {},
         }
         weights = weights or server.global_model()
         load_tensors(server.model, weights)
         if self.folder is not None:
             self.folder.write_metrics(self.history.rows)
-            if isinstance(self.federation.data, FederatedDataModule):
-                self.federation.data.export(server.model, self.folder.path)
-            module = type(server.model)
-            description = {
-                "model": f"{module.__module__}.{module.__qualname__}",
-                "hyper_parameters": {name: _plain(value) for name, value in server.model.hparams.items()},
-                "data": self.federation.description,
-            }
-            self.folder.write_results(weights, description, summary)
+            if isinstance(data, FederatedDataModule):
+                data.export(server.model, self.folder.path)
+            save_model_file(self.folder.model, server.model, weights, self.federation.description)
+            self.folder.write_summary(summary)
         return summary
 
     def _over(self) -> bool:
@@ -122,12 +119,3 @@ class Run:
         name = next((name for name in (*wanted, *scores) if name in scores), None)
         score = f"{name} {scores[name]:.3f}  " if name else ""
         return f"{score}{format_bytes(server.traffic.bytes_per_client)} a client"
-
-
-def _plain(value: Any) -> Any:
-    """A hyper-parameter as a JSON value."""
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if value is None or isinstance(value, bool | int | float | str) else type(value).__name__

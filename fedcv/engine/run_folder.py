@@ -10,8 +10,6 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fedcv.engine.checkpoint import list_checkpoints, remove_checkpoints
-from fedcv.engine.message import Tensors
-from fedcv.engine.storage import save_tensors
 from fedcv.errors import FedCVError, require
 from fedcv.files import PARTIAL, write_text
 from fedcv.tables import write_table
@@ -83,9 +81,7 @@ class RunFolder:
         columns = list({name: None for row in history for name in row})
         write_table(self.metrics, columns, ([row.get(name, "") for name in columns] for row in history))
 
-    def write_results(self, weights: Tensors, description: dict[str, Any], summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: dict[str, Any]) -> None:
         """The summary goes last: it is what marks a run as finished."""
-        # One entry, because safetensors writes several in a random order.
-        save_tensors(self.model, weights, {"fedcv": json.dumps({"format_version": FORMAT_VERSION, **description})})
         scores = {name: value if abs(value) < float("inf") else None for name, value in summary["metrics"].items()}
         write_text(self.summary, json.dumps({**summary, "metrics": scores}, indent=2) + "\n")

@@ -86,10 +86,12 @@ def merge_scores(model: LightningModule, reports: Iterable[Tensors]) -> dict[str
         metric = model.get_submodule(path)
         assert isinstance(metric, Metric)
         value = _compute(metric, state)
-        require(
-            isinstance(value, Tensor) and value.numel() == 1, f"self.log({name!r}): the metric must give one number."
-        )
-        scores[name] = float(value)
+        for key, number in value.items() if isinstance(value, dict) else [("", value)]:
+            require(
+                isinstance(number, Tensor) and number.numel() == 1,
+                f"self.log({name!r}): the metric must give one number, or a dict of them.",
+            )
+            scores["/".join(filter(None, (name, key)))] = float(number)
     return dict(sorted(scores.items()))
 
 

@@ -18,6 +18,7 @@ class Site:
         samples: The number of training samples, which is its weight in averages.
         validate: Its validation batches.
         test: Its test batches.
+        unlabelled: Batches that a callback may adapt the model to before the site scores it.
         groups: Its scores count towards each of these: in group ``seen``, ``top1`` is reported as ``seen/top1``.
             The empty name adds no prefix.
         fingerprint: Identifies its training data, so that a resume with other data is refused.
@@ -30,6 +31,7 @@ class Site:
     test: Iterable[Any] | None = field(default=None, repr=False)
     groups: tuple[str, ...] = ("",)
     fingerprint: str = ""
+    unlabelled: Iterable[Any] | None = field(default=None, repr=False)
 
 
 class FederatedDataModule(LightningDataModule):
@@ -41,6 +43,10 @@ class FederatedDataModule(LightningDataModule):
 
     def describe(self) -> dict[str, Any]:
         """What a model must know of the data, such as class names, as JSON values. It is stored with the model."""
+        return {}
+
+    def remarks(self) -> dict[str, str]:
+        """What a reader of the scores must know, such as the protocol, by topic. The summary holds it."""
         return {}
 
     def export(self, model: LightningModule, folder: Path) -> None:

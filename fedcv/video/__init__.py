@@ -1,9 +1,23 @@
-"""Action recognition on clips from several cameras."""
+"""Action recognition and re-identification on clips from several cameras."""
 
 from fedcv.video.action import ActionClient
 from fedcv.video.data import ClipDataModule
 from fedcv.video.encoders import Encoder, MotionEncoder
+from fedcv.video.pretrained import ImageEncoder, VideoVAE
+from fedcv.video.reid import ReIDClient
+from fedcv.video.reid_data import ReIDDataModule
 from fedcv.video.synthetic import SyntheticClips
 from fedcv.video.transformer import VideoTransformer
 
-__all__ = ["ActionClient", "ClipDataModule", "Encoder", "MotionEncoder", "SyntheticClips", "VideoTransformer"]
+__all__ = [
+    "ActionClient",
+    "ClipDataModule",
+    "Encoder",
+    "ImageEncoder",
+    "MotionEncoder",
+    "ReIDClient",
+    "ReIDDataModule",
+    "SyntheticClips",
+    "VideoTransformer",
+    "VideoVAE",
+]

@@ -38,8 +38,10 @@ def digest(content: Any) -> str:
 
 def clip_key(clip: Clip) -> str:
     """Identifies a clip's footage. It changes whenever a file of the clip is written or replaced."""
-    files = frame_files(clip.path) if clip.path.is_dir() else [clip.path]
-    stamps = [(f.resolve().name, (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files]
+    stamps = [
+        (f.name if clip.frames else f.resolve().name, (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns)
+        for f in frame_files(clip)
+    ]
     return digest([str(clip.path.resolve()), clip.start or 0, clip.end, stamps])
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,22 +12,30 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedcv.console import say
 from fedcv.engine.sites import FederatedDataModule, Site
-from fedcv.errors import listing, require, require_positive, require_rate
+from fedcv.errors import listing, require, require_choice, require_positive, require_rate
 from fedcv.video.cache import default_cache_dir, digest
+from fedcv.video.camera_norm import measure, merge
 from fedcv.video.encoders import Encoder, MotionEncoder
 from fedcv.video.latents import Latents, load_latents
-from fedcv.video.manifest import Clip, distinct, read_manifest
+from fedcv.video.layouts import read_clips
+from fedcv.video.manifest import Clip, distinct
 from fedcv.video.splits import Names, Split, deal_clients, refuse_copies, split_clips
 
 _log = logging.getLogger("fedcv")
 _SCORING_BATCH = 128
+_CALIBRATIONS = {
+    "test": "unseen cameras were calibrated on their test clips, without labels; uncalibrated/ has the scores without",
+    "others": "unseen cameras were calibrated on clips of other people than the test's, without labels",
+    "none": "unseen cameras were not calibrated",
+}
 
 
 class ClipDataModule(FederatedDataModule):
-    """Clips from several cameras, listed in a CSV manifest. A batch is (latents [B, tokens, dimensions], labels [B]).
+    """Clips from several cameras, split among clients by camera. A batch is (latents [B, tokens, dimensions], labels [B]).
 
     Args:
-        path: The manifest, or its folder. It has path, camera and label, and may have subject, split, start and end.
+        path: A CSV manifest with path, camera and label, or its folder; a camera/label/clip tree; or a copy of MCAD,
+            MARS, WARD or Market-1501.
         num_clients: How many clients share the training cameras. By default, one a camera.
         unseen_cameras: Cameras that never train, and are scored with the global model.
         test_subjects: People who never train. By default the split column decides, or else test_fraction of the
@@ -39,6 +47,10 @@ class ClipDataModule(FederatedDataModule):
         encoder: The frozen encoder for videos and frame folders. By default, MotionEncoder.
         feature_frames: How many frames are taken from a .npy of features.
         cache_dir: Where latents are kept. By default $FEDCV_CACHE, or ~/.cache/fedcv.
+        skip_unreadable: Leave out clips that are missing or cannot be decoded, instead of stopping.
+        calibration: Standardise latents for each camera, with the Calibrate callback. This says what an unseen camera
+            fits its own statistics to, always without labels: its held-out clips (test), its clips of the training
+            subjects (others), or nothing (none).
     """
 
     def __init__(
@@ -53,6 +65,8 @@ class ClipDataModule(FederatedDataModule):
         encoder: Encoder | None = None,
         feature_frames: int = 16,
         cache_dir: str | os.PathLike | None = None,
+        skip_unreadable: bool = False,
+        calibration: Literal["test", "others", "none"] | None = None,
     ) -> None:
         super().__init__()
         require_positive("data", num_clients=num_clients, batch_size=batch_size, feature_frames=feature_frames)
@@ -62,6 +76,8 @@ class ClipDataModule(FederatedDataModule):
         self.num_clients, self.batch_size, self.feature_frames = num_clients, batch_size, feature_frames
         self.encoder = encoder or MotionEncoder()
         self._held_out = (unseen_cameras, test_subjects, val_subjects, test_fraction)
+        require_choice("data", "calibration", calibration or "none", _CALIBRATIONS)
+        self.skip_unreadable, self.calibration = skip_unreadable, calibration
         self.classes: list[str] = []
         self.split: Split
         self._latents: Latents
@@ -69,59 +85,122 @@ class ClipDataModule(FederatedDataModule):
     def setup(self, stage: str) -> None:
         if self.classes and stage != "fit":
             return
-        require(self.path, "data.path is not set: give a manifest, or its folder, with --data.path.")
+        require(self.path, "data.path is not set: give a manifest or a folder of clips with --data.path.")
         assert self.path is not None
-        clips = read_manifest(self.path)
+        clips = read_clips(self.path)[1]
         unlabelled = [clip.line for clip in clips if not clip.label]
         require(not unlabelled, f"{self.path}: the label is empty on line {listing(unlabelled)}.")
-        self.split = split = split_clips(clips, *self._held_out)
-        self._clients = deal_clients(split.train, self.num_clients)
-        self._latents = load_latents(
-            split.train + split.val + split.test, self.encoder, self.feature_frames, self.cache_dir
-        )
-        refuse_copies(split, self._latents)
+        self.split = split = self._split(clips)
         self.classes = distinct(clip.label for clip in clips)
+        self._clients = self._deal()  # before encoding, so that a mistake in the options shows at once
+        spare = split.spare if self.calibration == "others" else []
+        for camera in split.unseen_cameras if self.calibration == "others" else ():
+            require(
+                any(clip.camera == camera for clip in spare),
+                f"data.calibration is others, but camera {camera} has no clips besides the held-out ones.",
+            )
+        wanted = split.train + split.val + split.test + spare
+        self._latents = load_latents(wanted, self.encoder, self.feature_frames, self.cache_dir, self.skip_unreadable)
+        if any(clip not in self._latents.values for clip in wanted):
+            self.split = split.only(self._latents.values)
+            self._clients = self._deal()
+        refuse_copies(self.split, self._latents)
         self._report()
 
     def describe(self) -> dict[str, Any]:
-        return {"classes": self.classes, "latent_shape": list(self._latents.shape), "encoder": self._latents.settings}
+        found = {"classes": self.classes, "latent_shape": list(self._latents.shape), "encoder": self._latents.settings}
+        if self.calibration is None:
+            return found
+        pooled = getattr(self.trainer, "pooled", False)
+        cameras = [] if pooled else [camera for camera, shares in self._clients.items() for _ in shares]
+        return {**found, "camera_norm": True, "client_cameras": cameras}
+
+    def remarks(self) -> dict[str, str]:
+        return (
+            {"calibration": _CALIBRATIONS[self.calibration]} if self.calibration and self.split.unseen_cameras else {}
+        )
 
     def sites(self) -> list[Site]:
-        """The clients, and then a site for each camera that does not train.
+        """The clients, and then the cameras that do not train: as they calibrate, and as they would be without.
 
         A camera's held-out clips are dealt among its clients, so each is scored once, by one of that camera's models.
         """
         split, sites = self.split, []
-        others = [
-            camera for camera in distinct(c.camera for c in split.val + split.test) if camera not in self._clients
-        ]
-        idle: dict[str, list[list[Clip]]] = {camera: [[]] for camera in others}
-        for camera, shares in (self._clients | idle).items():
-            val, test = ([clip for clip in clips if clip.camera == camera] for clips in (split.val, split.test))
+
+        def add(name: str, kind: str, train: list[Clip], val: list[Clip], test: list[Clip], own: list[Clip]) -> None:
+            site = Site(
+                name=name,
+                train=self._training_loader(*self._examples(train)) if train else None,
+                samples=len(train),
+                validate=self._scoring_loader(val, kind),
+                test=self._scoring_loader(test, kind),
+                unlabelled=self._loader(self._values(own), []) if own and self.calibration else None,
+                groups=self._groups(kind, camera),
+                fingerprint=digest([(clip.label, self._latents.checksums[clip]) for clip in train]),
+            )
+            sites.append(site)
+
+        for camera in dict.fromkeys([*self._clients, *distinct(clip.camera for clip in split.val + split.test)]):
+            val, test, spare = (
+                [c for c in part if c.camera == camera] for part in (split.val, split.test, split.spare)
+            )
+            shares = self._clients.get(camera, [])
             for number, train in enumerate(shares):
-                sites.append(
-                    Site(
-                        name=f"camera {camera}" + (f", client {number + 1}" if len(shares) > 1 else ""),
-                        train=self._loader(train, training=True),
-                        samples=len(train),
-                        validate=self._loader(val[number :: len(shares)]),
-                        test=self._loader(test[number :: len(shares)]),
-                        groups=("seen" if train else "unseen", f"camera/{camera}"),
-                        fingerprint=digest([(clip.label, self._latents.checksums[clip]) for clip in train]),
-                    )
-                )
+                name = f"camera {camera}" + (f", client {number + 1}" if len(shares) > 1 else "")
+                add(name, "seen", train, val[number :: len(shares)], test[number :: len(shares)], train)
+            if not shares:
+                own = {"test": val or test, "others": spare}.get(self.calibration or "", [])
+                add(f"camera {camera}", "unseen", [], val, [] if val and own is val else test, own)
+                if val and own is val:  # so that validation scores owe nothing to test clips
+                    add(f"camera {camera}, test", "unseen", [], [], test, test)
+                if own:
+                    add(f"camera {camera}, uncalibrated", "uncalibrated", [], val, test, [])
         return sites
 
-    def train_dataloader(self) -> DataLoader | None:
-        return self._loader(self.split.train, training=True)
+    def train_dataloader(self) -> Any:
+        """The pooled clips. Under calibration each camera's are moved to the joint statistics, which one norm undoes."""
+        latents, labels = self._examples(self.split.train)
+        if self.calibration:
+            cameras = [clip.camera for clip in self.split.train]
+            by_camera = {name: [c for c in self.split.train if c.camera == name] for name in self._clients}
+            norms = {name: measure(b[0] for b in self._loader(self._values(c), [])) for name, c in by_camera.items()}
+            joint = merge(list(norms.values()), [len(clips) for clips in by_camera.values()])
+            gains = {name: (joint["scale"] / norm["scale"]).numpy() for name, norm in norms.items()}
+            shifts = {name: joint["mean"].numpy() - norm["mean"].numpy() * gains[name] for name, norm in norms.items()}
+            latents = [latent * gains[name] + shifts[name] for latent, name in zip(latents, cameras, strict=True)]
+        return self._training_loader(latents, labels)
 
-    def _loader(self, clips: list[Clip], training: bool = False) -> DataLoader | None:
-        if not clips:
-            return None
+    # What re-identification does differently
+
+    def _split(self, clips: list[Clip]) -> Split:
+        return split_clips(clips, *self._held_out)
+
+    def _deal(self) -> dict[str, list[list[Clip]]]:
+        return deal_clients(self.split.train, self.num_clients)
+
+    def _groups(self, kind: str, camera: str) -> tuple[str, ...]:
+        return (kind,) if kind == "uncalibrated" else (kind, f"camera/{camera}")
+
+    def _scoring_columns(self, clips: list[Clip], kind: str) -> list[Tensor]:
+        return [self._examples(clips)[1]]
+
+    def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
+        return DataLoader(_Latents(latents, [labels]), self.batch_size, shuffle=True, collate_fn=_as_is)
+
+    # And what it does not
+
+    def _values(self, clips: list[Clip]) -> list[np.ndarray]:
+        return [self._latents.values[clip] for clip in clips]
+
+    def _examples(self, clips: list[Clip]) -> tuple[list[np.ndarray], Tensor]:
         index = {name: number for number, name in enumerate(self.classes)}
-        dataset = _LatentDataset([self._latents.values[c] for c in clips], [index[c.label] for c in clips])
-        size = self.batch_size if training else max(self.batch_size, _SCORING_BATCH)
-        return DataLoader(dataset, batch_size=size, shuffle=training, collate_fn=_collate)
+        return self._values(clips), torch.tensor([index[clip.label] for clip in clips])
+
+    def _scoring_loader(self, clips: list[Clip], kind: str) -> DataLoader | None:
+        return self._loader(self._values(clips), self._scoring_columns(clips, kind)) if clips else None
+
+    def _loader(self, latents: list[np.ndarray], columns: list[Tensor]) -> DataLoader:
+        return DataLoader(_Latents(latents, columns), max(self.batch_size, _SCORING_BATCH), collate_fn=_as_is)
 
     def _report(self) -> None:
         split = self.split
@@ -133,21 +212,25 @@ class ClipDataModule(FederatedDataModule):
             + (f", of subjects {listing(people)}." if people else ".")
             + (f" Validation: {len(split.val)} clips." if split.val else "")
         )
-        if untrained := distinct(c.label for c in split.val + split.test if c.label not in trained):
-            _log.warning("No training clip has the label %s, so it cannot be predicted.", listing(untrained))
+        if untrained := set(self.classes) & {c.label for c in split.val + split.test} - trained:
+            _log.warning("No training clip has the label %s, so it cannot be predicted.", listing(distinct(untrained)))
 
 
-class _LatentDataset(Dataset[tuple[np.ndarray, int]]):
-    def __init__(self, latents: list[np.ndarray], labels: list[int]) -> None:
-        self._latents, self._labels = latents, labels
+class _Latents(Dataset[tuple[Tensor, ...]]):
+    """Latents, and tensors with a row for each. A batch is cut from the cache in one step."""
+
+    def __init__(self, latents: list[np.ndarray], columns: list[Tensor]) -> None:
+        self._latents, self._columns = latents, columns
 
     def __len__(self) -> int:
-        return len(self._labels)
+        return len(self._latents)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
-        return self._latents[index], self._labels[index]
+    def __getitem__(self, row: int) -> tuple[Tensor, ...]:
+        return tuple(part[0] for part in self.__getitems__([row]))
+
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
+        return torch.from_numpy(np.stack([self._latents[row] for row in rows])), *(c[rows] for c in self._columns)
 
 
-def _collate(samples: list[tuple[np.ndarray, int]]) -> tuple[Tensor, Tensor]:
-    latents, labels = zip(*samples, strict=True)
-    return torch.from_numpy(np.stack(latents)), torch.tensor(labels)
+def _as_is(batch: Any) -> Any:
+    return batch

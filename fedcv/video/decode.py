@@ -11,9 +11,8 @@ from PIL import Image, ImageOps
 
 from fedcv.errors import FedCVError, require
 from fedcv.tables import natural_key
-from fedcv.video.manifest import Clip
+from fedcv.video.manifest import IMAGE_SUFFIXES, Clip
 
-_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 _MAX_HELD_FRAMES = 512
 
 
@@ -26,15 +25,22 @@ def sample_indices(length: int, count: int) -> np.ndarray:
     return np.linspace(0, length - 1, count).round().astype(int) if count > 1 else np.array([length // 2])
 
 
-def frame_files(folder: Path) -> list[Path]:
-    files = (p for p in folder.iterdir() if p.suffix.lower() in _IMAGE_SUFFIXES and not p.name.startswith("."))
+def is_frames(clip: Clip) -> bool:
+    """True for a folder of frames, a tracklet or a still."""
+    return clip.path.suffix.lower() in IMAGE_SUFFIXES or clip.path.is_dir()
+
+
+def frame_files(clip: Clip) -> list[Path]:
+    if not clip.path.is_dir():
+        return [clip.path.with_name(name) for name in clip.frames] or [clip.path]
+    files = (p for p in clip.path.iterdir() if p.suffix.lower() in IMAGE_SUFFIXES and not p.name.startswith("."))
     return sorted(files, key=lambda path: natural_key(path.name))
 
 
 def read_frames(clip: Clip, count: int, size: tuple[int, int]) -> np.ndarray:
     """RGB bytes [count, height, width, 3] that span the clip, upright and resized to ``size`` (height, width)."""
     try:
-        return _read_folder(clip, count, size) if clip.path.is_dir() else _read_video(clip, count, size)
+        return _read_folder(clip, count, size) if is_frames(clip) else _read_video(clip, count, size)
     except (av.FFmpegError, OSError, Image.DecompressionBombError) as error:
         raise FedCVError(f"it cannot be decoded ({getattr(error, 'strerror', None) or error})") from error
 
@@ -59,7 +65,7 @@ def _segment(clip: Clip, length: int) -> slice:
 
 
 def _read_folder(clip: Clip, count: int, size: tuple[int, int]) -> np.ndarray:
-    files = frame_files(clip.path)
+    files = frame_files(clip)
     require(files, "the folder holds no images")
     files = files[_segment(clip, len(files))]
     indices = sample_indices(len(files), count)

@@ -39,19 +39,28 @@ class Latents:
         return next(iter(self.values.values())).shape
 
 
-def load_latents(clips: Sequence[Clip], encoder: Encoder, feature_frames: int, cache_dir: Path) -> Latents:
-    """The clips' latents, from the cache where possible. Unreadable clips are reported together."""
-    require_sources(clips)
+def encoder_settings(encoder: Encoder) -> dict[str, Any]:
+    settings = {"encoder": f"{type(encoder).__module__}.{type(encoder).__qualname__}", **encoder.settings()}
+    return json.loads(json.dumps(settings, default=str))
+
+
+def load_latents(
+    clips: Sequence[Clip], encoder: Encoder, feature_frames: int, cache_dir: Path, skip_unreadable: bool = False
+) -> Latents:
+    """The clips' latents, from the cache where possible. Unreadable clips are reported together, or left out."""
     kinds = {is_features(clip): clip for clip in clips}
     require(len(kinds) == 1, f"A manifest cannot mix features and footage: {kinds.get(True)} and {kinds.get(False)}.")
-    if True in kinds:
-        settings: dict[str, Any] = {"encoder": None, "frames": feature_frames}
-    else:
-        settings = {"encoder": f"{type(encoder).__module__}.{type(encoder).__qualname__}", **encoder.settings()}
-    settings = json.loads(json.dumps(settings, default=str))
-
-    cache = LatentCache(cache_dir, settings)
-    keys = {clip: clip_key(clip) for clip in clips}
+    settings = {"encoder": None, "frames": feature_frames} if True in kinds else encoder_settings(encoder)
+    cache, keys = LatentCache(cache_dir, settings), {}
+    faults: dict[Clip, str] = {}
+    for clip in clips:
+        try:
+            keys[clip] = clip_key(clip)
+        except OSError as error:
+            where = "it" if error.filename == str(clip.path) else error.filename
+            faults[clip] = f"{where} does not exist" if isinstance(error, FileNotFoundError) else f"{error}"
+    if len(faults) > len(clips) // 2 and not skip_unreadable:  # a wrong folder, not some bad clips
+        require_sources(clips)
     cache.open(keys.values())
     if any(key not in cache for key in keys.values()):
         lock = cache.lock()
@@ -64,26 +73,27 @@ def load_latents(clips: Sequence[Clip], encoder: Encoder, feature_frames: int, c
             cache.open(keys.values())
             todo = {key: clip for clip, key in keys.items() if key not in cache}
             if True in kinds:
-                _fill(cache, todo, lambda clip: read_features(clip, feature_frames), None)
+                faults |= _fill(cache, todo, lambda clip: read_features(clip, feature_frames), None)
             else:
-                _fill(cache, todo, lambda clip: read_frames(clip, encoder.frames, encoder.size), encoder)
+                faults |= _fill(cache, todo, lambda clip: read_frames(clip, encoder.frames, encoder.size), encoder)
         finally:
             lock.release()
 
-    latents = Latents(
-        {c: cache[k] for c, k in keys.items()}, {c: cache.checksums[k] for c, k in keys.items()}, settings
-    )
-    usual = Counter(value.shape for value in latents.values.values()).most_common(1)[0][0]
-    _refuse(
-        [f"{c}: it has {v.shape[1]} dimensions, not {usual[1]}" for c, v in latents.values.items() if v.shape != usual]
-    )
-    return latents
+    failed = {keys[clip]: fault for clip, fault in faults.items() if clip in keys}
+    faults |= {clip: failed[key] for clip, key in keys.items() if key in failed}
+    values = {clip: cache[key] for clip, key in keys.items() if key in cache}
+    for usual, _ in Counter(value.shape for value in values.values()).most_common(1):
+        faults |= {c: f"it has {v.shape[1]} dimensions, not {usual[1]}" for c, v in values.items() if v.shape != usual}
+    values = {clip: value for clip, value in values.items() if clip not in faults}
+    _report([f"{clip}: {faults[clip]}" for clip in clips if clip in faults], skip_unreadable and bool(values))
+    return Latents(values, {clip: cache.checksums[keys[clip]] for clip in values}, settings)
 
 
 def _fill(
     cache: LatentCache, todo: dict[str, Clip], read: Callable[[Clip], np.ndarray], encoder: Encoder | None
-) -> None:
-    faults: list[str] = []
+) -> dict[Clip, str]:
+    """Encode clips into the cache, and say why any could not be."""
+    faults: dict[Clip, str] = {}
     pending: dict[str, np.ndarray] = {}
     written = time.monotonic()
 
@@ -99,20 +109,20 @@ def _fill(
         results = _read_ahead(todo, read, batch_size)
         try:
             while batch := dict(islice(results, batch_size)):
-                faults += [f"{todo[key]}: {result}" for key, result in batch.items() if isinstance(result, str)]
+                faults |= {todo[key]: result for key, result in batch.items() if isinstance(result, str)}
                 arrays = {key: result for key, result in batch.items() if not isinstance(result, str)}
                 for key, latent in (_encode(encoder, arrays) if encoder and arrays else arrays).items():
                     if np.isfinite(latent).all():
                         pending[key] = latent
                     else:
-                        faults.append(f"{todo[key]}: its features hold NaN or infinity")
+                        faults[todo[key]] = "its features hold NaN or infinity"
                 advance(len(batch))
                 size = len(pending) * next((latent.nbytes for latent in pending.values()), 0)
                 if size > _SHARD_BYTES or time.monotonic() - written > _SHARD_SECONDS:
                     write()
         finally:
             write()
-    _refuse(faults)
+    return faults
 
 
 def _read_ahead(
@@ -146,6 +156,9 @@ def _encode(encoder: Encoder, frames: dict[str, np.ndarray]) -> dict[str, np.nda
     return dict(zip(frames, latents.float().cpu().numpy(), strict=True))
 
 
-def _refuse(faults: list[str]) -> None:
+def _report(faults: list[str], skip: bool) -> None:
     shown = faults[:_FAULTS_SHOWN] + [f"and {len(faults) - _FAULTS_SHOWN} more"] * (len(faults) > _FAULTS_SHOWN)
-    require(not faults, f"Mend these clips, or take them out of the manifest ({len(faults)}):\n  " + "\n  ".join(shown))
+    text = "\n  ".join([f"({len(faults)}):", *shown])
+    require(skip or not faults, f"Mend these clips, remove them, or set skip_unreadable to true {text}")
+    if faults:
+        say(f"Skipping clips that cannot be read {text}")

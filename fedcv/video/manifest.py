@@ -14,13 +14,21 @@ _SPLITS = {
     "": "",
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "query", "gallery"), "test"),
 }
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 
 
 @dataclass(frozen=True)
 class Clip:
-    """One row of a manifest. ``start`` and ``end`` are seconds in a video, and frame indices in other sources."""
+    """One clip of a data set.
+
+    Attributes:
+        start, end: Seconds in a video, and frame indices in other sources.
+        line: Its line in the manifest, if there is one.
+        role: For a test clip in re-identification: "query", "gallery" or "both", if the data set says.
+        frames: If its frames share a folder with those of other clips, their names. ``path`` is then the first.
+    """
 
     path: Path
     camera: str
@@ -30,9 +38,11 @@ class Clip:
     start: float | None = None
     end: float | None = None
     line: int = field(default=0, compare=False)
+    role: str = ""
+    frames: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
-        return f"{self.path} (line {self.line})"
+        return f"{self.path} (line {self.line})" if self.line else str(self.path)
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -40,32 +50,43 @@ def distinct(names: Iterable[str]) -> list[str]:
     return sorted(set(names) - {""}, key=natural_key)
 
 
+def list_tables(folder: Path) -> list[Path]:
+    return sorted(p for p in folder.iterdir() if p.suffix.lower() in (".csv", ".tsv") and not p.name.startswith("."))
+
+
 def find_manifest(path: Path) -> Path:
     """``path`` itself, or the manifest in that folder: clips.csv, or else its only CSV."""
     require(path.exists(), f"{path} does not exist.")
     if not path.is_dir():
         return path
-    tables = sorted(p for p in path.iterdir() if p.suffix.lower() in (".csv", ".tsv") and not p.name.startswith("."))
+    tables = list_tables(path)
     tables = [table for table in tables if table.name.lower() == "clips.csv"] or tables
     require(tables, f"{path} holds no manifest: a CSV with the columns path, camera and label.")
     require(len(tables) == 1, f"{path} holds several tables ({listing(t.name for t in tables)}). Name the manifest.")
     return tables[0]
 
 
-def read_manifest(path: Path) -> list[Clip]:
-    """The manifest's clips. Their paths are relative to its folder, and are not checked here."""
+def read_manifest(path: Path, labelled: bool = True) -> list[Clip]:
+    """The manifest's clips. Their paths are relative to its folder, and are not checked here.
+
+    Unless ``labelled``, only the path column is needed.
+    """
     manifest = find_manifest(path)
     folder, clips = manifest.absolute().parent, []
-    for line, row in read_table(manifest, ("path", "camera", "label"), ("subject", "split", "start", "end")):
+    columns, needed = ("path", "camera", "label", "subject", "split", "start", "end"), 3 if labelled else 1
+    for line, row in read_table(manifest, columns[:needed], columns[needed:]):
         where = f"{manifest}, line {line}"
-        for column in ("path", "camera"):
+        for column in ("path", "camera")[:needed]:
             require(row[column], f"{where}: the {column} is empty.")
         split = row.get("split", "").casefold()
-        require(split in _SPLITS, f"{where}: split must be train, val or test, not {row.get('split')!r}.")
+        require(
+            split in _SPLITS, f"{where}: split must be train, val, test, query or gallery, not {row.get('split')!r}."
+        )
         start, end = (_read_time(row.get(column, ""), f"{where}, {column}") for column in ("start", "end"))
         require(end is None or end > (start or 0), f"{where}: end ({end}) must come after start ({start or 0}).")
         camera, label, subject = (" ".join(row.get(column, "").split()) for column in ("camera", "label", "subject"))
-        clips.append(Clip(_locate(folder, row["path"]), camera, label, subject, _SPLITS[split], start, end, line))
+        source, role = _locate(folder, row["path"]), split if split in ("query", "gallery") else ""
+        clips.append(Clip(source, camera, label, subject, _SPLITS[split], start, end, line, role))
     require(clips, f"{manifest} lists no clips.")
     for column in ("camera", "label", "subject"):
         _refuse_respellings(manifest, clips, column)

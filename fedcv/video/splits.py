@@ -4,7 +4,7 @@ import math
 import random
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from fedcv.video.latents import Latents
 from fedcv.video.manifest import Clip, distinct
 
 Names = list[str | int] | str | int | None
-"""Cameras or subjects as users give them: a list, one name, or names joined by commas."""
+"""Cameras or subjects as users give them: a list, one name, or names joined by commas. 36-70 is a range."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,15 @@ class Split:
     val: list[Clip]
     test: list[Clip]
     unseen_cameras: list[str]
+    spare: list[Clip]
+    """Clips that would have trained, had their cameras not been unseen."""
+
+    def only(self, clips: Container[Clip]) -> "Split":
+        train, val, test, spare = (
+            [c for c in part if c in clips] for part in (self.train, self.val, self.test, self.spare)
+        )
+        require(train, "No readable clip is left to train on.")
+        return Split(train, val, test, self.unseen_cameras, spare)
 
 
 def split_clips(
@@ -69,7 +78,8 @@ def split_clips(
     roles: dict[str, list[Clip]] = defaultdict(list)
     for clip in clips:
         roles[role(clip)].append(clip)
-    split = Split([c for c in roles["train"] if c.camera not in unseen], roles["val"], roles["test"], unseen)
+    train, spare = ([clip for clip in roles["train"] if (clip.camera in unseen) == held] for held in (False, True))
+    split = Split(train, roles["val"], roles["test"], unseen, spare)
     require(split.train, "No clip is left to train on. Check data.unseen_cameras, the subjects and the split column.")
     for camera in unseen:
         require(
@@ -92,23 +102,33 @@ def refuse_copies(split: Split, latents: Latents) -> None:
             raise FedCVError(f"The split leaks: held-out {clip} has the same content as training clip {twin}.")
 
 
-def deal_clients(train: Sequence[Clip], num_clients: int | None) -> dict[str, list[list[Clip]]]:
-    """By camera, its clients' clips. Clients are spread evenly over cameras, and a camera's clips over its clients."""
-    by_camera = {camera: [c for c in train if c.camera == camera] for camera in distinct(c.camera for c in train)}
+def deal_clients(train: Sequence[Clip], num_clients: int | None, by_label: bool = False) -> dict[str, list[list[Clip]]]:
+    """By camera, its clients' clips. Clients are spread evenly over cameras, and a camera's clips over its clients.
+
+    With ``by_label``, a camera's clips of one label stay together.
+    """
+    lots: dict[str, dict[object, list[Clip]]] = {camera: {} for camera in distinct(c.camera for c in train)}
+    for number, clip in enumerate(train):
+        lots[clip.camera].setdefault(clip.label if by_label else number, []).append(clip)
+    by_camera = {camera: list(found.values()) for camera, found in lots.items()}
     total = len(by_camera) if num_clients is None else num_clients
     require(
         total >= len(by_camera),
         f"data.num_clients is {total}, but each of the {len(by_camera)} training cameras needs a client. "
         "To train on pooled data, add --config method/centralized.",
     )
-    require(total <= len(train), f"data.num_clients is {total}, but there are only {len(train)} training clips.")
+    most, unit = sum(map(len, by_camera.values())), "pairs of camera and identity" if by_label else "training clips"
+    require(total <= most, f"data.num_clients is {total}, but there are only {most} {unit}.")
     counts = dict.fromkeys(by_camera, 0)
     for _ in range(total):
         with_room = (camera for camera, clips in by_camera.items() if counts[camera] < len(clips))
         counts[min(with_room, key=lambda camera: (counts[camera], -len(by_camera[camera])))] += 1
     for camera, clips in by_camera.items():
         random.Random(derive_seed("deal", camera)).shuffle(clips)
-    return {camera: [clips[i :: counts[camera]] for i in range(counts[camera])] for camera, clips in by_camera.items()}
+    return {
+        camera: [[clip for lot in found[i :: counts[camera]] for clip in lot] for i in range(counts[camera])]
+        for camera, found in by_camera.items()
+    }
 
 
 def _resolve(given: Names, known: list[str], option: str, column: str) -> list[str]:
@@ -119,6 +139,11 @@ def _resolve(given: Names, known: list[str], option: str, column: str) -> list[s
     found = []
     for name in map(str, given):
         require(known, f"data.{option} names {name}, but the manifest has no {column}s.")
+        if name not in known and (ends := re.fullmatch(r"(\d+)-(\d+)", name)):
+            inside = [k for k in known if k.isdecimal() and int(ends[1]) <= int(k) <= int(ends[2])]
+            require(inside, f"data.{option}: no {column} is in {name}. The {column}s are {listing(known)}.")
+            found += inside
+            continue
         # 4 also names a camera that the manifest spells 04 or 4.0.
         matches = (
             [name] if name in known else [k for k in known if name.isdigit() and re.fullmatch(rf"0*{name}(\.0+)?", k)]
@@ -167,6 +192,6 @@ def _refuse_shared_subjects(split: Split) -> None:
     for clip in split.test:
         if clip.subject in trained:
             raise FedCVError(
-                f"The split leaks: subject {clip.subject} trains on line {trained[clip.subject].line} and is tested "
-                f"on line {clip.line}. If the same people are meant to be in both, set data.test_subjects to []."
+                f"The split leaks: subject {clip.subject} trains in {trained[clip.subject]} and is tested in "
+                f"{clip}. If the same people are meant to be in both, set data.test_subjects to []."
             )

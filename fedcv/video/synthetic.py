@@ -40,6 +40,9 @@ class SyntheticClips(ClipDataModule):
             with FileLock(self._folder / ".lock"):
                 _render(self._folder, self._cameras, self._subjects)
 
+    def remarks(self) -> dict[str, str]:
+        return super().remarks() | ({"data": "synthetic"} if self._renders else {})
+
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "synthetic": self._renders}
 

@@ -15,13 +15,14 @@ Norm = Literal["layer", "rms", "batch", "group"]
 class VideoTransformer(nn.Module):
     """Pre-norm blocks over a clip's tokens: latents [B, tokens, dimensions] to embeddings [B, width].
 
-    Each clip's latents are first standardised as a whole, so the encoder's scale does not matter.
+    Each clip's latents are first standardised as a whole, so the encoder's scale does not matter. Without
+    ``tokens`` there are no positions, and a clip is a set of any size.
     The blocks hold about 12 · depth · width² parameters at MLP ratio 4: 37.8M at width 512 and depth 12.
     """
 
     def __init__(
         self,
-        tokens: int,
+        tokens: int | None,
         dimensions: int,
         width: int,
         depth: int,
@@ -34,7 +35,7 @@ class VideoTransformer(nn.Module):
         check_architecture(width, depth, heads, mlp_ratio, dropout, norm)
         make_norm = _NORMS[norm]
         self.embedding = nn.Linear(dimensions, width)
-        self.positions = nn.Parameter(torch.randn(tokens, width) * 0.5)
+        self.positions = nn.Parameter(torch.randn(tokens, width) * 0.5) if tokens else 0.0
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(_Block(width, heads, round(width * mlp_ratio), make_norm) for _ in range(depth))
         self.norm = make_norm(width)

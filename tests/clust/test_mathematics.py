@@ -44,8 +44,9 @@ def test_label_free_scores():
 
 def test_the_spectral_term_has_the_gradient_of_the_pooled_loss():
     a, b = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0)).requires_grad_()
-    pooled = -(a * b).sum(1).mean() + (a @ b.T).mean() + 1.5 * (a @ b.T).square().mean()
-    means, moments = torch.stack([a.mean(0), b.mean(0)]).detach(), torch.stack([a.T @ a, b.T @ b]).detach() / 9
+    both, means = torch.cat([a, b]), torch.stack([a.mean(0), b.mean(0)])
+    pooled = -(a * b).sum(1).mean() + means.square().sum() / 2 + 1.5 * (both @ both.T).square().mean()
+    means, moments = means.detach(), (both.T @ both / 18).detach()
     by_client = sum(losses.spectral(a[rows], b[rows], means, moments, 1.5).sum() for rows in (slice(2), slice(2, 9)))
     torch.testing.assert_close(torch.autograd.grad(by_client / 9, (a, b)), torch.autograd.grad(pooled, (a, b)))
 

@@ -44,7 +44,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(variant):
         ("path,camera,label\na,1,sit, then stand\n", "line 2: 4 cells under 3 columns"),
         ('path,camera,label\n\na,1,"x\nb,1,y\n', "line 3: a quote"),
         ("path,camera,label\na,,x\n", "line 2: the camera is empty"),
-        ("path,camera,label,split\na,1,x,exam\n", "split must be train, val or test"),
+        ("path,camera,label,split\na,1,x,exam\n", "split must be train, val, test, query or gallery"),
         ("path,camera,label,start,end\na,1,x,5,2\n", "must come after start"),
         ("path,camera,label,start\na,1,x,nan\n", "not a number"),
         ("path,camera,label,start\na,1,x,-1\n", "negative"),

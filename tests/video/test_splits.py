@@ -79,7 +79,7 @@ BY_LABEL = marked(lambda clip: "test" if clip.label == "x" else "train")
     ("options", "message"),
     [
         ({"test": "a", "val": "a"}, "leaks: a is in both"),
-        ({"clips": BY_LABEL}, "leaks: subject a trains on line"),
+        ({"clips": BY_LABEL}, "leaks: subject a trains in .*line"),
         ({"clips": BY_LABEL, "test": "a"}, "leaks: a is in data.test_subjects"),
         ({"clips": segments(9)}, "leaks: test clip .* shares footage"),
         ({"clips": [*CLIPS, replace(CLIPS[0], subject="b")], "test": "a"}, "shares footage"),

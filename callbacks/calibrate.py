@@ -1,0 +1,68 @@
+"""Per-camera standardisation of frozen latents, which a new camera fits without labels."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch import LightningModule
+
+from fedcv import Callback, Client, Server, Tensors
+from fedcv.errors import require
+from fedcv.video.camera_norm import CameraNorm, measure, merge
+
+_NAMES = {"mean": "camera_norm.mean", "scale": "camera_norm.scale"}
+
+
+class Calibrate(Callback):
+    """Each site standardises its latents with the mean and deviation of its own clips.
+
+    A client fits them once, to its training clips, and sends them once. The global model has those of all clients
+    together. A site that only scores fits its own to its unlabelled clips, if data.calibration gives it any.
+    """
+
+    saved = ("norms",)
+    provides = ("camera calibration",)
+    order = -25  # other callbacks must know what stays local, and must see the fitted model
+
+    def setup(self, model: LightningModule) -> None:
+        require(
+            isinstance(getattr(model, "camera_norm", None), CameraNorm),
+            "Calibrate needs a model with a camera_norm: set data.calibration to test, others or none.",
+        )
+        self.norms: dict[int, Tensors] = {}
+
+    def on_round_start(self, server: Server) -> None:
+        server.withhold(_NAMES.values(), always=True)
+
+    def on_round_end(self, server: Server) -> None:
+        like = {"camera_norm": {key: server.weights[name] for key, name in _NAMES.items()}}
+        for client_id, reply in server.exchange("camera_norm", like, server.samples.keys() - self.norms.keys()):
+            self.norms[client_id] = reply["camera_norm"]
+
+    def on_global_model(self, server: Server, weights: Tensors) -> None:
+        if self.norms:
+            merged = merge(list(self.norms.values()), [server.samples[client_id] for client_id in self.norms])
+            weights |= {name: merged[key] for key, name in _NAMES.items()}
+        weights |= {f"clients.{i}.{key}": tensor for i, norm in self.norms.items() for key, tensor in norm.items()}
+
+    def on_train_start(self, client: Client) -> None:
+        if not _norm(client).fitted:
+            _fit(client, client.site.unlabelled or client.site.train or ())
+
+    def on_request(self, client: Client) -> None:
+        if client.exchange == "camera_norm":
+            self.on_train_start(client)
+            client.send("camera_norm", _norm(client).state_dict(), exact=True)
+
+    def on_score_start(self, client: Client) -> None:
+        if client.site.train is not None:
+            self.on_train_start(client)
+        elif client.site.unlabelled is not None:
+            _fit(client, client.site.unlabelled)
+
+
+def _norm(client: Client) -> CameraNorm:
+    return client.model.camera_norm  # type: ignore[return-value]
+
+
+def _fit(client: Client, batches: Iterable[Any]) -> None:
+    _norm(client).load_state_dict(measure(batch[0] for batch in batches))

@@ -1,0 +1,47 @@
+"""Standardising frozen latents for each camera, which needs no labels."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedcv.engine.message import Tensors
+
+_VARIANCE_FLOOR = 1e-2
+
+
+class CameraNorm(nn.Module):
+    """Subtracts a camera's mean latent [D], and divides by its standard deviation [D]. Nothing in it is trained."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, dimensions: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(dimensions))
+        self.register_buffer("scale", torch.ones(dimensions))
+
+    @property
+    def fitted(self) -> bool:
+        return bool(self.mean.any())
+
+    def forward(self, latents: Tensor) -> Tensor:
+        return (latents - self.mean) / self.scale
+
+
+def measure(batches: Iterable[Tensor]) -> Tensors:
+    """A ``CameraNorm``'s state from latents [B, tokens, D]. A floor keeps a dimension that hardly varies from blowing up."""
+    parts = [(len(rows := batch.flatten(0, 1).double()), rows.sum(0), rows.square().sum(0)) for batch in batches]
+    count, total, squares = (sum(column) for column in zip(*parts, strict=True))
+    mean = total / count
+    variance = (squares / count - mean**2).clamp(min=0)
+    floor = _VARIANCE_FLOOR * float(variance.median()) or _VARIANCE_FLOOR * float(variance.mean()) or 1.0
+    return {"mean": mean.float(), "scale": variance.clamp(min=floor).sqrt().float()}
+
+
+def merge(norms: Sequence[Tensors], weights: Sequence[float]) -> Tensors:
+    """The state that the clips behind several would give together. Dimensions in which cameras differ count less."""
+    means, scales = (torch.stack([norm[name] for norm in norms]) for name in ("mean", "scale"))
+    shares = means.new_tensor(weights) / sum(weights)
+    mean = shares @ means
+    return {"mean": mean, "scale": (shares @ (scales**2 + (means - mean) ** 2)).sqrt()}

@@ -1,0 +1,158 @@
+"""What the action and re-identification clients have in common."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fedcv.engine.message import Tensors
+from fedcv.errors import require, require_choice, require_non_negative, require_rate
+from fedcv.module import ClientModule
+from fedcv.video.camera_norm import CameraNorm, measure, merge
+from fedcv.video.encoders import Encoder
+from fedcv.video.footage import Footage, restore_encoder
+from fedcv.video.transformer import Norm, VideoTransformer, check_architecture
+
+_CAMERAS, _CLIENTS = "cameras.", "clients."
+
+
+class ClipClient(ClientModule):
+    """A Transformer on frozen latents. It takes its input shape and its classes from the data.
+
+    Args:
+        width: The size of a token.
+        depth: The number of blocks.
+        heads: Attention heads in a block.
+        mlp_ratio: The width of a block's MLP, over ``width``.
+        dropout: The share of latent values dropped in training.
+        norm: The type of the normalisation layers.
+        optimizer: AdamW, or SGD.
+        lr: The learning rate, before trainer.lr_schedule scales it.
+        weight_decay: Weight decay, for the linear layers' matrices.
+        momentum: SGD's momentum.
+        label_smoothing: The share of each label spread over all classes.
+        loss_weights: Weights by term, such as cross_entropy or a callback's cv_align. The default is 1.
+    """
+
+    def __init__(
+        self,
+        width: int = 48,
+        depth: int = 12,
+        heads: int = 4,
+        mlp_ratio: float = 4.0,
+        dropout: float = 0.2,
+        norm: Norm = "layer",
+        optimizer: Literal["adamw", "sgd"] = "adamw",
+        lr: float = 2e-3,
+        weight_decay: float = 0.05,
+        momentum: float = 0.0,
+        label_smoothing: float = 0.0,
+        loss_weights: dict[str, float] | None = None,
+    ) -> None:
+        super().__init__(loss_weights)
+        check_architecture(width, depth, heads, mlp_ratio, dropout, norm)
+        require_choice("model", "optimizer", optimizer, ("adamw", "sgd"))
+        require_non_negative("model", lr=lr, weight_decay=weight_decay)
+        require_rate("model", momentum=momentum, label_smoothing=label_smoothing)
+        require(optimizer == "sgd" or not momentum, "model.momentum is for model.optimizer sgd.")
+        self.save_hyperparameters()
+        self.embedding_dim = width
+        self.classes: list[str] = []
+        self.cameras: dict[str, Tensors] = {}
+        """In a trained model with a camera norm: that of each camera that trained, or has been calibrated."""
+        self._encoder: Encoder | None = None
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def encoder(self) -> Encoder:
+        """The frozen encoder that the model was trained on. One of your own has to be assigned first."""
+        self._encoder = self._encoder or restore_encoder(self.description["encoder"])
+        return self._encoder
+
+    @encoder.setter
+    def encoder(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def build_backbone(self, data: dict[str, Any], ordered: bool) -> None:
+        """Create ``camera_norm`` and ``backbone``. Unless ``ordered``, a clip is a set of any number of tokens."""
+        require("latent_shape" in data, f"{type(self).__name__} needs clips: start from a config such as clips.")
+        self.classes, (tokens, dimensions) = list(data["classes"]), data["latent_shape"]
+        require(len(self.classes) > 1, f"Training needs at least two labels, and the data has only {self.classes}.")
+        self.camera_norm = CameraNorm(dimensions) if data.get("camera_norm") else nn.Identity()
+        self.needs = ("camera calibration",) if data.get("camera_norm") else ()
+        shape = {name: self.hparams[name] for name in ("width", "depth", "heads", "mlp_ratio", "dropout", "norm")}
+        self.backbone = VideoTransformer(tokens if ordered else None, dimensions, **shape)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        matrices = {layer.weight: None for layer in self.modules() if isinstance(layer, nn.Linear)}
+        groups: list[dict[str, Any]] = [
+            {"params": list(matrices), "weight_decay": self.hparams["weight_decay"]},
+            {"params": [p for p in self.parameters() if p not in matrices], "weight_decay": 0.0},
+        ]
+        if self.hparams["optimizer"] == "sgd":
+            return torch.optim.SGD(groups, lr=self.hparams["lr"], momentum=self.hparams["momentum"], fused=True)
+        return torch.optim.AdamW(groups, lr=self.hparams["lr"], fused=True)
+
+    # After training
+
+    def calibrate(
+        self, path: str | os.PathLike, camera: str | None = None, skip_unreadable: bool = False
+    ) -> dict[str, int]:
+        """Fit a norm to the unlabelled clips of each camera in ``path``, and return how many clips each had.
+
+        ``camera`` names the camera of all the clips. ``predict`` then uses these norms, and ``save_model`` keeps them.
+        """
+        require(
+            isinstance(self.camera_norm, CameraNorm),
+            "This model has no per-camera normalisation to fit. Train it with --config method/calibrate.",
+        )
+        footage = self.read(path, camera, skip_unreadable)
+        for name, rows in footage.by_camera.items():
+            require(len(rows) > 1, f"Camera {name or 'of these clips'} has one clip, which is too few to calibrate.")
+        self.cameras |= {name: measure(footage.batches(rows)) for name, rows in footage.by_camera.items()}
+        return {name: len(rows) for name, rows in footage.by_camera.items()}
+
+    def read(self, path: str | os.PathLike, camera: str | None, skip_unreadable: bool) -> Footage:
+        return Footage(Path(path).expanduser(), camera, self.description, lambda: self.encoder, skip_unreadable)
+
+    @torch.no_grad()
+    def apply_to(self, footage: Footage, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """``function`` of each clip's latents, in eval mode, and under its camera's norm if there is one."""
+        shared, training = {k: v.clone() for k, v in self.camera_norm.state_dict().items()}, self.training
+        outputs, order = [], []
+        try:
+            self.eval()
+            for camera, rows in footage.by_camera.items():
+                if shared and camera not in self.cameras:
+                    footage.note_uncalibrated(camera, self.cameras)
+                self.camera_norm.load_state_dict(self.cameras.get(camera, shared))
+                outputs += [function(batch.to(self.device)).float().cpu() for batch in footage.batches(rows)]
+                order += rows
+        finally:
+            self.camera_norm.load_state_dict(shared)
+            self.train(training)
+        return torch.cat(outputs)[torch.tensor(order).argsort()]
+
+    def extras(self) -> Tensors:
+        return {
+            f"{_CAMERAS}{name}.{key}": tensor for name, norm in self.cameras.items() for key, tensor in norm.items()
+        }
+
+    def load_extras(self, tensors: Tensors) -> None:
+        """A run leaves its clients' norms, which are merged by camera. A saved model has the cameras' own."""
+        norms: dict[str, Tensors] = {}
+        for name, tensor in tensors.items():
+            owner, _, key = name.rpartition(".")
+            norms.setdefault(owner, {})[key] = tensor
+        self.cameras = {owner.removeprefix(_CAMERAS): n for owner, n in norms.items() if owner.startswith(_CAMERAS)}
+        clients: dict[str, list[Tensors]] = {}
+        for number, camera in enumerate(self.description.get("client_cameras", ())):
+            if f"{_CLIENTS}{number}" in norms:
+                clients.setdefault(camera, []).append(norms[f"{_CLIENTS}{number}"])
+        self.cameras |= {camera: merge(found, [1] * len(found)) for camera, found in clients.items()}

@@ -1,0 +1,227 @@
+"""Pretrained frozen encoders: 3D VAEs through diffusers, and image models through transformers.
+
+A model is loaded only when a clip needs encoding, only from safetensors, and never with code from its repository.
+"""
+
+import hashlib
+import importlib
+import inspect
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedcv.errors import FedCVError, listing, require, require_positive
+from fedcv.video.encoders import Encoder
+
+_VAES = ("AutoencoderKLWan", "AutoencoderKLCogVideoX")
+_IMAGES_AT_ONCE = 64
+
+
+class _Pretrained(Encoder):
+    def __init__(self, name: str, frames: int, size: tuple[int, int], batch_size: int, device: str | None) -> None:
+        require_positive(type(self).__name__, frames=frames, size=min(size), batch_size=batch_size)
+        folder = Path(name).expanduser()
+        self.name = str(folder.resolve()) if folder.is_dir() else name
+        self.frames, self.size, self.batch_size = frames, size, batch_size
+        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+    def settings(self) -> dict[str, Any]:
+        """A local model is also known by its files' contents, so that replacing them does not reuse old latents."""
+        folder, digest = Path(self.name), hashlib.blake2b(digest_size=12)
+        if not folder.is_dir():
+            return super().settings()
+        folder = folder / "vae" if (folder / "vae").is_dir() else folder
+        for path in sorted([*folder.glob("*.json"), *folder.glob("*.safetensors")]):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "blake2b").digest())
+        return {**super().settings(), "contents": digest.hexdigest()}
+
+    @contextmanager
+    def _loading(self, library: str) -> Iterator[Any]:
+        try:
+            module = importlib.import_module(library)
+        except ModuleNotFoundError as error:
+            raise FedCVError(f"{type(self).__name__} needs the extra: pip install '.[encoders]'.") from error
+        try:
+            yield module
+        except FedCVError:
+            raise
+        except Exception as error:  # the hub and both libraries have many types for a model that is not there
+            reason = " ".join(str(error).split())[:400]
+            raise FedCVError(
+                f"data.encoder: cannot load {self.name}. Give a model's name on the Hugging Face hub, or a folder with "
+                f"its config and safetensors weights. ({reason})"
+            ) from error
+
+
+class VideoVAE(_Pretrained):
+    """The encoder of a video diffusion model's 3D VAE: Wan 2.1 or CogVideoX. A token is one latent frame.
+
+    It takes the mean of the latent distribution, scaled as that model's own pipeline scales it.
+
+    Args:
+        name: A name on the Hugging Face hub, or a folder: a whole pipeline, or just its vae.
+        frames: One more than a multiple of the model's compression in time, which is 4 for both.
+        size: Height and width, as multiples of its compression in space, which is 8 for both.
+        grid: Rows and columns that a latent frame is averaged down to. With null it stays whole.
+        batch_size: Clips encoded at once.
+        device: By default CUDA if there is one, or else the CPU.
+    """
+
+    def __init__(
+        self,
+        name: str = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+        frames: int = 17,
+        size: tuple[int, int] = (128, 128),
+        grid: tuple[int, int] | None = (8, 8),
+        batch_size: int = 2,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(name, frames, size, batch_size, device)
+        require_positive("VideoVAE", grid=grid and min(grid))
+        self.grid = grid
+
+    @cached_property
+    def _model(self) -> Any:
+        with self._loading("diffusers") as diffusers:
+            local, reader = Path(self.name), diffusers.AutoencoderKLWan.load_config
+            subfolder = None if local.is_dir() and not (local / "vae").is_dir() else "vae"
+            try:
+                config = reader(self.name, subfolder=subfolder)
+            except OSError:  # a repository that holds only the VAE
+                config, subfolder = reader(self.name), None
+            kind = config.get("_class_name")
+            require(kind in _VAES, f"data.encoder: {self.name} is a {kind}. VideoVAE reads {listing(_VAES)}.")
+            self._check_shape(config)
+            options = {"subfolder": subfolder, "use_safetensors": True, "low_cpu_mem_usage": False}
+            return getattr(diffusers, kind).from_pretrained(self.name, **options).eval().to(self._device)
+
+    def _check_shape(self, config: dict[str, Any]) -> None:
+        if "temperal_downsample" in config:  # Wan's own spelling
+            in_time = 2 ** sum(config["temperal_downsample"])
+            in_space = 2 ** len(config["temperal_downsample"]) * (config.get("patch_size") or 1)
+        else:
+            in_time, in_space = int(config["temporal_compression_ratio"]), 2 ** (len(config["block_out_channels"]) - 1)
+        require(
+            (self.frames - 1) % in_time == 0,
+            f"data.encoder: {self.name} takes one frame more than a multiple of {in_time}, not {self.frames}.",
+        )
+        require(
+            all(side % in_space == 0 for side in self.size),
+            f"data.encoder: {self.name} takes sizes that are multiples of {in_space}, not {self.size}.",
+        )
+
+    def encode(self, clips: Tensor) -> Tensor:
+        model, config = self._model, self._model.config
+        pixels = clips.to(self._device).permute(0, 4, 1, 2, 3).to(model.dtype) / 127.5 - 1
+        latents = model.encode(pixels).latent_dist.mode().float()  # [B, channels, time, height, width]
+        if config.get("latents_mean") and config.get("latents_std"):
+            mean, std = (
+                latents.new_tensor(config[key])[:, None, None, None] for key in ("latents_mean", "latents_std")
+            )
+            latents = (latents - mean) / std
+        if factor := config.get("scaling_factor"):
+            latents = latents / factor if config.get("invert_scale_latents") else latents * factor
+        if self.grid:
+            latents = F.adaptive_avg_pool3d(latents, (latents.shape[2], *self.grid))
+        return latents.transpose(1, 2).flatten(2)
+
+
+class ImageEncoder(_Pretrained):
+    """Any image model of transformers, frame by frame. A token is one frame.
+
+    Args:
+        name: A name on the Hugging Face hub, or a folder.
+        layers: Whose outputs are joined: 0 is the patch embedding, n is block n, and −1 the model's final output.
+        pooling: Rows and columns that a frame's patches are averaged down to, or cls for the class token.
+        frames: Frames taken from a clip.
+        size: The height and width that they are resized to.
+        batch_size: Clips encoded at once.
+        device: By default CUDA if there is one, or else the CPU.
+    """
+
+    def __init__(
+        self,
+        name: str = "facebook/dinov2-small",
+        layers: tuple[int, ...] = (-1,),
+        pooling: tuple[int, int] | Literal["cls"] = (1, 1),
+        frames: int = 8,
+        size: tuple[int, int] = (224, 224),
+        batch_size: int = 8,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(name, frames, size, batch_size, device)
+        require(layers, "ImageEncoder: layers is empty.")
+        require(pooling == "cls" or min(pooling) > 0, f"ImageEncoder: pooling must be above 0, not {pooling}.")  # type: ignore[operator]
+        self.layers, self.pooling = layers, pooling
+
+    @cached_property
+    def _model(self) -> tuple[Any, Tensor, Tensor]:
+        """The model, and the mean and deviation of the pixels that it expects."""
+        with self._loading("transformers") as transformers:
+            options = {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
+            model = transformers.AutoModel.from_pretrained(self.name, **options)
+            model = getattr(model, "vision_model", model)
+            require(model.main_input_name == "pixel_values", f"data.encoder: {self.name} is not an image model.")
+            # Read as JSON, because the processor classes need torchvision.
+            settings = json.loads(
+                Path(transformers.utils.cached_file(self.name, "preprocessor_config.json")).read_bytes()
+            )
+        settings = settings if settings.get("do_normalize", True) else {"image_mean": 0.0, "image_std": 1.0}
+        mean, std = (torch.tensor(settings.get(key, 0.5), device=self._device) for key in ("image_mean", "image_std"))
+        return model.eval().to(self._device), mean, std
+
+    def encode(self, clips: Tensor) -> Tensor:
+        return torch.cat([self._encode(images) for images in clips.flatten(0, 1).split(_IMAGES_AT_ONCE)]).unflatten(
+            0, clips.shape[:2]
+        )
+
+    def _encode(self, images: Tensor) -> Tensor:
+        model, mean, std = self._model
+        pixels = ((images.to(self._device) / 255 - mean) / std).permute(0, 3, 1, 2)
+        resizable = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        try:
+            output = model(
+                pixels, output_hidden_states=True, **({"interpolate_pos_encoding": True} if resizable else {})
+            )
+        except (ValueError, RuntimeError) as error:
+            raise FedCVError(f"data.encoder: {self.name} failed on frames of size {self.size}: {error}") from error
+        states = [*output.hidden_states, output.last_hidden_state]
+        require(
+            all(-1 <= layer < len(states) - 1 for layer in self.layers),
+            f"data.encoder: the layers of {self.name} are 0 to {len(states) - 2}, and −1, not {listing(self.layers)}.",
+        )
+        return torch.cat([self._pool(states[layer]) for layer in self.layers], 1)
+
+    def _pool(self, state: Tensor) -> Tensor:
+        """From a feature map [N, C, h, w], or from tokens [N, extra + h · w, C]."""
+        if state.ndim == 3:
+            rows, columns = self._patch_grid(state.shape[1])
+            if self.pooling == "cls" and state.shape[1] > rows * columns:
+                return state[:, 0]
+            state = state[:, -rows * columns :].transpose(1, 2).unflatten(2, (rows, columns))
+        require(self.pooling != "cls", f"data.encoder: {self.name} has no class token. Pool with [1, 1].")
+        return F.adaptive_avg_pool2d(state, self.pooling).flatten(1)  # type: ignore[arg-type]
+
+    def _patch_grid(self, tokens: int) -> tuple[int, int]:
+        """A plain ViT cuts whole patches. A hierarchical model pads them, and halves the grid at each stage."""
+        patch = getattr(self._model[0].config, "patch_size", None)
+        require(isinstance(patch, int), f"data.encoder: cannot tell how the tokens of {self.name} lie in a frame.")
+        assert isinstance(patch, int)
+        for halvings in range(6):
+            rows, columns = (math.ceil(side / patch / 2**halvings) for side in self.size)
+            if rows * columns == tokens:
+                return rows, columns
+        rows, columns = (side // patch for side in self.size)
+        require(
+            0 < rows * columns <= tokens, f"data.encoder: size {self.size} does not fit the patches of {self.name}."
+        )
+        return rows, columns

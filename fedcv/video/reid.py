@@ -1,0 +1,115 @@
+"""The person re-identification client."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedcv import losses
+from fedcv.errors import require, require_non_negative, require_positive
+from fedcv.video.client import ClipClient
+from fedcv.video.retrieval import ReIDScores
+
+RANKINGS = ("unseen", "uncalibrated", "seen")
+"""Whose queries are scored. A scoring batch says for each of these whether a clip is a query, and in the gallery."""
+
+_QUERIES_AT_ONCE = 256
+
+
+class ReIDClient(ClipClient):
+    """Embeds a tracklet so that the same person is near, whatever the camera.
+
+    It trains with a cosine classifier over the training identities, which all clients share, and with batch-hard
+    triplets. The softmax covers only the identities in the batch, so a client leaves alone those that it never sees.
+
+    Args:
+        embedding_dim: The embedding's width. With null, the embedding is the frozen features' own mean, reweighted and
+            plus a correction that starts at zero. That suits an encoder that is already good, and few identities.
+        temperature: Divides the classifier's cosines.
+        margin: The triplet loss's margin, in cosine distance.
+    """
+
+    terms = ("cross_entropy", "triplet")
+    headline_scores = ("unseen/mAP", "seen/mAP")
+
+    def __init__(
+        self, embedding_dim: int | None = None, temperature: float = 0.1, margin: float = 0.3, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        require_positive("model", embedding_dim=embedding_dim, temperature=temperature)
+        require_non_negative("model", margin=margin)
+
+    def build(self, data: dict[str, Any]) -> None:
+        require("protocol" in data, "ReIDClient needs a ReIDDataModule: start from --config reid.")
+        self.build_backbone(data, ordered=False)
+        self.embedding_dim = self.hparams["embedding_dim"] or data["latent_shape"][1]
+        self.head = nn.Linear(self.hparams["width"], self.embedding_dim, bias=False)
+        self.gain = None if self.hparams["embedding_dim"] else nn.Parameter(torch.zeros(self.embedding_dim))
+        if self.gain is not None:
+            nn.init.zeros_(self.head.weight)
+        self.identities = nn.Parameter(0.01 * torch.randn(self.num_classes, self.embedding_dim))
+        self.scores = ReIDScores("trapezoid" if data["protocol"] == "official" else "plain", sets=RANKINGS)
+
+    def forward(self, latents: Tensor) -> Tensor:
+        """Unit embeddings [B, embedding_dim], from any number of tokens."""
+        latents = self.camera_norm(latents)
+        embedding = self.head(self.backbone(latents)).float()
+        if self.gain is not None:
+            embedding = embedding + self.gain.exp() * F.normalize(latents.mean(1), dim=1) * self.embedding_dim**0.5
+        return F.normalize(embedding, dim=1)
+
+    def embed(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        return self(batch[0]), batch[1]
+
+    def loss_terms(self, batch: Any, embedding: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        present, targets = labels.unique(return_inverse=True)
+        logits = embedding @ F.normalize(self.identities[present], dim=1).T / self.hparams["temperature"]
+        return {
+            "cross_entropy": losses.cross_entropy(logits, targets, self.hparams["label_smoothing"]),
+            "triplet": losses.triplet(embedding, labels, self.hparams["margin"]),
+        }
+
+    def validation_step(self, batch: tuple[Tensor, ...], batch_idx: int) -> None:
+        self.scores.update(self(batch[0]), *batch[1:])
+        self.log("", self.scores)
+
+    def test_step(self, batch: tuple[Tensor, ...], batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict(
+        self,
+        path: str | os.PathLike,
+        gallery: str | os.PathLike | None = None,
+        top: int = 10,
+        camera: str | None = None,
+        skip_unreadable: bool = False,
+    ) -> dict[str, list[Any]]:
+        """Each clip's ``top`` nearest clips in ``gallery``, a row for each. A clip is never matched with itself.
+
+        Without a gallery, the clips are searched among themselves. ``camera`` is that of the clips in ``path``.
+        """
+        require_positive("predict", top=top)
+        queries = self.read(path, camera, skip_unreadable)
+        known = queries if gallery is None else self.read(gallery, None, skip_unreadable)
+        asked = self.apply_to(queries, self)
+        held = asked if gallery is None else self.apply_to(known, self)
+        places = {(clip.path.resolve(), clip.start, clip.end): row for row, clip in enumerate(known.clips)}
+        found: list[tuple[int, int, int, float]] = []
+        for start in range(0, len(asked), _QUERIES_AT_ONCE):
+            cosines, rows = (asked[start : start + _QUERIES_AT_ONCE] @ held.T).topk(min(top + 1, len(held)))
+            for query, nearest in enumerate(map(zip, rows.tolist(), cosines.tolist()), start):
+                clip = queries.clips[query]
+                itself = places.get((clip.path.resolve(), clip.start, clip.end))
+                matches = [match for match in nearest if match[0] != itself][:top]
+                found += [(query, place, *match) for place, match in enumerate(matches, 1)]
+        require(found, "There is nothing to match this clip with. Give the clips to search with --gallery.")
+        query_rows, ranks, match_rows, similarity = map(list, zip(*found, strict=True))
+        return {
+            **queries.columns(query_rows),
+            "rank": ranks,
+            **known.columns(match_rows, "match_"),
+            "match_label": [known.clips[row].label for row in match_rows],
+            "similarity": [round(value, 4) for value in similarity],
+        }

@@ -1,0 +1,146 @@
+"""Tracklets as a federation: identity-balanced batches, and query and gallery sets."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcv.errors import listing, require, require_choice, require_positive
+from fedcv.video.data import ClipDataModule
+from fedcv.video.layouts import JUNK
+from fedcv.video.manifest import Clip, distinct
+from fedcv.video.reid import RANKINGS
+from fedcv.video.splits import Split, deal_clients
+
+
+class ReIDDataModule(ClipDataModule):
+    """Tracklets or stills of people. A clip's label is the person, so test_subjects and val_subjects are identities.
+
+    Where the data does not mark queries, every held-out clip is one, and the gallery is those of the training cameras.
+
+    Args:
+        protocol: "torchreid" scores plain AP, with queries taken out of the gallery. "official" is MARS's and
+            Market-1501's own: trapezoid AP, and the gallery as the data set gives it.
+        instances: How many draws of each identity a training batch has. It has batch_size / instances identities.
+        sampled_tokens: How many of a tracklet's tokens a draw takes, one from each equal stretch. Scoring takes all.
+    """
+
+    def __init__(
+        self,
+        protocol: Literal["torchreid", "official"] = "torchreid",
+        instances: int = 4,
+        sampled_tokens: int = 4,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_choice("data", "protocol", protocol, ("torchreid", "official"))
+        require_positive("data", instances=instances, sampled_tokens=sampled_tokens)
+        require(
+            self.batch_size % instances == 0 and self.batch_size > instances,
+            f"data.batch_size ({self.batch_size}) must be 2 or more times data.instances ({instances}).",
+        )
+        self.protocol, self.instances, self.sampled_tokens = protocol, instances, sampled_tokens
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "protocol": self.protocol}
+
+    def remarks(self) -> dict[str, str]:
+        average = "trapezoid" if self.protocol == "official" else "plain"
+        return {**super().remarks(), "protocol": f"{self.protocol}, with {average} AP"}
+
+    def _split(self, clips: list[Clip]) -> Split:
+        """Junk is never ranked, so it is not even encoded."""
+        return super()._split([replace(clip, subject=clip.label) for clip in clips if clip.label != JUNK])
+
+    def _deal(self) -> dict[str, list[list[Clip]]]:
+        """Also numbers the identities and cameras, and checks that some query has a match."""
+        split = self.split
+        self.classes = distinct(clip.label for clip in split.train)
+        self._numbers = {
+            column: {name: i for i, name in enumerate(distinct(getattr(c, column) for c in split.val + split.test))}
+            for column in ("label", "camera")
+        }
+        self._marked = any(clip.role for clip in split.test)
+        for clip in split.test if self._marked else ():
+            require(clip.role, f"{clip} is a test clip, but is marked neither query nor gallery as others are.")
+        for name, clips in (("test", split.test), ("validation", split.val)):
+            cameras: dict[str, set[str]] = {}
+            for clip in filter(self._in_gallery, clips):
+                cameras.setdefault(clip.label, set()).add(clip.camera)
+            asked = [
+                c
+                for c in clips
+                if c.role != "gallery" and (c.camera in split.unseen_cameras or not split.unseen_cameras)
+            ]
+            require(
+                not clips or any(cameras.get(clip.label, set()) - {clip.camera} for clip in asked),
+                f"No {name} query can be scored: none has its identity in the gallery on another camera. "
+                f"The queries' cameras are {listing(distinct(clip.camera for clip in asked)) or 'none'}.",
+            )
+        return deal_clients(split.train, self.num_clients, by_label=True)
+
+    def _in_gallery(self, clip: Clip) -> bool:
+        if clip.role:
+            return clip.role == "gallery" or (clip.role == "both" and self.protocol == "official")
+        return clip.camera not in self.split.unseen_cameras
+
+    def _groups(self, kind: str, camera: str) -> tuple[str, ...]:
+        return ("",)  # a ranking needs all cameras at once, so the metric itself tells the queries apart
+
+    def _scoring_columns(self, clips: list[Clip], kind: str) -> list[Tensor]:
+        """Identities, cameras, and for each of ``RANKINGS`` whether a clip is a query, and whether in the gallery."""
+        stands = {
+            "seen": ("seen", "unseen", "uncalibrated"),
+            "unseen": ("seen", "unseen"),
+            "uncalibrated": ("uncalibrated",),
+        }[kind]
+        return [
+            *(torch.tensor([numbers[getattr(c, column)] for c in clips]) for column, numbers in self._numbers.items()),
+            torch.tensor([[c.role != "gallery" and name == kind for name in RANKINGS] for c in clips]),
+            torch.tensor([[self._in_gallery(c) and name in stands for name in RANKINGS] for c in clips]),
+        ]
+
+    def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
+        return IdentityBatches(latents, labels, self.batch_size // self.instances, self.instances, self.sampled_tokens)
+
+
+class IdentityBatches:
+    """Batches of P identities with K draws each. An epoch draws every tracklet at least once.
+
+    An identity with too few tracklets repeats them, each time with other tokens.
+    """
+
+    def __init__(self, latents: list[np.ndarray], labels: Tensor, identities: int, instances: int, tokens: int) -> None:
+        self.dataset, self._labels, self._instances = latents, labels, instances
+        self._tokens = min(tokens, len(latents[0]))
+        self._members = list(labels.argsort(stable=True).split(labels.unique(return_counts=True)[1].tolist()))
+        self._identities = min(identities, len(self._members))
+        self._groups = torch.tensor([math.ceil(len(rows) / instances) for rows in self._members])
+
+    def __len__(self) -> int:
+        return max(math.ceil(int(self._groups.sum()) / self._identities), int(self._groups.max()))
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        # Each identity's groups lie side by side and are dealt to the batches in turn, so no batch gets two.
+        groups = [group for person in torch.randperm(len(self._members)).tolist() for group in self._draw(person)]
+        for batch in torch.randperm(len(self)).tolist():
+            chosen = groups[batch :: len(self)]
+            if spare := self._identities - len(chosen):
+                taken = {person for person, _ in chosen}
+                others = [person for person in torch.randperm(len(self._members)).tolist() if person not in taken]
+                chosen += [self._draw(person)[0] for person in others[:spare]]
+            rows = torch.cat([rows for _, rows in chosen])
+            length = len(self.dataset[0])
+            edges = torch.arange(self._tokens + 1) * length // self._tokens
+            tokens = (edges[:-1] + torch.rand(len(rows), self._tokens) * edges.diff()).long().clamp(max=length - 1)
+            drawn = [self.dataset[row][picked] for row, picked in zip(rows.tolist(), tokens.numpy(), strict=True)]
+            yield torch.from_numpy(np.stack(drawn)), self._labels[rows]
+
+    def _draw(self, person: int) -> list[tuple[int, Tensor]]:
+        rows = self._members[person]
+        order = torch.randperm(len(rows))[torch.arange(int(self._groups[person]) * self._instances) % len(rows)]
+        return [(person, group) for group in rows[order].split(self._instances)]
