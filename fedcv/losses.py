@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-__all__ = ["contrastive", "cross_entropy", "cv_align", "leader", "model_contrast", "spectral", "triplet"]
+__all__ = ["compactness", "contrastive", "cross_entropy", "cv_align", "leader", "model_contrast", "spectral", "triplet"]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
@@ -81,6 +81,13 @@ def triplet(embeddings: Tensor, labels: Tensor, margin: float) -> Tensor:
     """Batch-hard triplets in cosine distance: max(0, margin + farthest of the same label − nearest of another)."""
     cosines, same = _cosines(embeddings, embeddings), labels[:, None] == labels
     return F.relu(margin + cosines.masked_fill(same, -torch.inf).amax(1) - cosines.masked_fill(~same, 1).amin(1)).mean()
+
+
+def compactness(features: Tensor, labels: Tensor) -> Tensor:
+    """The mean square of each feature's distance from its mean over the samples with the same label."""
+    with torch.autocast(features.device.type, enabled=False):
+        same = (labels[:, None] == labels).float()
+        return (features.float() - same @ features.float() / same.sum(1, keepdim=True)).square().mean()
 
 
 def _cosines(rows: Tensor, columns: Tensor) -> Tensor:

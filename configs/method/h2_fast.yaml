@@ -17,6 +17,6 @@ trainer:
     - class_path: callbacks.kmeans.FederatedKMeans
       init_args: {every: 20}
     - class_path: callbacks.fedopt.FedAdam
-      init_args: {lr: 0.003, epsilon: 1.0e-8}
+      init_args: {lr: 0.0015, epsilon: 1.0e-8}
   evaluate_every: 10
   checkpoint_every: 10

@@ -24,41 +24,59 @@ class ReIDClient(ClipClient):
     It trains with a cosine classifier over the training identities, which all clients share, and with batch-hard
     triplets. The softmax covers only the identities in the batch, so a client leaves alone those that it never sees.
 
+    By default the embedding builds on the frozen features, which suits a good encoder and few identities. It is
+    x − A Aᵀ x plus a correction from the Transformer, where x is the features' mean. The correction starts at zero. The
+    term compactness, the variance of x − A Aᵀ x within an identity, turns A to what changes while the person does not.
+
     Args:
-        embedding_dim: The embedding's width. With null, the embedding is the frozen features' own mean, reweighted and
-            plus a correction that starts at zero. That suits an encoder that is already good, and few identities.
+        embedding_dim: Set it to have only the Transformer and a linear head make an embedding of this width.
+        nuisance_rank: The number of columns in A.
+        correction: Scales the Transformer's correction.
         temperature: Divides the classifier's cosines.
         margin: The triplet loss's margin, in cosine distance.
     """
 
-    terms = ("cross_entropy", "triplet")
+    terms = ("cross_entropy", "triplet", "compactness")
     headline_scores = ("unseen/mAP", "seen/mAP")
 
     def __init__(
-        self, embedding_dim: int | None = None, temperature: float = 0.1, margin: float = 0.3, **kwargs: Any
+        self,
+        embedding_dim: int | None = None,
+        nuisance_rank: int = 64,
+        correction: float = 0.02,
+        temperature: float = 0.1,
+        margin: float = 0.3,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        require_positive("model", embedding_dim=embedding_dim, temperature=temperature)
-        require_non_negative("model", margin=margin)
+        require_positive("model", embedding_dim=embedding_dim, nuisance_rank=nuisance_rank, temperature=temperature)
+        require_non_negative("model", margin=margin, correction=correction)
 
     def build(self, data: dict[str, Any]) -> None:
         require("protocol" in data, "ReIDClient needs a ReIDDataModule: start from --config reid.")
         self.build_backbone(data, ordered=False)
-        self.embedding_dim = self.hparams["embedding_dim"] or data["latent_shape"][1]
-        self.head = nn.Linear(self.hparams["width"], self.embedding_dim, bias=False)
-        self.gain = None if self.hparams["embedding_dim"] else nn.Parameter(torch.zeros(self.embedding_dim))
-        if self.gain is not None:
+        self.embedding_dim = width = self.hparams["embedding_dim"] or data["latent_shape"][1]
+        self.head = nn.Linear(self.hparams["width"], width, bias=False)
+        self.nuisance = None
+        if not self.hparams["embedding_dim"]:
             nn.init.zeros_(self.head.weight)
-        self.identities = nn.Parameter(0.01 * torch.randn(self.num_classes, self.embedding_dim))
+            rank = max(1, min(self.hparams["nuisance_rank"], width // 4))
+            self.nuisance = nn.Parameter(0.1 * torch.randn(width, rank) / width**0.5)
+        self.identities = nn.Parameter(0.01 * torch.randn(self.num_classes, width))
         self.scores = ReIDScores("trapezoid" if data["protocol"] == "official" else "plain", sets=RANKINGS)
 
     def forward(self, latents: Tensor) -> Tensor:
         """Unit embeddings [B, embedding_dim], from any number of tokens."""
         latents = self.camera_norm(latents)
         embedding = self.head(self.backbone(latents)).float()
-        if self.gain is not None:
-            embedding = embedding + self.gain.exp() * F.normalize(latents.mean(1), dim=1) * self.embedding_dim**0.5
+        if self.nuisance is not None:
+            embedding = self._cleaned(latents) + self.hparams["correction"] * embedding
         return F.normalize(embedding, dim=1)
+
+    def _cleaned(self, latents: Tensor) -> Tensor:
+        assert self.nuisance is not None
+        features = F.normalize(latents.mean(1), dim=1) * self.embedding_dim**0.5
+        return features - features @ self.nuisance @ self.nuisance.T
 
     def embed(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         return self(batch[0]), batch[1]
@@ -66,10 +84,13 @@ class ReIDClient(ClipClient):
     def loss_terms(self, batch: Any, embedding: Tensor, labels: Tensor) -> dict[str, Tensor]:
         present, targets = labels.unique(return_inverse=True)
         logits = embedding @ F.normalize(self.identities[present], dim=1).T / self.hparams["temperature"]
-        return {
+        terms = {
             "cross_entropy": losses.cross_entropy(logits, targets, self.hparams["label_smoothing"]),
             "triplet": losses.triplet(embedding, labels, self.hparams["margin"]),
         }
+        if self.nuisance is not None:
+            terms["compactness"] = losses.compactness(self._cleaned(self.camera_norm(batch[0])), labels)
+        return terms
 
     def validation_step(self, batch: tuple[Tensor, ...], batch_idx: int) -> None:
         self.scores.update(self(batch[0]), *batch[1:])
