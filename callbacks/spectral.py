@@ -17,27 +17,29 @@ class SpectralContrast(Callback):
     """Brings the views of a sample together, and spreads all samples of the federation apart (``losses.spectral``).
 
     InfoNCE takes its negatives from the batch, so a client with two classes tears each of them apart. Here the
-    negatives are each view's mean [d] and second moment [d, d] over all multi-view samples, which the server adds up
+    negatives are each view's mean [d] and second moment [d, d] over all samples, which the server adds up
     from the clients' sums. They are a round old, so a client corrects them by how far its own have moved since.
 
     Args:
         repulsion: How hard samples are spread. Less gives fewer, tighter groups. It is scaled by half the clusters.
+        alone: The weight of a sample with one view, paired with itself under other dropout. Such pairs keep a class
+            that multi-view clients hardly have from vanishing, but they also preserve what is peculiar to a sample.
     """
 
     saved = ("moments",)
     terms = ("spectral",)
     provides = ("contrast between views",)
 
-    def __init__(self, repulsion: float = 0.5) -> None:
-        require_positive("SpectralContrast", repulsion=repulsion)
-        self.repulsion = repulsion
+    def __init__(self, repulsion: float = 0.5, alone: float = 0.25) -> None:
+        require_positive("SpectralContrast", repulsion=repulsion, alone=alone)
+        self.repulsion, self.alone = repulsion, alone
 
     def setup(self, model: LightningModule) -> None:
         require(
             isinstance(model, SpectralClient), "SpectralContrast needs fedclust.SpectralClient: use method/h2_fast."
         )
         assert isinstance(model, SpectralClient)
-        self._views, self._width = max(2, len(model.widths)), model.embedding_dim
+        self._views, self._width = len(model.widths), model.embedding_dim
         self._strength = self.repulsion * model.num_clusters / 2
         self.moments = self._no_sums()
 
@@ -54,28 +56,31 @@ class SpectralContrast(Callback):
         client.scratch["moments"] = self._no_sums(client.model.device)
 
     def loss_terms(self, client: Client, batch: Any) -> dict[str, Tensor]:
-        views, present = client.outputs["views"], client.outputs["present"]
-        if len(views) < 2:
+        views, twins, present = client.outputs["views"], client.outputs["twins"], batch.present
+        if len(views) < 2 and not twins:
             return {}
         counts = present.sum(1)
+        alone = (counts == 1) * (self.alone if twins else 0.0)
+        means, moment = self._population(client, views, present * ((counts > 1) + 2 * alone)[:, None])
+        share = 2 / (counts * (counts - 1)).clamp(min=1)  # a sample counts once, however many pairs it has
+        pairs = [(a, b, views[b], share * (present[:, a] & present[:, b])) for a, b in combinations(views, 2)]
+        pairs += [(view, view, twin, alone * present[:, view]) for view, twin in twins.items()]
+        each = [losses.spectral(views[a], other, means[[a, b]], moment, self._strength) * w for a, b, other, w in pairs]
+        return {"spectral": torch.stack(each).sum(0).mean()}
+
+    @torch.no_grad()
+    def _population(self, client: Client, views: dict[int, Tensor], weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The federation's means [V, d] and second moment [d, d] as they should be now. It also tallies this batch."""
         own = self._no_sums(client.model.device)["sums"]
         with torch.autocast(own.device.type, enabled=False):
             for view, embeddings in views.items():
-                rows = torch.nn.functional.pad(embeddings.detach(), (0, 1), value=1.0)[present[:, view] & (counts > 1)]
-                own[view] = rows.T @ rows
+                rows = torch.nn.functional.pad(embeddings, (0, 1), value=1.0)
+                own[view] = rows.T @ (rows * weights[:, view, None])
         client.scratch["moments"]["sums"] += own
-
         shared, before = client.received["moments"]["sums"], client.state["moments"].get("sums", own)
         moved = _mean(shared) + (_mean(own) - _mean(before)) * (_count(own) * _count(before) > 0)
         now = torch.where(_count(shared) > 0, moved, _mean(own))
-        known = now[:, -1, -1].sum().clamp(min=1)  # how many views have statistics
-        means, moment = now[:, -1, :-1], now[:, :-1, :-1].sum(0) / known
-        weights = 2 / (counts * (counts - 1)).clamp(min=1)  # a sample counts once, however many pairs it has
-        each = [
-            losses.spectral(views[a], views[b], means[[a, b]], moment, self._strength) * (present[:, a] & present[:, b])
-            for a, b in combinations(views, 2)
-        ]
-        return {"spectral": (torch.stack(each) * weights).sum(0).mean()}
+        return now[:, -1, :-1], _mean(now.sum(0, keepdim=True))[0, :-1, :-1]
 
     def on_train_end(self, client: Client) -> None:
         client.state["moments"] = client.scratch["moments"]
@@ -95,4 +100,4 @@ def _count(sums: Tensor) -> Tensor:
 
 
 def _mean(sums: Tensor) -> Tensor:
-    return sums / _count(sums).clamp(min=1)
+    return sums / _count(sums).clamp(min=1e-6)

@@ -1,12 +1,13 @@
 """What every clustering client has: scaled views, an embedding that all sites share, and cluster centres in it."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from fedclust import metrics, prediction
 from fedclust.batches import Batch
@@ -38,7 +39,7 @@ class ClusterClient(ClientModule):
     The buffers ``scalers`` and ``centres`` [K, d] are set by the server. Until it has, the centres are zeros.
     """
 
-    needs = ("scaled views", "cluster centres")
+    needs: tuple[str, ...] = ("scaled views", "cluster centres")
     headline_scores = ("acc", "supervised/acc", "silhouette")
     centres: Tensor
 
@@ -65,7 +66,7 @@ class ClusterClient(ClientModule):
         self.embedding_dim = self.build_layers(data)
         self.register_buffer("centres", torch.zeros(clusters, self.embedding_dim))
         self.balance = metrics.Balance(clusters)
-        scores = {
+        scores: dict[str, Callable[[int, int], Metric]] = {
             "acc": metrics.ClusterAccuracy,
             "nmi": metrics.NormalizedMutualInformation,
             "ari": metrics.AdjustedRandIndex,
@@ -88,9 +89,6 @@ class ClusterClient(ClientModule):
     @property
     def has_centres(self) -> bool:
         return bool(self.centres.any())
-
-    def is_multi_view(self, views: Collection[int]) -> bool:
-        return len(views) >= min(2, len(self.widths))
 
     def scaled(self, batch: Batch) -> dict[int, Tensor]:
         return {view: self.scalers[view](values) for view, values in batch.views.items()}
@@ -125,6 +123,7 @@ class ClusterClient(ClientModule):
         self.log("balance", self.balance)
         self.log("silhouette", metrics.silhouette(self.represent(views, batch.present), self.centres).mean())
         for name, metric in self.scores.items():
+            assert isinstance(metric, Metric)
             metric.update(clusters, batch.labels)
             self.log(name, metric)
 

@@ -78,6 +78,9 @@ class AutoencoderClient(ClusterClient):
         self.mixture = Mixture(data["clients"], shape[1], self.num_clusters)
         return shape[1]
 
+    def is_multi_view(self, views: Collection[int]) -> bool:
+        return len(views) >= min(2, len(self.widths))
+
     def own_model(self, views: Collection[int]) -> str:
         """The name of the model that a client with these views trains as its own."""
         return "joint" if self.is_multi_view(views) else f"single.{min(views)}"

@@ -19,8 +19,8 @@ CONTRAST, LEADER = PHASES = ("contrast", "leader")
 class SpectralClient(ClusterClient):
     """One small network for each view, all into the same space. A sample's embedding is the mean over its views.
 
-    In the contrast phase, multi-view clients bring the views of a sample together; a callback adds that term. In the
-    leader phase all clients also pull each view, under dropout, to the centre that the whole sample is nearest.
+    In the contrast phase, clients bring the views of a sample together; a callback adds that term. In the
+    leader phase they also pull each view, under dropout, to the centre that the whole sample is nearest.
 
     It takes plain gradient steps, and leaves the optimiser to the server. With one step a round, the federation
     follows the gradient of the pooled data, however skewed its clients are.
@@ -38,7 +38,7 @@ class SpectralClient(ClusterClient):
     """
 
     terms = ("leader",)
-    needs = (*ClusterClient.needs, "contrast between views")
+    needs: tuple[str, ...] = (*ClusterClient.needs, "contrast between views")
 
     def __init__(
         self,
@@ -63,8 +63,7 @@ class SpectralClient(ClusterClient):
 
     def parts(self, views: Collection[int], phase: str) -> tuple[list[str], list[str]]:
         require_choice("trainer.phases", "a phase's name", phase, PHASES)
-        layers = [f"encoders.{view}" for view in views]
-        return (layers, []) if phase == LEADER or self.is_multi_view(views) else ([], layers)
+        return [f"encoders.{view}" for view in views], []
 
     def encode(self, view: int, values: Tensor, noisy: bool = False) -> Tensor:
         """One view's unit embeddings [B, d]."""
@@ -76,18 +75,18 @@ class SpectralClient(ClusterClient):
         return F.normalize(torch.stack(embeddings).sum(0), dim=1)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        """Besides the loss it returns "views", each view's embeddings under dropout, and "present" [B, V].
+        """Besides the loss it returns "views", each view's embeddings under dropout, and "twins".
 
-        Data with just one view counts as two, each under its own dropout.
+        Those are second draws of the dropout, in the contrast phase, for the views that some sample has alone.
         """
-        views, present, terms = self.scaled(batch), batch.present, {}
+        views, present, terms, twins = self.scaled(batch), batch.present, {}, {}
         noisy = {view: self.encode(view, values, noisy=True) for view, values in views.items()}
         if self.trainer.phase.name == LEADER:  # type: ignore[attr-defined]
             terms["leader"] = self._leader(views, noisy, present)
-        if len(self.widths) == 1:
-            noisy[1], present = self.encode(0, views[0], noisy=True), present.expand(-1, 2)
-        loss = self.weigh_terms(terms, len(present)) + torch.zeros((), device=self.device, requires_grad=True)
-        return {"loss": loss, "views": noisy, "present": present}
+        else:
+            alone = present[present.sum(1) == 1].any(0)
+            twins = {view: self.encode(view, values, noisy=True) for view, values in views.items() if alone[view]}
+        return {"loss": self.weigh_terms(terms, len(present)), "views": noisy, "twins": twins}
 
     def _leader(self, views: dict[int, Tensor], noisy: dict[int, Tensor], present: Tensor) -> Tensor:
         """A mean over all samples, in which one that is not confident counts as zero."""
@@ -104,7 +103,7 @@ class SpectralClient(ClusterClient):
 
 
 def _dropout(values: Tensor, rate: float) -> Tensor:
-    """Dropout at the nearest 256th, from one random byte a value. On a CPU, ``F.dropout`` would outweigh the network."""
+    """Dropout at the nearest 256th, from one random byte a value. On a CPU, ``F.dropout`` outweighs the network."""
     draws = torch.randint(-(2**63), 2**63 - 1, (values.numel() // 8 + 1,), device=values.device).view(torch.uint8)
     dropped = min(round(256 * rate), 255)
     return (

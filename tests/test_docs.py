@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fedcv
@@ -58,6 +59,14 @@ def test_the_readmes_python(manifest):
     scope = {}
     exec(code.replace("rounds=30", "rounds=3").replace("[4, 5]", "[3]"), scope)
     assert scope["summary"]["metrics"]["unseen/top1"] > 0.6
+
+
+def test_the_clustering_pages_python():
+    np.savez("blobs.npz", **{name: np.eye(3)[np.arange(90) % 3] for name in "ab"}, y=np.arange(90) % 3)
+    (code,) = blocks("docs/clustering.md", "python")
+    scope = {}
+    exec(code.replace("rounds=60", "rounds=10"), scope)
+    assert scope["summary"]["metrics"]["acc"] == 1
 
 
 def test_the_demo_runs_from_a_wheel():

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedclust.readers.arrays import read_arrays
 from fedclust.readers.dataset import Layout, MultiView
 from fedclust.readers.folder import SUFFIXES, list_tables, read_folder
@@ -21,7 +23,7 @@ def read_multiview(path: Path, layout: Layout) -> MultiView:
     tables = path.is_dir() or path.suffix.lower() in SUFFIXES
     require(tables or path.suffix.lower() in CONTAINERS, f"{path} is not a .mat or .npz file, or a folder of CSVs.")
     data = (read_folder if tables else read_arrays)(path, layout)
-    bare = [name for name, has in zip(data.ids, data.present.any(1), strict=True) if not has]
+    bare = [data.ids[row] for row in np.flatnonzero(~data.present.any(1))]
     require(not bare, f"{path}: sample {listing(bare, 5)} has no view at all. Remove it.")
     return data
 

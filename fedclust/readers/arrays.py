@@ -79,7 +79,7 @@ class _Reading:
     def _vector(self, what: str, pattern: str, chosen: str | None, option: str) -> list[str] | None:
         """The variable with a value for each sample that the user chose, or that has one of the usual names."""
         names = [chosen] if chosen else [name for name in self.left if _is_called(name, rf"(?:{pattern})\d?")]
-        found = {}
+        found: dict[str, list[str]] = {}
         for name in names:
             elements = _elements(name, self._get(name, option) if chosen else self.left[name])
             texts = {key: text for key, value in elements.items() if (text := _as_text(value))}

@@ -39,8 +39,9 @@ def _flatten(found: Variables, prefix: str = "") -> Variables:
 
 
 def _read_npz(path: Path) -> Variables:
-    with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
-        require_size(path, sum(entry.file_size for entry in file.zip.infolist()) // 8)  # type: ignore[union-attr]
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+        assert file.zip is not None
+        require_size(path, sum(entry.file_size for entry in file.zip.infolist()) // 8)
         found = {}
         for name in file.files:
             try:

@@ -96,7 +96,9 @@ class Federation:
 
 def _check_needs(model: LightningModule, callbacks: list[Callback]) -> None:
     provided = {name for callback in callbacks for name in callback.provides}
-    for owner in (*([model] if isinstance(model, ClientModule) else []), *callbacks):
+    for owner in (model, *callbacks):
+        if not isinstance(owner, ClientModule | Callback):
+            continue
         missing = [name for name in owner.needs if name not in provided]
         require(
             not missing,

@@ -1,6 +1,7 @@
 """Standardising frozen latents for each camera, which needs no labels."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +31,10 @@ class CameraNorm(nn.Module):
 
 
 def measure(batches: Iterable[Tensor]) -> Tensors:
-    """A ``CameraNorm``'s state from latents [B, tokens, D]. A floor keeps a dimension that hardly varies from blowing up."""
-    parts = [(len(rows := batch.flatten(0, 1).double()), rows.sum(0), rows.square().sum(0)) for batch in batches]
+    """A ``CameraNorm``'s state from latents [B, tokens, D]. A floor tames dimensions that hardly vary."""
+    parts: list[Any] = [
+        (len(rows := batch.flatten(0, 1).double()), rows.sum(0), rows.square().sum(0)) for batch in batches
+    ]
     count, total, squares = (sum(column) for column in zip(*parts, strict=True))
     mean = total / count
     variance = (squares / count - mean**2).clamp(min=0)

@@ -31,7 +31,7 @@ _CALIBRATIONS = {
 
 
 class ClipDataModule(FederatedDataModule):
-    """Clips from several cameras, split among clients by camera. A batch is (latents [B, tokens, dimensions], labels [B]).
+    """Clips split among clients by camera. A batch is (latents [B, tokens, dimensions], labels [B]).
 
     Args:
         path: A CSV manifest with path, camera and label, or its folder; a camera/label/clip tree; or a copy of MCAD,
@@ -125,7 +125,8 @@ class ClipDataModule(FederatedDataModule):
 
         A camera's held-out clips are dealt among its clients, so each is scored once, by one of that camera's models.
         """
-        split, sites = self.split, []
+        split = self.split
+        sites: list[Site] = []
 
         def add(name: str, kind: str, train: list[Clip], val: list[Clip], test: list[Clip], own: list[Clip]) -> None:
             site = Site(
@@ -158,7 +159,7 @@ class ClipDataModule(FederatedDataModule):
         return sites
 
     def train_dataloader(self) -> Any:
-        """The pooled clips. Under calibration each camera's are moved to the joint statistics, which one norm undoes."""
+        """The pooled clips. Under calibration each camera's are moved to the joint statistics, so one norm fits all."""
         latents, labels = self._examples(self.split.train)
         if self.calibration:
             cameras = [clip.camera for clip in self.split.train]

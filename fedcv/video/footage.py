@@ -24,7 +24,7 @@ _BATCH = 128
 
 def restore_encoder(settings: dict[str, Any]) -> Encoder:
     """One of our encoders, from its stored settings. A file is never trusted to name other code."""
-    require(settings["encoder"], "This model was trained on features, so it needs .npy files, not footage.")
+    require(settings["encoder"], "This model trained on features, so it needs .npy files, not footage.")
     ours = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in (MotionEncoder, ImageEncoder, VideoVAE)}
     require(
         settings["encoder"] in ours,
@@ -49,13 +49,11 @@ class Footage:
             # A folder of weights may have moved since. What it holds is what counts.
             now = encoder_settings(chosen) | ({"name": settings["name"]} if "contents" in settings else {})
             changed = [name for name in settings | now if settings.get(name) != now.get(name)]
-            require(
-                not changed, f"The encoder is not the one that the model trained on: its {listing(changed)} differs."
-            )
+            require(not changed, f"The encoder is not the one that the model trained on: see its {listing(changed)}.")
         latents = load_latents(clips, chosen, settings["frames"], default_cache_dir(), skip)
         require(
             list(latents.shape) == trained["latent_shape"],
-            f"{path}: the model takes {trained['latent_shape'][1]} dimensions, and these clips have {latents.shape[1]}.",
+            f"{path}: the model takes {trained['latent_shape'][1]} dimensions, and these have {latents.shape[1]}.",
         )
         clips = [clip for clip in clips if clip in latents.values]
         self._latents = [latents.values[clip] for clip in clips]
@@ -79,5 +77,5 @@ class Footage:
     def note_uncalibrated(self, camera: str, known: Collection[str]) -> None:
         say(
             f"{f'Camera {camera} is not calibrated' if camera else 'These clips name no camera'}, so the training "
-            f"cameras' joint norm is used. See fedcv calibrate, and --camera. Known cameras: {listing(known) or 'none'}."
+            f"cameras' joint norm is used. See fedcv calibrate, and --camera. Calibrated: {listing(known) or 'none'}."
         )

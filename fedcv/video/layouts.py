@@ -62,7 +62,7 @@ def read_clips(path: Path, labelled: bool = True) -> tuple[str, list[Clip]]:
     require(found, f"{path} holds no manifest (a CSV with path, camera and label), and no videos or frames.")
     stray = [source for source in found if len(source.relative_to(path).parts) != 3]
     if not stray:
-        return "camera/label/clip", [Clip(source, *source.relative_to(path).parts[:2]) for source in found]
+        return "camera/label/clip", [Clip(source, source.parents[1].name, source.parent.name) for source in found]
     require(
         not labelled,
         f"{path} has no manifest, so its clips must lie in camera/label/clip, and these do not: {listing(stray, 3)}. "

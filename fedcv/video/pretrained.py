@@ -160,7 +160,7 @@ class ImageEncoder(_Pretrained):
     ) -> None:
         super().__init__(name, frames, size, batch_size, device)
         require(layers, "ImageEncoder: layers is empty.")
-        require(pooling == "cls" or min(pooling) > 0, f"ImageEncoder: pooling must be above 0, not {pooling}.")  # type: ignore[operator]
+        require(pooling == "cls" or min(pooling) > 0, f"ImageEncoder: pooling must be above 0, not {pooling}.")
         self.layers, self.pooling = layers, pooling
 
     @cached_property

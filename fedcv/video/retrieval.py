@@ -83,7 +83,8 @@ class ReIDScores(Metric):
         self.tags.append(torch.column_stack([identities, cameras, query, gallery]).int())
 
     def compute(self) -> dict[str, Tensor]:
-        embeddings, tags, scores = dim_zero_cat(self.embeddings), dim_zero_cat(self.tags), {}
+        embeddings, tags = dim_zero_cat(self.embeddings), dim_zero_cat(self.tags)
+        scores: dict[str, Tensor] = {}
         require(embeddings.isfinite().all(), "Some embeddings are not finite. If training diverged, lower the rate.")
         for name, roles in zip(self.sets, tags[:, 2:].bool().unflatten(1, (2, -1)).permute(2, 1, 0), strict=True):
             queries, gallery = (Items(embeddings[role], tags[role, 0], tags[role, 1]) for role in roles)

@@ -204,3 +204,16 @@ def test_a_process_beside_a_foreign_callbacks_py_is_terminated_then_killed_and_r
     assert stop("fit --config a/config.yaml --ckpt_path last", 10, signal.SIGKILL)[1] == -9
     assert run("fit --config a/config.yaml --ckpt_path last") == run(f"{command} --trainer.run_dir b") == 0
     assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()
+
+
+def test_a_config_includes_others_where_the_key_stands(capsys):
+    Path("mine.yaml").write_text("trainer: {rounds: 1, patience: 9}\ninclude: [nixmas]\nmodel: {init_args: {width: 8}}")
+    assert run("fit --config mine.yaml --print_config") == 0
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["trainer"]["rounds"], config["trainer"]["patience"], config["model"]["init_args"]["width"]) == (
+        30,
+        9,
+        8,
+    )
+    Path("mine.yaml").write_text("include: mine.yaml")
+    assert run("fit --config mine.yaml") == 2 and "includes itself" in capsys.readouterr().err

@@ -214,6 +214,15 @@ def test_other_set_ups(recipe, options, npz):
     assert cluster(recipe, npz, **options).summary["metrics"]["acc"] > 0.85
 
 
+def test_without_the_experts_a_run_is_the_same_until_the_gate_phase(npz):
+    def without():
+        model, callbacks, phases = h2_recipe()
+        return model, callbacks[:-1], phases[:-1]
+
+    whole, short = (cluster(recipe, npz) for recipe in (h2_recipe, without))
+    assert whole.history[3] | {"seconds": 0} == short.history[3] | {"seconds": 0}
+
+
 def test_the_supervised_mode_is_marked_and_scored_on_held_out_samples(npz, blobs):
     run = cluster(h2_recipe, npz, trainer={"run_dir": "run"}, supervised=True, held_out=0.25)
     assert all(name.startswith("supervised/") for name in json.loads(Path("run/summary.json").read_text())["metrics"])

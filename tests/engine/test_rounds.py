@@ -8,8 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
-from fedcv import FedCVError, Phase
+from fedcv import Callback, FedCVError, Phase
 from fedcv._toy import ToyData, ToyModel
+from fedcv.engine.plan import make_phases
 from tests.helpers import Quadratic, Quadratics, Tapped, assert_same_weights, fit
 
 
@@ -244,3 +245,28 @@ def test_loss_terms_are_weighted_and_logged():
     assert row["train/loss"] == pytest.approx(2 * row["train/loss/cross_entropy"] + 1.5)
     with pytest.raises(FedCVError, match="Did you mean cross_entropy"):
         fit(ToyModel({"crossentropy": 2}))
+
+
+def test_rounds_and_local_work_override_phases():
+    phases = [Phase("a", 1, 250), Phase("b", 3, 25), Phase("c", 7, 25)]
+    lengths = {rounds: [phase.rounds for phase in make_phases(phases, rounds, None, None)] for rounds in (2, 3, 11, 19)}
+    assert lengths == {2: [1, 1], 3: [1, 1, 1], 11: [1, 3, 7], 19: [1, 5, 13]}
+    assert [(phase.rounds, phase.local_epochs) for phase in make_phases(phases, None, 2, None)] == [
+        (1, 2),
+        (3, 2),
+        (7, 2),
+    ]
+
+
+def test_a_callback_can_set_weights_weigh_replies_and_leave_a_client_out():
+    class Rule(Callback):
+        def on_round_start(self, server):
+            server.put({"w": torch.tensor([2.0])})
+            server.assign(2, trains=(), reads=["w"])
+
+        def on_reply(self, server, client_id, reply):
+            server.weigh(1 + 2 * client_id)
+
+    # From 2, one step at rate 0.5 changes w by 1 and by 3, which count once and three times.
+    run = fit(Quadratic(lr=0.5), Quadratics([4, 8, 100]), rounds=1, callbacks=[Rule()])
+    assert run.model.w.item() == 2 + (1 + 3 * 3) / 4 and [sent.site for sent in run.trained()] == [0, 1]
