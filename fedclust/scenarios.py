@@ -126,6 +126,9 @@ def own_sites(data: MultiView, table: Path | None) -> list[Share]:
                 require(present[rows[name]].any(), f"{where}: sample {name} has none of the views {views}.")
     homeless = [name for name, site in zip(data.ids, sites, strict=True) if not site]
     require(not homeless, f"{table or 'The data'} gives no site for sample {listing(homeless, 5)}.")
+    spellings = {site.casefold(): site for site in sites}
+    for site in set(sites) - set(spellings.values()):
+        raise FedCVError(f"The sites {site} and {spellings[site.casefold()]} differ only in case. Spell them alike.")
     where_held = np.array(sites)
     members = {site: np.flatnonzero(where_held == site) for site in sorted(set(sites), key=natural_key)}
     return [Share(site, rows, present[rows]) for site, rows in members.items()]

@@ -41,6 +41,9 @@ def read_folder(path: Path, layout: Layout) -> MultiView:
     chosen = {"id": layout.id_column, "label": None if label_file in (NO_LABELS, *tables) else layout.labels}
     columns = {role: name for role, name in chosen.items() if name}
     sheets = {name: read_sheet(tables[name], columns) for name in names}
+    if not layout.id_column and (key := _shared_key(list(sheets.values()))):
+        columns["id"] = key
+        sheets = {name: read_sheet(tables[name], columns) for name in names}
     extras = [read_sheet(tables[name], columns, only="label") for name in label_files if layout.labels != NO_LABELS]
     ids, places = _join(list(sheets.values()), extras)
     require_size(path, len(ids) * sum(sheet.values.shape[1] for sheet in sheets.values()))
@@ -61,6 +64,15 @@ def read_folder(path: Path, layout: Layout) -> MultiView:
     return MultiView(views, ids, None if layout.labels == NO_LABELS else labels, sites, notes)
 
 
+def _shared_key(sheets: list[Sheet]) -> str | None:
+    """An id column with an unusual name: it is the first of every view, and gives each row its own whole number."""
+    firsts = {sheet.columns[0].casefold() if sheet.columns and "id" not in sheet.text else "" for sheet in sheets}
+    if len(sheets) < 2 or len(firsts) > 1 or not (name := firsts.pop()) or name[-1].isdigit():
+        return None
+    keys = [sheet.values[:, 0] for sheet in sheets]
+    return name if all((key % 1 == 0).all() and len(np.unique(key)) == len(key) for key in keys) else None
+
+
 def _join(views: list[Sheet], extras: list[Sheet]) -> tuple[list[str], dict[Path, np.ndarray]]:
     """All samples' ids, and for each file the sample in each of its rows. A row for no known sample has −1."""
     named = [sheet for sheet in views + extras if "id" in sheet.text]
@@ -76,6 +88,11 @@ def _join(views: list[Sheet], extras: list[Sheet]) -> tuple[list[str], dict[Path
                 f"{bare.path} has no id column, so rows are matched by position, but its {len(bare.values)} rows "
                 f"do not line up with the {len(sheet.values)} of {sheet.path.name}. Give every file a column named id.",
             )
+        require(
+            len({sheet.gaps for sheet in views} - {()}) < 2,
+            f"{bare.path} has no id column, and the files have empty rows in different places, which could be samples "
+            "without that view. Write NaN in such rows, or remove them.",
+        )
         return ids, {sheet.path: np.arange(len(ids)) for sheet in views + extras}
     counts = Counter(name for sheet in views for name in sheet.text["id"])
     numbers = {name: number for number, name in enumerate(counts)}

@@ -18,6 +18,7 @@ ROLES = {
     "site": r"(site|client)(id)?",
 }
 _MISSING = {"", "na", "nan", "n/a", "#n/a", "null"}
+_TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
 
 
@@ -29,6 +30,8 @@ class Sheet:
     text: dict[str, list[str]]
     values: np.ndarray
     columns: list[str] | None
+    gaps: tuple[int, ...]
+    """The rows that come after an empty line."""
 
 
 def read_sheet(path: Path, chosen: dict[str, str], only: str | None = None) -> Sheet:
@@ -37,13 +40,7 @@ def read_sheet(path: Path, chosen: dict[str, str], only: str | None = None) -> S
     top = list(islice(rows, 2))
     require(top, f"{path} is empty.")
     first, second = top[0][1], top[-1][1]
-    names = [name.casefold() for name in chosen.values()]
-    has_header = (
-        any(not _is_value(above) and _NUMBER.fullmatch(below) for above, below in zip(first, second, strict=False))
-        or any(_role(cell) or cell.casefold() in names for cell in first)
-        or (len(first) > 1 and not first[0] and all(first[1:]))
-        or (len(first) > 2 and first == [str(number) for number in range(len(first))])  # as pandas writes it
-    )
+    has_header = _is_header(first, second, [name.casefold() for name in chosen.values()])
     width = max(index for cells in (first, second) for index, cell in enumerate(cells) if cell) + 1
     header = (first + [""] * width)[:width] if has_header else None
     roles = _find_roles(path, header, second, width, chosen, only)
@@ -52,7 +49,7 @@ def read_sheet(path: Path, chosen: dict[str, str], only: str | None = None) -> S
 
     text: dict[str, list[str]] = {role: [] for role in roles}
     numbers = _Numbers(path, [header[column] if header else str(column + 1) for column in features])
-    values = []
+    values, lines = [], []
     for line, cells in chain(top[has_header:], rows):
         if has_header and cells == first:
             continue
@@ -61,10 +58,27 @@ def read_sheet(path: Path, chosen: dict[str, str], only: str | None = None) -> S
         for role, column in roles.items():
             text[role].append(cells[column])
         require("id" not in roles or text["id"][-1], f"{path}, line {line}: the id is empty.")
+        require(
+            "id" not in roles or text["id"][-1].casefold() not in _TOTALS,
+            f"{path}, line {line} looks like a row of totals, not a sample. Remove it.",
+        )
+        lines.append(line)
         values.append(numbers.read(line, [cells[column] for column in features]))
     require(values, f"{path} has a header and no rows.")
     numbers.finish()
-    return Sheet(path, text, np.stack(values), numbers.names if header else None)
+    gaps = tuple(np.flatnonzero(np.diff(lines) > 1) + 1)
+    return Sheet(path, text, np.stack(values), numbers.names if header else None, gaps)
+
+
+def _is_header(first: list[str], second: list[str], chosen: list[str]) -> bool:
+    """A first row of numbers with one bad cell must not pass for a header, or a sample would silently be lost."""
+    if any(_role(cell) or cell.casefold() in chosen for cell in first):
+        return True
+    counted = first[not first[0] :]  # pandas numbers its columns, and leaves its index unnamed
+    if len(first) > 2 - (not first[0]) and counted == [str(number) for number in range(len(counted))]:
+        return True
+    above_numbers = [above for above, below in zip(first, second, strict=False) if above and _NUMBER.fullmatch(below)]
+    return 2 * sum(not _is_value(cell) for cell in above_numbers) > len(above_numbers)
 
 
 def _is_value(cell: str) -> bool:

@@ -152,6 +152,11 @@ def test_csvs_are_joined_on_ids_and_labels_are_never_features():
     assert read("views", labels="none").views[0].width == 1
 
 
+def test_a_numbered_first_column_that_all_views_share_is_the_id():
+    data = read(folder(a="patient,p\n7,1\n9,2\n", b="Patient,q\n9,20\n7,10\n"))
+    assert (data.ids, [view.values.tolist() for view in data.views]) == (["7", "9"], [[[1], [2]], [[10], [20]]])
+
+
 def test_csvs_without_ids_are_matched_by_position():
     data = read(folder(a="1,2\n3,4\n", b="0,1,2\n5,6,7\n8,9,10\n", labels="cat\ndog\n"))
     assert [view.values.tolist() for view in data.views] == [[[1, 2], [3, 4]], [[5, 6, 7], [8, 9, 10]]]
@@ -162,6 +167,10 @@ def test_csvs_without_ids_are_matched_by_position():
     ("files", "cause"),
     [
         ({"a": "1,2\n3,4\n", "b": "1,2\n"}, "matched by position"),
+        ({"a": "1,2\n,\n3,4\n5,6\n", "b": "1,2\n3,4\n,\n5,6\n"}, "empty rows in different places"),
+        ({"a": "1,#REF!,3\n4,5,6\n"}, "line 1, column 2"),
+        ({"a": ",2,3\n4,5,6\n"}, "feature 1 of sample 0"),
+        ({"a": "id,p\nx,1\nTotal,1\n"}, "row of totals"),
         ({"a": "id,p\nx,1\nx,2\n"}, "id x is on more than one row"),
         ({"a": "id,p\nx,1\n,2\n"}, "line 3: the id is empty"),
         ({"a": "id,p,q\nx,1,2\ny,3,tall\n"}, "line 3, column q: 'tall' is not a number"),
