@@ -45,6 +45,9 @@ class MixtureOfExperts(Callback):
     # The server half
 
     def on_round_start(self, server: Server) -> None:
+        if server.phase.name != GATE and self.experts:  # a finished run has been given more rounds
+            self.experts = {}
+            server.put({"mixture.top_k": torch.tensor(0)})
         if server.phase.name != GATE or self.experts:
             return
         model, centres = server.model, server.weights["centres"]

@@ -76,7 +76,7 @@ class SocialLearning(Callback):
 
     @torch.no_grad()
     def on_train_start(self, client: Client) -> None:
-        if client.phase.name == LEADER and client.state["social"]:
+        if client.phase.name == LEADER and client.state["social"] and client.state[EXPERT]:
             for name, parameter in own_parameters(client).items():
                 parameter.copy_(client.state[EXPERT][name])
 

@@ -180,9 +180,10 @@ class ImageEncoder(_Pretrained):
         return model.eval().to(self._device), mean, std
 
     def encode(self, clips: Tensor) -> Tensor:
-        return torch.cat([self._encode(images) for images in clips.flatten(0, 1).split(_IMAGES_AT_ONCE)]).unflatten(
-            0, clips.shape[:2]
-        )
+        images = clips.flatten(0, 1)
+        new = F.pad((images[1:] != images[:-1]).flatten(1).any(1), (1, 0), value=True)  # a short clip repeats frames
+        features = torch.cat([self._encode(part) for part in images[new].split(_IMAGES_AT_ONCE)])
+        return features[new.cumsum(0) - 1].unflatten(0, clips.shape[:2])
 
     def _encode(self, images: Tensor) -> Tensor:
         model, mean, std = self._model

@@ -41,7 +41,7 @@ def cluster(recipe, path, more=(), trainer=None, **data):
     torch.manual_seed(0)
     model, callbacks, phases = recipe()
     data = MultiViewDataModule(path, **{"num_clients": 6, **data})
-    run = fit(model, data, callbacks=[*callbacks, *more], phases=phases, rounds=None, **(trainer or {}))
+    run = fit(model, data, callbacks=[*callbacks, *more], phases=phases, **{"rounds": None, **(trainer or {})})
     run.data = data
     return run
 
@@ -221,6 +221,13 @@ def test_without_the_experts_a_run_is_the_same_until_the_gate_phase(npz):
 
     whole, short = (cluster(recipe, npz) for recipe in (h2_recipe, without))
     assert whole.history[3] | {"seconds": 0} == short.history[3] | {"seconds": 0}
+
+
+def test_a_finished_run_can_be_given_more_rounds(npz):
+    before = cluster(h2_recipe, npz, trainer={"run_dir": "run"})
+    after = cluster(h2_recipe, npz, trainer={"run_dir": "run", "rounds": 7, "ckpt_path": "last"})
+    assert after.summary["bytes_by_kind"]["down/experts"] == 2 * before.summary["bytes_by_kind"]["down/experts"]
+    assert after.summary["metrics"]["acc"] > 0.9
 
 
 def test_the_supervised_mode_is_marked_and_scored_on_held_out_samples(npz, blobs):

@@ -37,6 +37,8 @@ def test_layers_and_pooling():
     torch.testing.assert_close(ImageEncoder("model", (1,), (2, 1), **SHAPE).encode(CLIPS)[0], halves.mT.flatten(1))
     joined = ImageEncoder("model", (0, -1), "cls", **SHAPE).encode(CLIPS)[0]
     torch.testing.assert_close(joined, torch.cat([output.hidden_states[0][:, 0], output.pooler_output], 1))
+    repeated = ImageEncoder("model", (0, -1), "cls", **SHAPE).encode(CLIPS[:, [0, 0, 1, 1, 0]])[0]
+    torch.testing.assert_close(repeated, joined[[0, 0, 1, 1, 0]])
     with pytest.raises(FedCVError, match="are 0 to 2"):
         ImageEncoder("model", (3,), **SHAPE).encode(CLIPS)
 
