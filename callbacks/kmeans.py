@@ -27,6 +27,7 @@ class FederatedKMeans(Callback):
             They are also found at the end of a run.
         every: Rounds between refreshes.
         steps: The most Lloyd's steps in one refresh.
+        starts: How many clusterings of the groups are tried on the samples. The best for the groups may not be theirs.
         init: "random" starts from random directions instead of the clients' groups.
     """
 
@@ -39,11 +40,12 @@ class FederatedKMeans(Callback):
         phases: tuple[str, ...] = ("leader",),
         every: int = 1,
         steps: int = 5,
+        starts: int = 1,
         init: Literal["groups", "random"] = "groups",
     ) -> None:
-        require_positive("FederatedKMeans", every=every, steps=steps)
+        require_positive("FederatedKMeans", every=every, steps=steps, starts=starts)
         require_choice("FederatedKMeans", "init", init, ("groups", "random"))
-        self.phases, self.every, self.steps, self.init = phases, every, steps, init
+        self.phases, self.every, self.steps, self.starts, self.init = phases, every, steps, starts, init
 
     def setup(self, model: LightningModule) -> None:
         require(isinstance(model, ClusterClient), "FederatedKMeans is for clustering: use it with --config multiview.")
@@ -66,21 +68,23 @@ class FederatedKMeans(Callback):
             weights[name] = weights[name].to(server.plan.wire).to(weights[name].dtype)
 
     def _fit(self, server: Server) -> None:
+        """All starts [S, K, d] take their steps together, and the one with the highest sum of cosines wins."""
         old = server.weights["centres"]
         groups = self._ask(server, "groups", 2 * len(old), None)
         if self.init == "groups":
-            centres = self._start(groups, len(old))
+            starts = [self._start(groups, len(old), 1 if number else _RESTARTS) for number in range(self.starts)]
         else:
-            centres = old if old.any() else F.normalize(torch.randn_like(old), dim=1)
+            starts = [old if old.any() else F.normalize(torch.randn_like(old), dim=1)]
+        centres = torch.cat(starts)
         for _ in range(self.steps):
-            replies = self._ask(server, "lloyd", len(old), centres)
-            totals = {
-                name: sum((reply[name] for reply in replies), zero) for name, zero in kmeans.no_sums(*old.shape).items()
-            }
+            replies = self._ask(server, "lloyd", len(centres), centres.unflatten(0, (len(starts), -1)))
+            zeros = kmeans.no_sums(*centres.shape)
+            totals = {name: sum((reply[name] for reply in replies), zero) for name, zero in zeros.items()}
             centres, before = kmeans.moved(centres, totals), centres
             if (centres - before).norm(dim=1).max() < _SETTLED:
                 break
-        server.put({"centres": kmeans.renumbered(centres, old) if old.any() else centres})
+        best = centres.split(len(old))[totals["sums"].norm(dim=1).view(len(starts), -1).sum(1).argmax()]
+        server.put({"centres": kmeans.renumbered(best, old) if old.any() else best})
 
     def _ask(self, server: Server, step: str, count: int, centres: Tensor | None) -> list[Tensors]:
         like = {"cluster_sums": kmeans.no_sums(count, server.weights["centres"].shape[1])}
@@ -88,12 +92,12 @@ class FederatedKMeans(Callback):
         replies = server.exchange(f"kmeans/{step}", like, send=send, with_weights=centres is None)
         return [reply["cluster_sums"] for _, reply in replies]
 
-    def _start(self, groups: list[Tensors], count: int) -> Tensor:
+    def _start(self, groups: list[Tensors], count: int, restarts: int) -> Tensor:
         require(groups, "No client answered the request for cluster sums.")
         sums, sizes = (torch.cat([group[name] for group in groups]) for name in ("sums", "counts"))
         sums, sizes = sums[sizes > 0], sizes[sizes > 0]
         require(len(sizes) >= count, f"The clients are too small to show {count} clusters. Use fewer of either.")
-        members = F.one_hot(kmeans.fit_kmeans(sums / sizes[:, None], count, _RESTARTS, sizes), count).float()
+        members = F.one_hot(kmeans.fit_kmeans(sums / sizes[:, None], count, restarts, sizes), count).float()
         spare = F.normalize(torch.randn(count, sums.shape[1]), dim=1)  # if the embeddings have collapsed
         return kmeans.moved(spare, {"sums": members.T @ sums, "counts": members.sum(0)})
 
@@ -109,5 +113,8 @@ class FederatedKMeans(Callback):
             client.send("cluster_sums", found or kmeans.no_sums(groups, model.embedding_dim), exact=True)
         elif client.exchange == "kmeans/lloyd":
             embeddings = kept.get("embeddings", model.centres[:0])
-            clusters = (embeddings @ client.received["centres"]["values"].T).argmax(1)
-            client.send("cluster_sums", kmeans.cluster_sums(embeddings, clusters, model.num_clusters), exact=True)
+            nearest = [(embeddings @ centres.T).argmax(1) for centres in client.received["centres"]["values"]]
+            sums = [kmeans.cluster_sums(embeddings, clusters, model.num_clusters) for clusters in nearest]
+            client.send(
+                "cluster_sums", {name: torch.cat([part[name] for part in sums]) for name in sums[0]}, exact=True
+            )

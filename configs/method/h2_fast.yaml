@@ -15,7 +15,7 @@ trainer:
       init_args: {equalise: 0.5}
     - class_path: callbacks.spectral.SpectralContrast
     - class_path: callbacks.kmeans.FederatedKMeans
-      init_args: {every: 20}
+      init_args: {every: 20, starts: 16}
     - class_path: callbacks.fedopt.FedAdam
       init_args: {lr: 0.0015, epsilon: 1.0e-8}
   evaluate_every: 10

@@ -26,7 +26,7 @@ from tests.helpers import fit, unreliable
 
 
 def fast_recipe(rounds=8):
-    callbacks = [MixedViews(), SpectralContrast(), FederatedKMeans(every=4), FedAdam(lr=0.02, epsilon=1e-8)]
+    callbacks = [MixedViews(), SpectralContrast(), FederatedKMeans(every=4, starts=2), FedAdam(lr=0.02, epsilon=1e-8)]
     phases = [Phase("contrast", rounds, local_steps=1), Phase("leader", rounds // 2, local_steps=1)]
     return SpectralClient(3, hidden=(16,), dropout=0.2), callbacks, phases
 
