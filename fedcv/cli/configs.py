@@ -29,7 +29,7 @@ def find_config(name: str) -> Path:
     if RunFolder(path).config.is_file():
         return RunFolder(path).config
     hint = f" Did you mean method/{name}?" if f"method/{name}" in shipped else suggestion(name, shipped)
-    raise FedCVError(f"--config {name}: there is no such file or shipped config.{hint} Shipped: {', '.join(shipped)}.")
+    raise FedCVError(f"--config {name}: there is no such file or shipped config.{hint} fedcv fit --help lists those.")
 
 
 def read_configs(path: Path, including: tuple[Path, ...] = ()) -> Iterator[tuple[Path, dict[str, Any]]]:

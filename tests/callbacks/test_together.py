@@ -12,7 +12,17 @@ from fedcv._toy import ToyData, ToyModel
 from fedcv.testing import check_callback
 from tests.helpers import fit
 
-NAMES = sorted(callbacks.__all__)
+# These need their own task's model, and are checked with it.
+FOR_ONE_TASK = {
+    "Calibrate",
+    "Consensus",
+    "FederatedKMeans",
+    "MixedViews",
+    "MixtureOfExperts",
+    "SocialLearning",
+    "SpectralContrast",
+}
+NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK)
 OPTIMIZERS = ["FedAdagrad", "FedAdam", "FedAvgM", "FedYogi"]
 REFUSED = {("FedBN", "VSNorm"), ("FedDyn", "SLA"), ("FedDyn", "Scaffold")}
 REFUSED |= set(combinations(sorted([*OPTIMIZERS, "FedDyn"]), 2))
@@ -30,6 +40,12 @@ class AdamWModel(ToyModel):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_callback_passes_check_callback(name):
     check_callback(make(name))
+
+
+@pytest.mark.parametrize("name", sorted(FOR_ONE_TASK))
+def test_a_callback_for_another_task_is_refused_by_name(name):
+    with pytest.raises(FedCVError, match=name):
+        fit(callbacks=[make(name)])
 
 
 def test_a_full_stack_passes_check_callback():
