@@ -98,6 +98,10 @@ class FederatedCLI(LightningCLI):
     def _parse_ckpt_path(self) -> None:
         """Lightning would unpickle the checkpoint here."""
 
+    def _set_seed(self) -> None:
+        if self.subcommand not in _PLAIN_COMMANDS:
+            super()._set_seed()
+
     def instantiate_classes(self) -> None:
         if self.subcommand in _PLAIN_COMMANDS:
             return
