@@ -22,5 +22,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[dev]'
 	touch $@ .venv/installed

@@ -66,7 +66,7 @@ def read_sheet(path: Path, chosen: dict[str, str], only: str | None = None) -> S
         values.append(numbers.read(line, [cells[column] for column in features]))
     require(values, f"{path} has a header and no rows.")
     numbers.finish()
-    gaps = tuple(np.flatnonzero(np.diff(lines) > 1) + 1)
+    gaps = tuple(row for row in range(1, len(lines)) if lines[row] > lines[row - 1] + 1)
     return Sheet(path, text, np.stack(values), numbers.names if header else None, gaps)
 
 

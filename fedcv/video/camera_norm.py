@@ -1,7 +1,6 @@
 """Standardising frozen latents for each camera, which needs no labels."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,10 +31,10 @@ class CameraNorm(nn.Module):
 
 def measure(batches: Iterable[Tensor]) -> Tensors:
     """A ``CameraNorm``'s state from latents [B, tokens, D]. A floor tames dimensions that hardly vary."""
-    parts: list[Any] = [
-        (len(rows := batch.flatten(0, 1).double()), rows.sum(0), rows.square().sum(0)) for batch in batches
-    ]
-    count, total, squares = (sum(column) for column in zip(*parts, strict=True))
+    count, total, squares = 0, torch.zeros(()), torch.zeros(())
+    for batch in batches:
+        rows = batch.flatten(0, 1).double()
+        count, total, squares = count + len(rows), total + rows.sum(0), squares + rows.square().sum(0)
     mean = total / count
     variance = (squares / count - mean**2).clamp(min=0)
     floor = _VARIANCE_FLOOR * float(variance.median()) or _VARIANCE_FLOOR * float(variance.mean()) or 1.0
