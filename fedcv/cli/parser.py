@@ -66,8 +66,12 @@ class ConfigAction(ActionConfigFile):
             if path == folder.config and folder.holds_run_config():
                 # A run's own config means that run, wherever its folder has been moved.
                 content["trainer"] = {**content.get("trainer", {}), "run_dir": str(folder.path)}
+            # A list replaces the one before. Unless that is cleared, jsonargparse merges them when equally long.
+            trainer = content.get("trainer")
+            cleared = {key: None for key in ("phases", "callbacks") if isinstance(trainer, dict) and key in trainer}
             try:
-                self.apply_config(parser, namespace, self.dest, json.dumps(content, ensure_ascii=False))
+                for options in ({"trainer": cleared}, content) if cleared else (content,):
+                    self.apply_config(parser, namespace, self.dest, json.dumps(options, ensure_ascii=False))
             except (FedCVError, TypeError) as error:
                 raise FedCVError(f"{path}: {error}") from None
 

@@ -35,6 +35,16 @@ def test_the_default_is_h2_fast_and_an_overlay_replaces_it(capsys):
     assert (h2["data"]["init_args"]["num_clients"], len(h2["trainer"]["callbacks"])) == (12, 5)
 
 
+def test_a_list_takes_nothing_from_the_one_that_it_replaces(capsys):
+    names = ("MixedViews", "SpectralContrast", "FederatedKMeans", "FedAdam")
+    Path("mine.yaml").write_text(f"trainer: {{callbacks: [{', '.join(f'callbacks.{name}' for name in names)}]}}")
+    for config in ("method/fmcsc", "mine.yaml"):
+        assert run(f"fit --config bdgp --config {config} --print_config") == 0
+        trainer = yaml.safe_load(capsys.readouterr().out)["trainer"]
+        assert trainer["callbacks"][0]["init_args"]["equalise"] == 0
+        assert [phase["local_steps"] for phase in trainer["phases"]] == [1 if config == "mine.yaml" else None] * 2
+
+
 def test_the_demo():
     assert run("fit --config demo_cluster --trainer.rounds 40") == 0
     assert summary("runs/1")["metrics"]["acc"] > 0.6
