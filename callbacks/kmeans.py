@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedclust import ClusterClient, kmeans
+from fedclust.scenarios import MIN_GROUP
 from fedcv import Callback, Client, Server, Tensors
 from fedcv.errors import require, require_choice, require_positive
 
@@ -52,7 +53,10 @@ class FederatedKMeans(Callback):
 
     def on_round_start(self, server: Server) -> None:
         clusters, samples = len(server.weights["centres"]), sum(server.samples.values())
-        require(3 * clusters <= samples, f"model.num_clusters: {samples} samples are too few for {clusters} clusters.")
+        require(
+            MIN_GROUP * clusters <= samples,
+            f"model.num_clusters: {samples} samples are too few for {clusters} clusters.",
+        )
         if server.phase.name in self.phases and not server.weights["centres"].any():
             self._fit(server)
 
