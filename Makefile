@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The test dependencies are installed without bytecode, so each process would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 

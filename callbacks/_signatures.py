@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+_FOLD = 65_521  # a prime, so that it lines up with no layer's rows
+
 
 class CountSketch:
     """A seeded linear map to ``width`` numbers that keeps inner products, with an error near 1/√width.
 
-    Every coordinate is added, with a random sign, to one random bucket. Short vectors are left as they are.
+    Every coordinate is added, with a random sign, to one random bucket. Short vectors are left as they are. In long
+    ones, coordinates 65,521 apart share their bucket, which spares most of the scattered additions.
     """
 
     def __init__(self, width: int | None) -> None:
@@ -23,10 +26,13 @@ class CountSketch:
             return vector
         if length not in self._hashes:
             generator = torch.Generator().manual_seed(seed)
-            buckets = torch.randint(width, (length,), generator=generator)
+            buckets = torch.randint(width, (min(length, _FOLD),), generator=generator)
             self._hashes[length] = buckets, torch.randint(2, (length,), generator=generator).float() * 2 - 1
         buckets, signs = self._hashes[length]
-        return torch.zeros(width).index_add_(0, buckets, vector.cpu() * signs)
+        folded = torch.zeros(len(buckets))
+        for values, flips in zip(vector.cpu().split(_FOLD), signs.split(_FOLD), strict=True):
+            folded[: len(values)].addcmul_(values, flips)
+        return torch.zeros(width).index_add_(0, buckets, folded)
 
 
 def signature(change: Tensor, sketched: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
 
 from callbacks._blocks import find_blocks
 from callbacks._signatures import Consensus, CountSketch, signature
@@ -151,21 +150,17 @@ class SLA(Callback):
 
     # The client half
 
-    def on_train_start(self, client: Client) -> None:
-        if self._decides(client.round):
-            client.scratch["sla_start"] = self._flat_blocks(client)
-
     def on_train_end(self, client: Client) -> None:
-        if self._decides(client.round):
-            start = client.scratch.pop("sla_start")
-            for block, end in self._flat_blocks(client).items():
-                change = end - start[block]
-                direction, norm = signature(change, self._sketch(change, client.plan.seed))
-                client.send("signatures", {f"{block}/direction": direction, f"{block}/norm": norm})
-
-    def _flat_blocks(self, client: Client) -> dict[str, Tensor]:
+        if not self._decides(client.round):
+            return
         live = {name: p.detach() for name, p in client.model.named_parameters() if name in client.global_weights}
-        return {block: torch.cat([live[n].flatten() for n in names]) for block, names in self._signed(live).items()}
+        for block, names in self._signed(live).items():
+            sizes = [live[name].numel() for name in names]
+            change = live[names[0]].new_empty(sum(sizes))
+            for name, part in zip(names, change.split(sizes), strict=True):
+                torch.sub(live[name], client.start_weights[name].to(change.device), out=part.view_as(live[name]))
+            direction, norm = signature(change, self._sketch(change, client.plan.seed))
+            client.send("signatures", {f"{block}/direction": direction, f"{block}/norm": norm})
 
     # Both halves
 

@@ -71,7 +71,7 @@ class SpectralContrast(Callback):
     @torch.no_grad()
     def _population(self, client: Client, views: dict[int, Tensor], weights: Tensor) -> tuple[Tensor, Tensor]:
         """The federation's means [V, d] and second moment [d, d] as they should be now. It also tallies this batch."""
-        own = self._no_sums(client.model.device)["sums"]
+        own = weights.new_zeros(self._views, self._width + 1, self._width + 1)
         with torch.autocast(own.device.type, enabled=False):
             for view, embeddings in views.items():
                 rows = torch.nn.functional.pad(embeddings, (0, 1), value=1.0)

@@ -10,9 +10,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 _SECONDS_BETWEEN_LINES = 5.0
 
+quiet = False
+"""Set in every process of a run but the first."""
+
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    if not quiet:
+        print(text, file=sys.stderr, flush=True)
 
 
 def format_bytes(count: float) -> str:
@@ -27,7 +31,7 @@ def progress(title: str, total: int, done: int = 0, enabled: bool = True) -> Ite
     """Yield ``advance(steps=1, status=None)``. A terminal gets a bar, and a log file a line every few seconds."""
     console = Console(stderr=True)
     columns = (TextColumn(title), BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
-    live = enabled and console.is_terminal
+    live = enabled and console.is_terminal and not quiet
     bar = Progress(*columns, TextColumn("{task.description}", markup=False), console=console)
     task = bar.add_task("", total=total, completed=done)
     last_line = -float("inf")

@@ -15,9 +15,10 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from fedcv._toy import ToyData, ToyModel
 from fedcv.engine.callback import Callback
 from fedcv.engine.message import Message
+from fedcv.engine.resident import Call
 from fedcv.engine.trainer import Trainer
 from fedcv.engine.weights import model_tensors
-from fedcv.engine.worker import Call, Link, Worker
+from fedcv.engine.worker import Link, Worker
 
 __all__ = ["check_callback"]
 
@@ -120,16 +121,16 @@ class _Forgetful(_Plain):
 
     def __init__(self, worker: Worker, server_halves: list[Callback], observe: Callable[[], None]) -> None:
         super().__init__(worker, server_halves, observe)
-        self._fresh = [self._copy(vars(callback)) for callback in worker._callbacks]
+        self._fresh = [self._copy(vars(callback)) for callback in worker.resident.callbacks]
 
     def _visit(self, call: Call, site_id: int, message: Message) -> Message:
-        for callback, fresh in zip(self._worker._callbacks, self._fresh, strict=True):
+        for callback, fresh in zip(self._worker.resident.callbacks, self._fresh, strict=True):
             callback.__dict__ = self._copy(fresh)
         return super()._visit(call, site_id, message)
 
     def _copy(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """References to the resident model, taken in ``setup``, stay references to it."""
-        model = self._worker._model
+        model = self._worker.resident.model
         return copy.deepcopy(
             attributes, {id(part): part for part in (*model.modules(), *model.parameters(), *model.buffers())}
         )
@@ -140,7 +141,7 @@ class _OneObject(_Plain):
 
     def __init__(self, worker: Worker, server_halves: list[Callback], observe: Callable[[], None]) -> None:
         super().__init__(worker, server_halves, observe)
-        self._pairs = list(zip(worker._callbacks, server_halves, strict=True))
+        self._pairs = list(zip(worker.resident.callbacks, server_halves, strict=True))
 
     def _visit(self, call: Call, site_id: int, message: Message) -> Message:
         if call.round > 0:  # both halves are set up

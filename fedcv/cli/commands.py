@@ -124,13 +124,17 @@ class FederatedCLI(LightningCLI):
             self._fit(self._made.trainer)
         else:
             scores = self._made.trainer.test(self._made.model, self._made.get("data"), self._options.ckpt_path)
-            print(json.dumps(scores) if self._options.json else _table(scores))
+            if self._made.trainer._is_first():
+                print(json.dumps(scores) if self._options.json else _table(scores))
 
     def _fit(self, trainer: Trainer) -> None:
+        if not trainer._is_first():
+            trainer.fit(self._made.model, self._made.get("data"))
+            return
         if self._picks_folder:
             trainer.run_dir = _new_run_dir()
             self._options.trainer.run_dir = str(trainer.run_dir)
-        trainer._config = self._parser("fit").dump(_for_the_record(self._options), format="yaml", skip_unset=False)
+        trainer._config = self._config_text
         try:
             summary = trainer.fit(self._made.model, self._made.get("data"), self._options.ckpt_path)
         except FedCVError:
@@ -146,6 +150,11 @@ class FederatedCLI(LightningCLI):
             print(f"{topic.capitalize()}: {remark}.")
         traffic = format_bytes(summary["bytes_per_client"])
         print(f"{summary['rounds']} rounds, {traffic} a client. The run is in {trainer.run_dir}.")
+
+    def _config_text(self, **chosen: Any) -> str:
+        options = _for_the_record(self._options)
+        options.trainer.update(Namespace(**chosen))
+        return self._parser("fit").dump(options, format="yaml", skip_unset=False, skip_validation=True)
 
 
 def _new_run_dir() -> Path:

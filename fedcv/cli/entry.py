@@ -1,8 +1,10 @@
 """The command's entry point, where mistakes become short messages."""
 
+import ctypes
 import io
 import logging
 import os
+import platform
 import signal
 import sys
 import threading
@@ -11,13 +13,13 @@ from contextlib import contextmanager
 
 from fedcv.cli.commands import FederatedCLI
 from fedcv.cli.user_code import working_folder_imports
-from fedcv.console import say
 from fedcv.errors import FedCVError
 
 
 def main(arguments: list[str] | None = None) -> int:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    _keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the terminal's encoding
     try:
@@ -26,11 +28,19 @@ def main(arguments: list[str] | None = None) -> int:
     except (FedCVError, OSError) as error:
         if os.environ.get("FEDCV_DEBUG"):
             raise
-        say(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr, flush=True)
         return 2 if isinstance(error, FedCVError) else 1
     except KeyboardInterrupt as stop:
         return 128 + (stop.args[0] if stop.args else signal.SIGINT)
     return 0
+
+
+def _keep_freed_memory() -> None:
+    """Each client frees what the next one needs. Left alone, glibc returns it to the system and faults it in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)
 
 
 @contextmanager

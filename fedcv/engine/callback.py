@@ -134,5 +134,10 @@ def arrange(callbacks: Iterable[Callback]) -> list[Callback]:
     return sorted(callbacks, key=lambda callback: callback.order)
 
 
+def having(hook: str, callbacks: Iterable[Callback]) -> list[Callback]:
+    """The callbacks that do something in a hook. Work that only they would see can be skipped without them."""
+    return [one for one in callbacks if getattr(getattr(one, hook), "__func__", None) is not getattr(Callback, hook)]
+
+
 def find_codec(callbacks: Iterable[Callback]) -> Codec | None:
     return next((callback for callback in callbacks if isinstance(callback, Codec)), None)

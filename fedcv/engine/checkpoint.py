@@ -66,14 +66,14 @@ def load_checkpoint(path: Path, identity: dict[str, Any], store: StateStore) -> 
     for what, now in identity.items():
         if (then := state["identity"][what]) != now:
             raise FedCVError(
-                f"{path} was made with different {what}: {_difference(then, now)}. "
+                f"{path} was made with different {what}: {difference(then, now)}. "
                 "Use that run's config.yaml and data, or start a new run."
             )
     store.adopt(path, state["clients"])
     return state
 
 
-def _difference(then: Any, now: Any) -> str:
+def difference(then: Any, now: Any) -> str:
     if isinstance(then, dict) and isinstance(now, dict):
         key = next(key for key in (*then, *now) if then.get(key) != now.get(key))
         return f"{key} was {then.get(key, 'absent')}, and is now {now.get(key, 'absent')}"

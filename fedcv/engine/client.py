@@ -1,7 +1,6 @@
 """What a callback's client half sees."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +28,8 @@ class Client:
             if the server accepts the reply.
         received: What the server sent, by kind.
         global_weights: The global values that it holds. Tensors that are never shared are absent.
+        start_weights: The values that its model was loaded with, its own among them. They must not be changed, and
+            some may be on the CPU.
         parameters: The live parameters that it will upload this round.
         update: After training, each of those parameters less its global value.
         steps: The optimiser steps that it has taken this round.
@@ -42,9 +43,10 @@ class Client:
     site: Site
     model: LightningModule
     plan: Plan
-    state: defaultdict[str, Tensors]
+    state: MutableMapping[str, Tensors]
     received: Message = field(default_factory=dict)
     global_weights: Tensors = field(default_factory=dict)
+    start_weights: Tensors = field(default_factory=dict)
     parameters: Tensors = field(default_factory=dict)
     update: Tensors = field(default_factory=dict)
     steps: int = 0

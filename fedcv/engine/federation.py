@@ -16,6 +16,8 @@ from fedcv.engine.lightning_api import LocalTrainer, check_supported
 from fedcv.engine.message import TEST, VALIDATE, Tensors
 from fedcv.engine.partition import Partitioner, central_site, loader_of
 from fedcv.engine.plan import Plan
+from fedcv.engine.processes import Processes
+from fedcv.engine.ranks import Ranks, compare_identities
 from fedcv.engine.seeds import derive_seed, reseed
 from fedcv.engine.server import Server
 from fedcv.engine.sites import FederatedDataModule, Site
@@ -31,6 +33,7 @@ class Federation:
     def __init__(
         self,
         fabric: Fabric,
+        processes: Processes,
         model: LightningModule,
         data: LightningDataModule | None,
         partitioner: Partitioner | None,
@@ -48,7 +51,9 @@ class Federation:
         self.stages = ["fit", "test"] if is_overridden("test_step", model) else ["fit"]
         for holder in self._holders:
             reseed(plan.seed, "prepare")
-            holder.prepare_data()
+            with processes.first() as prepares:
+                if prepares:
+                    holder.prepare_data()
             for stage in self.stages:
                 reseed(plan.seed, "setup", stage)
                 holder.setup(stage)
@@ -61,9 +66,10 @@ class Federation:
         self.sites = _find_sites(model, data, partitioner, plan)
 
         self.resident = copy.deepcopy(model)
-        worker = Worker(fabric, self.resident, data, self.sites, copy.deepcopy(callbacks), plan, store)
+        self.worker = Worker(fabric, self.resident, data, self.sites, copy.deepcopy(callbacks), plan, store)
         clients = {site_id: site.name for site_id, site in enumerate(self.sites) if site.train is not None}
-        self.server = Server(model, callbacks, plan, connect(worker), clients)
+        link = Ranks(self.worker, processes) if processes.count > 1 else connect(self.worker)
+        self.server = Server(model, callbacks, plan, link, clients)
         self.description = data.describe() if isinstance(data, FederatedDataModule) else {}
         self.identity: dict[str, Any] = {
             "seed": plan.seed,
@@ -75,6 +81,7 @@ class Federation:
             "wire type": str(plan.wire),
         }
         """What a checkpoint must have in common with this federation."""
+        compare_identities(processes, self.identity)
 
     @property
     def _holders(self) -> list[LightningDataModule | LightningModule]:

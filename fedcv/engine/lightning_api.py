@@ -33,7 +33,7 @@ _UNSUPPORTED_DATA_HOOKS = {
     **dict.fromkeys(("state_dict", "load_state_dict"), "a loader is reseeded every round, and keeps no state"),
     "on_exception": "catch the exception around fit",
 }
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 def refuse(feature: str, advice: str) -> NoReturn:
@@ -55,7 +55,7 @@ def check_supported(model: LightningModule, data: LightningDataModule | None) ->
 
 def batch_mover(model: LightningModule, data: LightningDataModule | None) -> Callable[[Any], Any]:
     """Lightning's three transfer hooks as one function. The data module's take precedence, as they do there."""
-    before, transfer, after = (getattr(data if is_overridden(h, data) else model, h) for h in _TRANSFER_HOOKS)
+    before, transfer, after = (getattr(data if is_overridden(h, data) else model, h) for h in TRANSFER_HOOKS)
     return lambda batch: after(transfer(before(batch, 0), model.device, 0), 0)
 
 

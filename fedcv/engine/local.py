@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,12 +17,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from fedcv.engine.callback import Callback
 from fedcv.engine.client import Client
 from fedcv.engine.lightning_api import LocalTrainer, batch_length, batch_mover, read_optimizers, refuse
+from fedcv.engine.loaders import quickened
 from fedcv.engine.message import VALIDATE, Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.scores import Recorder
 from fedcv.errors import require
 
 _OPTIMIZER = "_optimizer"
+
+Window = list[tuple[int, Any]]
 
 
 class LocalLoop:
@@ -36,24 +40,34 @@ class LocalLoop:
         plan: Plan,
     ) -> None:
         self._fabric, self._model, self._callbacks, self._plan = fabric, model, callbacks, plan
-        self._to_device = batch_mover(model, data)
-        self._recorder = Recorder(model)
+        self.to_device = batch_mover(model, data)
+        self.recorder = Recorder(model)
+        self._loaders: dict[int, Any] = {}
         self._parameters = list(model.parameters())
-        self._trainer = LocalTrainer(model, data, plan)
+        self.trainer = LocalTrainer(model, data, plan)
         self._loss_weights: Mapping[str, float] = getattr(model, "loss_weights", {})
-        model.trainer = self._trainer  # type: ignore[assignment]
-        model.log = self._recorder.log  # type: ignore[method-assign]
+        model.trainer = self.trainer  # type: ignore[assignment]
+        model.log = self.recorder.log  # type: ignore[method-assign]
 
     def train(self, client: Client) -> Tensors:
         """Train for one round, and return what was logged."""
-        model, trainer, loader = self._model, self._trainer, client.site.train
-        assert loader is not None and isinstance(loader, Sized)
+        self.run_epochs(client, self.loader(client), partial(self._step, client))
+        return self.recorder.tensors()
+
+    def loader(self, client: Client) -> Any:
+        if client.id not in self._loaders:
+            self._loaders[client.id] = quickened(client.site.train)
+        return self._loaders[client.id]
+
+    def run_epochs(self, client: Client, loader: Any, step: Callable[[Optimizer, Window], None]) -> None:
+        """A round's schedule. ``step`` trains on the numbered batches of one optimiser step."""
+        model, trainer = self._model, self.trainer
         steps_an_epoch = math.ceil(len(loader) / self._plan.accumulate_grad_batches)
         steps = client.phase.local_steps or client.phase.local_epochs * steps_an_epoch
         epochs = math.ceil(steps / steps_an_epoch)
         self._enter(client, epochs, steps)
         trainer.training, trainer.num_training_batches = True, len(loader)
-        self._recorder.reset(client.site.samples)
+        self.recorder.reset(client.site.samples)
         optimizer, scheduler, interval = self._optimizer(client)
         base_rates = [group["lr"] for group in optimizer.param_groups]
 
@@ -66,10 +80,10 @@ class LocalLoop:
                     factor = self._plan.lr_factor(client.round, client.steps, steps)
                     for group, rate in zip(optimizer.param_groups, base_rates, strict=True):
                         group["lr"] = rate * factor
-                self._step(client, optimizer, window)
+                step(optimizer, window)
                 if scheduler is not None and interval == "step":
                     scheduler.step()
-            self._recorder.weight = client.site.samples
+            self.recorder.weight = client.site.samples
             model.on_train_epoch_end()
             if scheduler is not None and interval == "epoch":
                 scheduler.step()
@@ -80,15 +94,14 @@ class LocalLoop:
         trainer.optimizers = []
         if self._plan.keep_optimizer_state:
             client.state[_OPTIMIZER] = _flatten_optimizer(optimizer)
-        return self._recorder.tensors()
 
     def score(self, client: Client) -> Tensors:
         """Run the site's validation or test batches, and return what was logged."""
         model, validating = self._model, client.exchange == VALIDATE
         stage, loader = ("validation", client.site.validate) if validating else ("test", client.site.test)
         self._enter(client, client.phase.local_epochs, 0)
-        self._trainer.validating, self._trainer.testing = validating, not validating
-        self._recorder.reset(1)
+        self.trainer.validating, self.trainer.testing = validating, not validating
+        self.recorder.reset(1)
         samples = 0
 
         def call(hook: str, *arguments: Any) -> Any:
@@ -99,20 +112,20 @@ class LocalLoop:
             call("on_{}_start")
             call("on_{}_epoch_start")
             for index, batch in enumerate(loader or ()):
-                batch = self._to_device(batch)
-                self._recorder.weight = batch_length(batch)
-                samples += self._recorder.weight
+                batch = self.to_device(batch)
+                self.recorder.weight = batch_length(batch)
+                samples += self.recorder.weight
                 call("on_{}_batch_start", batch, index)
                 with self._fabric.autocast():
                     outputs = call("{}_step", batch, index)
                 call("on_{}_batch_end", outputs, batch, index)
-            self._recorder.weight = samples
+            self.recorder.weight = samples
             call("on_{}_epoch_end")
             call("on_{}_end")
-        return self._recorder.tensors()
+        return self.recorder.tensors()
 
     def _enter(self, client: Client, epochs: int, steps: int) -> None:
-        trainer = self._trainer
+        trainer = self.trainer
         trainer.round, (trainer.phase, rounds_before) = client.round, self._plan.locate(client.round)
         trainer.current_epoch, trainer.max_epochs = rounds_before * epochs, trainer.phase.rounds * epochs
         trainer.global_step, trainer.estimated_stepping_batches = rounds_before * steps, trainer.phase.rounds * steps
@@ -121,7 +134,7 @@ class LocalLoop:
     def _optimizer(self, client: Client) -> tuple[Optimizer, LRScheduler | None, str]:
         """A new optimiser, with the module's scheduler wound forward to this round."""
         optimizer, scheduler, interval = read_optimizers(self._model.configure_optimizers())
-        self._trainer.optimizers = [optimizer]
+        self.trainer.optimizers = [optimizer]
         if kept := client.state.get(_OPTIMIZER):
             _restore_optimizer(optimizer, kept)
         if scheduler is not None:
@@ -129,11 +142,11 @@ class LocalLoop:
                 refuse("A module's scheduler beside trainer.lr_schedule or warmup_rounds", "keep one of them")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                for _ in range(self._trainer.global_step if interval == "step" else self._trainer.current_epoch):
+                for _ in range(self.trainer.global_step if interval == "step" else self.trainer.current_epoch):
                     scheduler.step()
         return optimizer, scheduler, interval
 
-    def _step(self, client: Client, optimizer: Optimizer, window: list[tuple[int, Any]]) -> None:
+    def _step(self, client: Client, optimizer: Optimizer, window: Window) -> None:
         """One optimiser step on the mean gradient of the samples in ``window``, whose batches may be unequal."""
         model = self._model
         sizes = [batch_length(batch) for _, batch in window]
@@ -141,10 +154,10 @@ class LocalLoop:
         self._clear_gradients()
         has_gradients = False
         for (index, batch), size in zip(window, sizes, strict=True):
-            batch, self._recorder.weight = self._to_device(batch), size
+            batch, self.recorder.weight = self.to_device(batch), size
             if model.on_train_batch_start(batch, index) == -1:
                 refuse("Ending an epoch from on_train_batch_start", "use trainer.local_steps")
-            if (loss := self._loss(client, batch, index)) is not None:
+            if (loss := self.loss(client, batch, index)) is not None:
                 loss = loss * (size / sum(sizes))
                 model.on_before_backward(loss)
                 self._fabric.backward(loss)
@@ -159,7 +172,7 @@ class LocalLoop:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _loss(self, client: Client, batch: Any, index: int) -> Tensor | None:
+    def loss(self, client: Client, batch: Any, index: int) -> Tensor | None:
         with self._fabric.autocast():
             try:
                 outputs = self._model.training_step(batch, index)
@@ -175,9 +188,9 @@ class LocalLoop:
             loss = client.outputs["loss"]
             for callback in self._callbacks:
                 for name, term in callback.loss_terms(client, batch).items():
-                    self._recorder.log(f"loss/{name}", term)
+                    self.recorder.log(f"loss/{name}", term)
                     loss = loss + self._loss_weights.get(name, 1.0) * term
-        self._recorder.log("loss", loss)
+        self.recorder.log("loss", loss)
         return loss
 
     def _apply_gradients(self, client: Client, optimizer: Optimizer) -> None:
@@ -189,7 +202,7 @@ class LocalLoop:
             torch.nn.utils.clip_grad_norm_(_parameters(optimizer), self._plan.gradient_clip_val)
         optimizer.step()
         client.steps += 1
-        self._trainer.global_step += 1
+        self.trainer.global_step += 1
 
 
 def _parameters(optimizer: Optimizer) -> Iterable[Tensor]:

@@ -1,5 +1,6 @@
 """Messages: all that passes between the server and a client."""
 
+import math
 from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
@@ -19,18 +20,18 @@ WEIGHTS, BUFFERS, UPDATE, MASK, SCORES, ROSTER = "weights", "buffers", "update",
 WIRES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def to_wire(tensors: Mapping[str, Tensor], wire: torch.dtype | None) -> Tensors:
+def to_wire(tensors: Mapping[str, Tensor], wire: torch.dtype | None, copy: bool = True) -> Tensors:
     """Copy tensors for sending. Floats take the wire's type; with ``wire=None`` all keep their own."""
     return {
-        name: tensor.detach().to("cpu", wire if wire and tensor.is_floating_point() else tensor.dtype, copy=True)
+        name: tensor.detach().to("cpu", wire if wire and tensor.is_floating_point() else tensor.dtype, copy=copy)
         for name, tensor in tensors.items()
     }
 
 
-def from_wire(tensors: Mapping[str, Tensor], device: torch.device | str = "cpu") -> Tensors:
-    """Copy received tensors to a device, with BF16 widened to FP32."""
+def from_wire(tensors: Mapping[str, Tensor], device: torch.device | str = "cpu", copy: bool = True) -> Tensors:
+    """Received tensors on a device, with BF16 widened to FP32. Only their sole owner may go without a copy."""
     return {
-        name: tensor.to(device, torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype, copy=True)
+        name: tensor.to(device, torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype, copy=copy)
         for name, tensor in tensors.items()
     }
 
@@ -50,10 +51,8 @@ def unpack_mask(names: Iterable[str], bits: Tensor) -> list[str]:
 
 
 def all_finite(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point() or tensor.numel() == 0:
-        return True
-    # The extremes carry any NaN or infinity, and need no mask as large as the tensor.
-    return all(abs(extreme.item()) < float("inf") for extreme in torch.aminmax(tensor))
+    # A sum carries any NaN or infinity, and needs no mask as large as the tensor. But it can overflow by itself.
+    return not tensor.is_floating_point() or math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def find_fault(reply: Message, expected: Message) -> str | None:

@@ -64,6 +64,7 @@ class Plan:
     warmup_rounds: float
     keep_optimizer_state: bool
     pooled: bool
+    stack_clients: int | None = None
 
     @property
     def rounds(self) -> int:

@@ -1,7 +1,8 @@
 """One run of a federation: rounds, scores, checkpoints and results."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from fedcv.engine.weights import load_tensors
 from fedcv.errors import require
 
 _MAX_EMPTY_ROUNDS = 5
+_SECONDS_BETWEEN_STATUSES = 0.1
 
 
 @dataclass
@@ -34,21 +36,29 @@ class Run:
     keep_checkpoints: int
     show_progress: bool
     history: History = field(default_factory=History)
+    weights: Tensors = field(default_factory=dict)
+    """The final global model."""
+    _shown: float = 0.0
 
     def restore(self, checkpoint: Path) -> None:
         state = load_checkpoint(checkpoint, self.federation.identity, self.federation.store)
         self.federation.server.load_state_dict(state["server"])
         self.history = History(**state["history"])
+        self.federation.worker.stacker.refusals = state["unstacked"]
+
+    @contextmanager
+    def fitting(self) -> Iterator[None]:
+        self.federation.resident.on_fit_start()
+        yield
+        self.federation.resident.on_fit_end()
 
     def finish(self) -> dict[str, Any]:
         """Run the rounds that are left, leave the global model in the module, and return the summary."""
         server, data, weights = self.federation.server, self.federation.data, None
-        self.federation.resident.on_fit_start()
-        with progress("Round", server.plan.rounds, server.round, self.show_progress) as advance:
+        with self.fitting(), progress("Round", server.plan.rounds, server.round, self.show_progress) as advance:
             while not self._over():
                 weights = self._round(partial(self._show_replies, advance))
                 advance(1, self._status())
-        self.federation.resident.on_fit_end()
 
         summary = {
             "format_version": FORMAT_VERSION,
@@ -60,10 +70,12 @@ class Run:
             "bytes_by_kind": server.traffic.by_kind,
             "scoring_bytes": server.traffic.scoring_bytes,
             "seconds": round(sum(row["seconds"] for row in self.history.rows), 3),
+            "stack_clients": self.federation.worker.stacker.size,
+            "unstacked": self.federation.worker.stacker.refusals,
             "metrics": self.history.scores,
             "remarks": data.remarks() if isinstance(data, FederatedDataModule) else {},
         }
-        weights = weights or server.global_model()
+        self.weights = weights = weights or server.global_model()
         load_tensors(server.model, weights)
         if self.folder is not None:
             self.folder.write_metrics(self.history.rows)
@@ -100,7 +112,7 @@ class Run:
         if self.folder is not None:
             if server.round % self.checkpoint_every == 0 or self._over():
                 state = {"identity": self.federation.identity, "server": server.state_dict()}
-                state["history"] = asdict(self.history)
+                state |= {"history": asdict(self.history), "unstacked": self.federation.worker.stacker.refusals}
                 save_checkpoint(self.folder.checkpoints, server.round, state, self.federation.store)
                 remove_checkpoints(self.folder.checkpoints, keep=self.keep_checkpoints)
             self.folder.write_metrics(self.history.rows)
@@ -111,7 +123,9 @@ class Run:
 
     def _show_replies(self, advance: Callable[..., None]) -> None:
         server = self.federation.server
-        advance(0, f"{self._status()}  replies {len(server.accepted)}/{len(server.sampled)}")
+        if time.monotonic() - self._shown > _SECONDS_BETWEEN_STATUSES:
+            advance(0, f"{self._status()}  replies {len(server.accepted)}/{len(server.sampled)}")
+            self._shown = time.monotonic()
 
     def _status(self) -> str:
         server, scores = self.federation.server, self.history.scores

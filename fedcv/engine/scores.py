@@ -52,9 +52,16 @@ class Recorder:
         self._sums[name] += value * weight
         self._weights[name] += weight
 
+    def take(self) -> tuple[dict[str, Any], dict[str, int]]:
+        """Hand over the sums and weights of the plain values so far, and forget them."""
+        taken = dict(self._sums), dict(self._weights)
+        self._sums.clear()
+        self._weights.clear()
+        return taken
+
     def tensors(self) -> Tensors:
         tensors = {
-            json.dumps([name]): torch.tensor([float(total), self._weights[name]], dtype=torch.float32)
+            value_key(name): torch.tensor([float(total), self._weights[name]], dtype=torch.float32)
             for name, total in self._sums.items()
         }
         for name, metric in self._metrics.items():
@@ -65,6 +72,11 @@ class Recorder:
                     value = torch.cat([torch.atleast_1d(part) for part in value])
                 tensors[json.dumps([name, self._paths[id(metric)], state])] = value
         return to_wire(tensors, None)
+
+
+def value_key(name: str) -> str:
+    """The name under which a plain value travels, as [sum, weight]."""
+    return json.dumps([name])
 
 
 def merge_scores(model: LightningModule, reports: Iterable[Tensors]) -> dict[str, float]:

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv.engine.callback import Callback, find_codec
+from fedcv.engine.callback import Callback, find_codec, having
 from fedcv.engine.catalogue import Catalogue
 from fedcv.engine.means import RunningMean
 from fedcv.engine.message import (
@@ -31,11 +31,12 @@ from fedcv.engine.message import (
     to_wire,
 )
 from fedcv.engine.plan import Phase, Plan
+from fedcv.engine.resident import Call
 from fedcv.engine.scores import merge_scores
 from fedcv.engine.seeds import derive_seed, reseed
 from fedcv.engine.traffic import Traffic
 from fedcv.engine.weights import apply_change
-from fedcv.engine.worker import Call, Link
+from fedcv.engine.worker import Link
 from fedcv.errors import FedCVError, listing, require
 
 _log = logging.getLogger("fedcv")
@@ -204,16 +205,17 @@ class Server:
                     self.traffic.count(name, "down", message)
                 yield site_id, message
 
+        read_by_callbacks = name != TRAIN or having("on_reply", self.callbacks)
         for site_id, reply in self._link.deliver(Call(name, self.round), metered()):
             if not self.plan.pooled:
                 self.traffic.count(name, "up", reply)
-            reply = {kind: from_wire(tensors) for kind, tensors in reply.items()}
+            reply = {kind: from_wire(tensors, copy=False) for kind, tensors in reply.items()}
             fault = self._decode(reply) if name == TRAIN else None
             fault = fault or find_fault(reply, self._expected_of(site_id) if name == TRAIN else expected)
             self._link.settle(site_id, accepted=fault is None and name not in SCORING)
             if fault is None:
-                # The clients of this process have just used the global generators.
-                reseed(self.plan.seed, self.round, name, site_id, "server")
+                if read_by_callbacks:  # the clients of this process have just used the global generators
+                    reseed(self.plan.seed, self.round, name, site_id, "server")
                 yield site_id, reply
             else:
                 self.last_fault = fault

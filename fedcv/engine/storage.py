@@ -1,7 +1,7 @@
 """Nested tensors and JSON values in one safetensors file. Nothing is pickled."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,40 +45,52 @@ def load_tensors_file(path: Path) -> tuple[Tensors, dict[str, str]]:
 def save_tree(path: Path, tree: Any) -> None:
     tensors: Tensors = {}
 
-    def encode(node: Any) -> Any:
-        if isinstance(node, torch.Tensor):
-            tensors[key := str(len(tensors))] = node
-            return {"tensor": key}
-        if isinstance(node, Mapping):
-            return {"dict": [[encode(key), encode(value)] for key, value in node.items()]}
-        for kind in (list, tuple, set):
-            if isinstance(node, kind):
-                return {kind.__name__: [encode(item) for item in node]}
-        if node is None or isinstance(node, bool | int | float | str):
-            return node
-        raise FedCVError(
-            f"A checkpoint cannot hold a {type(node).__name__}: state must be made of tensors, numbers, strings, "
-            "lists, tuples, sets and dicts."
-        )
+    def keep(tensor: Tensor) -> str:
+        tensors[key := str(len(tensors))] = tensor
+        return key
 
-    outline = json.dumps(encode(tree))
+    outline = json.dumps(to_outline(tree, keep))
     save_tensors(path, tensors, {"tree": outline})
 
 
 def load_tree(path: Path) -> Any:
     tensors, metadata = load_tensors_file(path)
+    try:
+        return from_outline(json.loads(metadata["tree"]), tensors.__getitem__)
+    except (KeyError, ValueError) as error:
+        raise FedCVError(f"{path} is damaged, or is not part of a fedcv checkpoint.") from error
 
+
+def to_outline(tree: Any, keep: Callable[[Tensor], Any]) -> Any:
+    """The tree as JSON values. Each tensor is handed to ``keep``, which returns a key for it."""
+
+    def encode(node: Any) -> Any:
+        if node is None or isinstance(node, bool | int | float | str):
+            return node
+        if isinstance(node, torch.Tensor):
+            return {"tensor": keep(node)}
+        if isinstance(node, Mapping):
+            return {"dict": [[encode(key), encode(value)] for key, value in node.items()]}
+        for kind in (list, tuple, set):
+            if isinstance(node, kind):
+                return {kind.__name__: [encode(item) for item in node]}
+        raise FedCVError(
+            f"A checkpoint cannot hold a {type(node).__name__}: state must be made of tensors, numbers, strings, "
+            "lists, tuples, sets and dicts."
+        )
+
+    return encode(tree)
+
+
+def from_outline(outline: Any, find: Callable[[Any], Tensor]) -> Any:
     def decode(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         ((kind, content),) = node.items()
         if kind == "tensor":
-            return tensors[content]
+            return find(content)
         if kind == "dict":
             return {decode(key): decode(value) for key, value in content}
         return {"list": list, "tuple": tuple, "set": set}[kind](decode(item) for item in content)
 
-    try:
-        return decode(json.loads(metadata["tree"]))
-    except (KeyError, ValueError) as error:
-        raise FedCVError(f"{path} is damaged, or is not part of a fedcv checkpoint.") from error
+    return decode(outline)

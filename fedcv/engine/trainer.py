@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,8 @@ from fedcv.engine.loggers import check_loggers, make_logger
 from fedcv.engine.message import WIRES
 from fedcv.engine.partition import Partitioner
 from fedcv.engine.plan import Phase, Plan, make_phases
+from fedcv.engine.processes import Processes, launch
+from fedcv.engine.ranks import dismiss, serve
 from fedcv.engine.run import Run
 from fedcv.engine.run_folder import RunFolder
 from fedcv.engine.store import StateStore
@@ -53,7 +55,10 @@ class Trainer:
         patience: Scorings without improvement before training stops.
         monitor_mode: Whether a higher or a lower score is better.
         accelerator: cpu, cuda, mps, or auto for the best one present.
-        devices: 1, or a list with the index of one GPU.
+        devices: How many processes share the clients on each machine, or a list of GPUs with a process for each.
+        num_nodes: How many machines.
+        stack_clients: The most clients that a process trains at once, as stacked tensors. 1 trains them one at a time.
+            auto chooses from the model's shapes, and config.yaml records the choice.
         precision: The precision of training and scoring.
         run_dir: The run folder. The command picks a new one under runs/; from Python, none means nothing is written.
         overwrite: Replace the run that run_dir holds.
@@ -88,6 +93,8 @@ class Trainer:
         monitor_mode: Literal["max", "min"] = "max",
         accelerator: str = "auto",
         devices: int | list[int] = 1,
+        num_nodes: int = 1,
+        stack_clients: int | Literal["auto"] = "auto",
         precision: Literal["32-true", "bf16-mixed", 32] = "32-true",
         run_dir: str | os.PathLike | None = None,
         overwrite: bool = False,
@@ -106,6 +113,8 @@ class Trainer:
             patience=patience,
             checkpoint_every=checkpoint_every,
             keep_checkpoints=keep_checkpoints,
+            num_nodes=num_nodes,
+            stack_clients=None if stack_clients == "auto" else stack_clients,
         )
         require_non_negative("trainer", warmup_rounds=warmup_rounds, state_memory_mb=state_memory_mb)
         require(0 < participation <= 1, f"trainer: participation must be above 0 and at most 1, not {participation}.")
@@ -113,10 +122,6 @@ class Trainer:
         require_choice("trainer", "wire", wire, WIRES)
         require_choice("trainer", "monitor_mode", monitor_mode, ("max", "min"))
         require_choice("trainer", "precision", precision, ("32-true", "bf16-mixed", 32))
-        require(
-            (len(devices) if isinstance(devices, list) else devices) == 1,
-            f"trainer.devices: a run uses one device, not {devices}.",
-        )
         self.callbacks = arrange(callbacks or [])
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self.history: list[dict[str, float]] = []
@@ -132,15 +137,16 @@ class Trainer:
             warmup_rounds=warmup_rounds,
             keep_optimizer_state=keep_optimizer_state or pooled,
             pooled=pooled,
+            stack_clients=None if stack_clients == "auto" else stack_clients,
         )
         self._loggers: list[Any] = logger if isinstance(logger, list) else [logger] if logger else []
         check_loggers(self._loggers, has_folder=run_dir is not None)
         self._partitioner, self._overwrite, self._state_bytes = partitioner, overwrite, state_memory_mb * 1e6
         self._stopping = None if monitor is None else EarlyStopping(monitor, patience, monitor_mode)
         self._cadence = (evaluate_every, checkpoint_every, keep_checkpoints, enable_progress_bar)
-        self._config: str | None = None  # set by the command, which saves it as config.yaml
+        self._config: Callable[..., str | None] = lambda **_: None  # the command's config.yaml, given what was chosen
         try:
-            self._fabric = Fabric(accelerator=accelerator, devices=devices, precision=precision)
+            self._fabric = Fabric(accelerator=accelerator, devices=devices, num_nodes=num_nodes, precision=precision)
         except Exception as error:  # Fabric raises several types for a device that is not there
             raise FedCVError(f"trainer.accelerator {accelerator} with trainer.devices {devices}: {error}") from error
 
@@ -163,11 +169,15 @@ class Trainer:
         """
         folder = None if self.run_dir is None else RunFolder(self.run_dir)
         with ExitStack() as stack:
+            processes = stack.enter_context(Processes(self._fabric))
+            if processes.rank:
+                summary, self.history = self._assist(processes, model, datamodule, fits=True)
+                return summary
             if folder is not None:
                 stack.enter_context(folder.locked())
             checkpoint = self._find(ckpt_path)
             continues = folder is not None and self._claim(folder, checkpoint, ckpt_path == "last")
-            run = stack.enter_context(self._run(model, datamodule, folder, checkpoint))
+            run = stack.enter_context(self._run(processes, model, datamodule, folder, checkpoint))
             require(
                 (done := run.federation.server.round) <= self._plan.rounds,
                 f"trainer.rounds is {self._plan.rounds}, but {checkpoint} has already run {done}.",
@@ -183,13 +193,14 @@ class Trainer:
                     folder.clear()
                 elif done < self._plan.rounds:
                     folder.summary.unlink(missing_ok=True)
-                folder.write_config(self._config)
+                folder.write_config(self._config(stack_clients=run.federation.worker.stacker.size))
             self.history, status = run.history.rows, "failed"
             try:
                 summary, status = run.finish(), "success"
             finally:
                 for logger in run.loggers:
                     logger.finalize(status)
+            dismiss(processes, [run.weights, [summary, self.history]])
             return summary
 
     def test(
@@ -208,12 +219,31 @@ class Trainer:
         Returns:
             The test and validation scores.
         """
-        checkpoint = self._find(ckpt_path)
-        require(checkpoint, f"There is no checkpoint to test in {self.run_dir}.")
-        with self._run(model, datamodule, None, checkpoint) as run:
-            weights, scores = run.federation.score()
-            load_tensors(model, weights)
+        with Processes(self._fabric) as processes:
+            if processes.rank:
+                return self._assist(processes, model, datamodule, fits=False)
+            checkpoint = self._find(ckpt_path)
+            require(checkpoint, f"There is no checkpoint to test in {self.run_dir}.")
+            with self._run(processes, model, datamodule, None, checkpoint) as run:
+                weights, scores = run.federation.score()
+                load_tensors(model, weights)
+            dismiss(processes, [weights, scores])
         return scores
+
+    def _is_first(self) -> bool:
+        """Whether this process has the server and the run folder. It starts the others, if there are any."""
+        launch(self._fabric)
+        return self._fabric.is_global_zero
+
+    def _assist(
+        self, processes: Processes, model: LightningModule, data: LightningDataModule | None, fits: bool
+    ) -> Any:
+        """Work for the first process, and end with its model and its result."""
+        with self._run(processes, model, data, None, None) as run:
+            with run.fitting() if fits else nullcontext():
+                weights, result = serve(run.federation.worker, processes)
+            load_tensors(model, weights)
+        return result
 
     def _find(self, ckpt_path: str | os.PathLike | None) -> Path | None:
         if ckpt_path != "last":
@@ -233,7 +263,7 @@ class Trainer:
         stopped_before_checkpoint = resuming and folder.metrics.exists() and not folder.model.exists()
         if not self._overwrite and not stopped_before_checkpoint:
             folder.require_unused()
-            folder.write_config(self._config)  # at once, so that a run killed while it encodes can be resumed
+            folder.write_config(self._config())  # at once, so that a run killed while it encodes can be resumed
         if resuming:
             say(f"{folder.path} has no checkpoint yet: starting from round 1.")
         return False
@@ -241,6 +271,7 @@ class Trainer:
     @contextmanager
     def _run(
         self,
+        processes: Processes,
         model: LightningModule,
         data: LightningDataModule | None,
         folder: RunFolder | None,
@@ -251,7 +282,15 @@ class Trainer:
             spill = folder.spill if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcv-")))
             store = StateStore(spill, self._state_bytes)
             federation = Federation(
-                self._fabric, model, data, self._partitioner, self.callbacks, self._plan, store, self._connect
+                self._fabric,
+                processes,
+                model,
+                data,
+                self._partitioner,
+                self.callbacks,
+                self._plan,
+                store,
+                self._connect,
             )
             stack.callback(federation.close)
             run = Run(federation, folder, [], self._stopping, *self._cadence)

@@ -45,6 +45,11 @@ def clip_key(clip: Clip) -> str:
     return digest([str(clip.path.resolve()), clip.start or 0, clip.end, stamps])
 
 
+def lot_of(key: str) -> str:
+    """One of sixteen parts of the work of encoding."""
+    return key[0]
+
+
 class LatentCache:
     def __init__(self, root: Path, settings: dict[str, Any]) -> None:
         self._settings = settings
@@ -59,10 +64,10 @@ class LatentCache:
         shard, row = self._rows[key]
         return shard[row]
 
-    def lock(self) -> FileLock:
-        """Held while encoding, so that runs which start together do the work once."""
+    def lock(self, lot: str) -> FileLock:
+        """Held while encoding a lot, so that processes which start together share the work and do it once."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.folder / ".lock")
+        return FileLock(self.folder / f".lock-{lot}")
 
     def open(self, keys: Iterable[str]) -> None:
         """Map the shards that hold any of these clips. Damaged rows are left out, and so get encoded again."""
@@ -85,10 +90,11 @@ class LatentCache:
             _log.warning("The cached latents of %d clips in %s are damaged.", len(damaged), self.folder)
 
     def add(self, latents: dict[str, np.ndarray]) -> None:
-        """Write latents of one shape as a new shard. The caller holds the lock."""
-        for leftover in self.folder.glob(f".*{PARTIAL}"):
+        """Write latents of one shape and lot as a new shard. The caller holds that lot's lock."""
+        lot = lot_of(next(iter(latents)))
+        for leftover in self.folder.glob(f".{lot}*{PARTIAL}"):
             leftover.unlink()
-        path = self.folder / f"{uuid.uuid4().hex}.npy"
+        path = self.folder / f"{lot}{uuid.uuid4().hex}.npy"
         with replacing(path) as partial, partial.open("wb") as file:
             np.save(file, np.stack(list(latents.values())), allow_pickle=False)
         rows = [(key, digest(latent)) for key, latent in latents.items()]

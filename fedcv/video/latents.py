@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,7 +17,7 @@ from filelock import Timeout
 
 from fedcv.console import progress, say
 from fedcv.errors import FedCVError, require
-from fedcv.video.cache import LatentCache, clip_key
+from fedcv.video.cache import LatentCache, clip_key, lot_of
 from fedcv.video.decode import is_features, read_features, read_frames
 from fedcv.video.encoders import Encoder
 from fedcv.video.manifest import Clip, require_sources
@@ -24,6 +25,8 @@ from fedcv.video.manifest import Clip, require_sources
 # A shard is written once it is this large or this old, which bounds memory and the work that a crash can lose.
 _SHARD_BYTES, _SHARD_SECONDS = 256e6, 60.0
 _FAULTS_SHOWN = 20
+
+_Reader = Callable[[Clip], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -62,22 +65,11 @@ def load_latents(
     if len(faults) > len(clips) // 2 and not skip_unreadable:  # a wrong folder, not some bad clips
         require_sources(clips)
     cache.open(keys.values())
-    if any(key not in cache for key in keys.values()):
-        lock = cache.lock()
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            say(f"Waiting for another run, which is encoding into {cache.folder}.")
-            lock.acquire()
-        try:
-            cache.open(keys.values())
-            todo = {key: clip for clip, key in keys.items() if key not in cache}
-            if True in kinds:
-                faults |= _fill(cache, todo, lambda clip: read_features(clip, feature_frames), None)
-            else:
-                faults |= _fill(cache, todo, lambda clip: read_frames(clip, encoder.frames, encoder.size), encoder)
-        finally:
-            lock.release()
+    if todo := {key: clip for clip, key in keys.items() if key not in cache}:
+        if True in kinds:
+            faults |= _share(cache, todo, lambda clip: read_features(clip, feature_frames), None)
+        else:
+            faults |= _share(cache, todo, lambda clip: read_frames(clip, encoder.frames, encoder.size), encoder)
 
     failed = {keys[clip]: fault for clip, fault in faults.items() if clip in keys}
     faults |= {clip: failed[key] for clip, key in keys.items() if key in failed}
@@ -89,8 +81,27 @@ def load_latents(
     return Latents(values, {clip: cache.checksums[keys[clip]] for clip in values}, settings)
 
 
+def _share(cache: LatentCache, todo: dict[str, Clip], read: _Reader, encoder: Encoder | None) -> dict[Clip, str]:
+    """Encode the lots that no other process has taken, and then wait for the rest."""
+    lots: dict[str, dict[str, Clip]] = {}
+    for key, clip in todo.items():
+        lots.setdefault(lot_of(key), {})[key] = clip
+    faults: dict[Clip, str] = {}
+    with progress("Encoding clips", len(todo)) as advance:
+        for timeout in (0, -1):
+            if lots and timeout:
+                say(f"Waiting for another process, which is encoding into {cache.folder}.")
+            for lot in sorted(lots):
+                with suppress(Timeout), cache.lock(lot).acquire(timeout):
+                    cache.open(clips := lots.pop(lot))
+                    missing = {key: clip for key, clip in clips.items() if key not in cache}
+                    advance(len(clips) - len(missing))
+                    faults |= _fill(cache, missing, read, encoder, advance)
+    return faults
+
+
 def _fill(
-    cache: LatentCache, todo: dict[str, Clip], read: Callable[[Clip], np.ndarray], encoder: Encoder | None
+    cache: LatentCache, todo: dict[str, Clip], read: _Reader, encoder: Encoder | None, advance: Callable[[int], None]
 ) -> dict[Clip, str]:
     """Encode clips into the cache, and say why any could not be."""
     faults: dict[Clip, str] = {}
@@ -104,30 +115,27 @@ def _fill(
         pending.clear()
         written = time.monotonic()
 
-    with progress("Encoding clips", len(todo)) as advance:
-        batch_size = encoder.batch_size if encoder else 64
-        results = _read_ahead(todo, read, batch_size)
-        try:
-            while batch := dict(islice(results, batch_size)):
-                faults |= {todo[key]: result for key, result in batch.items() if isinstance(result, str)}
-                arrays = {key: result for key, result in batch.items() if not isinstance(result, str)}
-                for key, latent in (_encode(encoder, arrays) if encoder and arrays else arrays).items():
-                    if np.isfinite(latent).all():
-                        pending[key] = latent
-                    else:
-                        faults[todo[key]] = "its features hold NaN or infinity"
-                advance(len(batch))
-                size = len(pending) * next((latent.nbytes for latent in pending.values()), 0)
-                if size > _SHARD_BYTES or time.monotonic() - written > _SHARD_SECONDS:
-                    write()
-        finally:
-            write()
+    batch_size = encoder.batch_size if encoder else 64
+    results = _read_ahead(todo, read, batch_size)
+    try:
+        while batch := dict(islice(results, batch_size)):
+            faults |= {todo[key]: result for key, result in batch.items() if isinstance(result, str)}
+            arrays = {key: result for key, result in batch.items() if not isinstance(result, str)}
+            for key, latent in (_encode(encoder, arrays) if encoder and arrays else arrays).items():
+                if np.isfinite(latent).all():
+                    pending[key] = latent
+                else:
+                    faults[todo[key]] = "its features hold NaN or infinity"
+            advance(len(batch))
+            size = len(pending) * next((latent.nbytes for latent in pending.values()), 0)
+            if size > _SHARD_BYTES or time.monotonic() - written > _SHARD_SECONDS:
+                write()
+    finally:
+        write()
     return faults
 
 
-def _read_ahead(
-    clips: dict[str, Clip], read: Callable[[Clip], np.ndarray], ahead: int
-) -> Iterator[tuple[str, np.ndarray | str]]:
+def _read_ahead(clips: dict[str, Clip], read: _Reader, ahead: int) -> Iterator[tuple[str, np.ndarray | str]]:
     """Each clip's array, or the reason why it has none, with a bounded number read in advance."""
 
     def attempt(key: str) -> tuple[str, np.ndarray | str]:

@@ -224,7 +224,7 @@ def test_early_stopping_and_its_resume():
         (Quadratics([1]), {"participation": 3}, "participation must be"),
         (Quadratics([1]), {"precision": "16-mixed"}, "precision must be one of"),
         (Quadratics([1]), {"accelerator": "abacus"}, "trainer.accelerator abacus"),
-        (Quadratics([1]), {"devices": 2}, "one device"),
+        (Quadratics([1]), {"stack_clients": 0}, "stack_clients"),
         (Quadratics([1]), {"callbacks": [fedcv.Callback(), fedcv.Callback()]}, "lists Callback twice"),
     ],
 )

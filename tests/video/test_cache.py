@@ -62,7 +62,7 @@ def test_a_changed_clip_is_noticed_though_its_size_and_date_are_kept(manifest):
 )
 def test_a_damaged_cache_is_mended(clips, decoded, pattern, damage):
     expected = load(clips).checksums
-    (path,) = Path("cache").rglob(pattern)
+    path = min(Path("cache").rglob(pattern))
     path.write_bytes(damage(path.read_bytes()))
     assert load(clips).checksums == expected
     count = len(decoded)

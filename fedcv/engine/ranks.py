@@ -1,0 +1,88 @@
+"""Sites spread over the processes of a run.
+
+The first process has the server and all stored state. It lends a client's state to whichever process does that client's
+job, so work can be balanced anew in every exchange, and a checkpoint does not depend on the number of processes.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import islice
+from typing import Any
+
+from fedcv.engine.checkpoint import difference
+from fedcv.engine.message import JOIN, SCORING, VALIDATE, Message, payload_bytes
+from fedcv.engine.processes import Processes
+from fedcv.engine.resident import Call, Job, Outcome
+from fedcv.engine.worker import Worker
+from fedcv.errors import FedCVError
+
+_WAVE_BYTES = 2**27
+"""How much of models a process is given at a time, which bounds the replies that wait for their turn."""
+
+
+class Ranks:
+    """A ``Link`` that does its share of the jobs, and sends the rest to the other processes."""
+
+    def __init__(self, worker: Worker, processes: Processes) -> None:
+        self._worker, self._processes, self.settle = worker, processes, worker.settle
+        self._wave = processes.count * max(2, min(256, _WAVE_BYTES // max(payload_bytes(worker.resident.tensors()), 1)))
+
+    def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
+        if call.exchange == JOIN:
+            yield from self._worker.deliver(call, messages)
+            return
+        messages = iter(messages)
+        while jobs := self._worker.jobs(islice(messages, self._wave)):
+            shares = balance([self._cost(call, job) for job in jobs], self._processes.count)
+            lent = {rank: share for rank, share in enumerate(shares) if rank and share}
+            for rank, share in lent.items():
+                self._processes.send(rank, [call, [jobs[number] for number in share]])
+            outcomes = dict(zip(shares[0], self._worker.work(call, [jobs[n] for n in shares[0]]), strict=True))
+            for rank, share in lent.items():
+                for number, (reply, changes) in zip(share, self._processes.receive(rank), strict=True):
+                    # A view would keep the whole buffer that it arrived in alive for as long as the state.
+                    kept = {group: {name: t.clone() for name, t in held.items()} for group, held in changes.items()}
+                    outcomes[number] = Outcome(reply, kept)
+            yield from self._worker.stage(jobs, [outcomes[number] for number in range(len(jobs))])
+
+    def _cost(self, call: Call, job: Job) -> int:
+        site = self._worker.resident.sites[job.site_id]
+        if call.exchange not in SCORING:
+            return site.samples
+        loader = site.validate if call.exchange == VALIDATE else site.test
+        counted = getattr(loader, "dataset", loader)
+        return len(counted) if isinstance(counted, Sized) else 1
+
+
+def balance(costs: Sequence[int], count: int) -> list[list[int]]:
+    """Deal jobs out, the largest first, each to the process with least so far. Return each one's, in order."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for number in sorted(range(len(costs)), key=lambda number: -costs[number]):
+        rank = loads.index(min(loads))
+        shares[rank].append(number)
+        loads[rank] += max(costs[number], 1)
+    return [sorted(share) for share in shares]
+
+
+def compare_identities(processes: Processes, identity: dict[str, Any]) -> None:
+    """Refuse processes that have set up different federations, as machines with different data would."""
+    if processes.rank:
+        processes.send(0, identity)
+    for rank in range(1, processes.count) if processes.rank == 0 else ():
+        for what, theirs in processes.receive(rank).items():
+            if theirs != identity[what]:
+                raise FedCVError(f"Process {rank} has different {what}: {difference(identity[what], theirs)}.")
+
+
+def serve(worker: Worker, processes: Processes) -> Any:
+    """Do the first process's jobs until it sends the run's result, and return that."""
+    while True:
+        call, content = processes.receive(0)
+        if call is None:
+            return content
+        processes.send(0, worker.work(Call(*call), [Job(*job) for job in content]))
+
+
+def dismiss(processes: Processes, result: Any) -> None:
+    for rank in range(1, processes.count):
+        processes.send(rank, [None, result])

@@ -1,0 +1,93 @@
+"""The weights of several clients as one tensor for each of the module's, with the clients first."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from fedcv.engine.message import Tensors
+from fedcv.engine.vectorise import Unstackable
+
+
+class Stack:
+    """It can stand in for the module's own tensors: whole under ``vmap``, or one client's row at a time."""
+
+    def __init__(self, model: nn.Module, values: list[Tensors]) -> None:
+        self._own: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        names = {id(tensor): name for name, tensor in self._own.items()}
+        # A tied tensor has several places.
+        self._places = [
+            (holder, key, names[id(tensor)])
+            for module in model.modules()
+            for holder in (module._parameters, module._buffers)
+            for key, tensor in holder.items()
+            if tensor is not None
+        ]
+        self._buffer_places = [place for place in self._places if not isinstance(self._own[place[2]], nn.Parameter)]
+        with torch.no_grad():
+            self.tensors = {
+                name: torch.stack([each.get(name, own).to(own.device, own.dtype) for each in values])
+                for name, own in self._own.items()
+            }
+        self._rows = {name: tensor.detach().unbind() for name, tensor in self.tensors.items()}
+        self.parameters = {name: own for name, own in self._own.items() if isinstance(own, nn.Parameter)}
+
+    def follow_module(self) -> dict[Tensor, Tensor]:
+        """Freeze the parameters that the module has frozen, and return each one's stack."""
+        return {own: self.tensors[name].requires_grad_(own.requires_grad) for name, own in self.parameters.items()}
+
+    @contextmanager
+    def worn(self, batched: Mapping[str, Tensor]) -> Iterator[None]:
+        """Put batched tensors in the module's places."""
+        for holder, key, name in self._places:
+            holder[key] = batched[name]  # type: ignore[assignment]
+        try:
+            yield
+            for holder, key, name in self._buffer_places:
+                if (now := holder[key]) is not batched[name] and now is not None:
+                    batched[name].copy_(now.detach())
+        finally:
+            for holder, key, name in self._places:
+                holder[key] = self._own[name]  # type: ignore[assignment]
+
+    def each(self, gradients: bool = False) -> Iterator[int]:
+        """Yield each client's number while the module's tensors are views of that client's rows."""
+        parameters = [(own, self._rows[name], own.data) for name, own in self.parameters.items()]
+        stacks = [self.tensors[name] for name in self.parameters]
+        slopes = [None if stack.grad is None else stack.grad.unbind() for stack in stacks] if gradients else []
+        count = len(stacks[0])
+        found: list[list[Tensor | None]] = [[] for _ in slopes]
+        try:
+            for number in range(count):
+                for own, rows, _ in parameters:
+                    own.data = rows[number]
+                for (own, _, _), slope in zip(parameters, slopes, strict=False):
+                    own.grad = slope and slope[number]  # type: ignore[assignment]
+                for holder, key, name in self._buffer_places:
+                    holder[key] = self._rows[name][number]  # type: ignore[assignment]
+                yield number
+                # A hook may have replaced a tensor instead of writing into it.
+                for own, rows, _ in parameters:
+                    if own.data_ptr() != rows[number].data_ptr():
+                        rows[number].copy_(own.data)
+                for holder, key, name in self._buffer_places:
+                    if (now := holder[key]) is not self._rows[name][number] and now is not None:
+                        self._rows[name][number].copy_(now.detach())
+                for (own, _, _), kept in zip(parameters, found, strict=False):
+                    kept.append(own.grad)
+        finally:
+            for own, _, data in parameters:
+                own.data, own.grad = data, None
+            for holder, key, name in self._buffer_places:
+                holder[key] = self._own[name]  # type: ignore[assignment]
+        for stack, slope, kept in zip(stacks, slopes, found, strict=False):
+            if slope is None or any(a is not b for a, b in zip(slope, kept, strict=True)):
+                stack.grad = _stacked(kept)
+
+
+def _stacked(gradients: list[Tensor | None]) -> Tensor | None:
+    given = [gradient for gradient in gradients if gradient is not None]
+    if 0 < len(given) < len(gradients):
+        raise Unstackable("a parameter has a gradient at only some clients")
+    return torch.stack(given) if given else None
