@@ -115,6 +115,10 @@ class ClusterClient(ClientModule):
         """
         return prediction.predict(self, Path(path), Layout.of(views, labels, mask, id_column, samples_in))
 
+    def observe(self, batch: Batch) -> dict[str, Tensor]:
+        embedding, labels = self.embed(batch)
+        return {"embedding": embedding, "clusters": self(batch).argmax(1), "labels": labels, "present": batch.present}
+
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         if not self.has_centres:
             return

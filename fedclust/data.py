@@ -11,12 +11,14 @@ from lightning.pytorch import LightningModule
 
 from fedclust.batches import Batch, Batches, select
 from fedclust.client import ClusterClient
+from fedclust.details import cluster_details
 from fedclust.prediction import assign_all, tabulate
 from fedclust.readers import read_multiview
 from fedclust.readers.dataset import Layout, MultiView, View
 from fedclust.readers.folder import SITES_FILE, list_tables
 from fedclust.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites
 from fedcv.console import say
+from fedcv.engine.message import Tensors
 from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.errors import listing, require, require_positive, require_rate
 from fedcv.tables import write_table
@@ -147,6 +149,10 @@ class MultiViewDataModule(FederatedDataModule):
         if self.supervised:
             columns["supervised"] = np.where(self._trains, "trained on", "held out").tolist()
         write_table(folder / "assignments.csv", list(columns), zip(*columns.values(), strict=True))
+
+    def details(self, model: LightningModule, observed: dict[str, Tensors]) -> dict[str, Any]:
+        assert isinstance(model, ClusterClient)
+        return cluster_details(self.data, self.shares, model.num_clusters, observed)
 
     def _site(self, share: Share) -> Site:
         samples = select(self.data, share.rows, share.present)

@@ -169,9 +169,17 @@ class AutoencoderClient(ClusterClient):
         nearest = super().forward(batch)
         if not self.mixture.top_k:
             return nearest
-        said = {name: tensor[batch.rows] for name, tensor in self.expert_features.items()}
-        said = said or self.consult(self.experts, batch)
+        said = self._said(batch)
         return torch.where(said["usable"].any(1, keepdim=True), self.mixture(**said).float(), nearest)
+
+    def observe(self, batch: Batch) -> dict[str, Tensor]:
+        return super().observe(batch) | (
+            {"experts": self.mixture.route(**self._said(batch))} if self.mixture.top_k else {}
+        )
+
+    def _said(self, batch: Batch) -> Tensors:
+        said = {name: tensor[batch.rows] for name, tensor in self.expert_features.items()}
+        return said or self.consult(self.experts, batch)
 
     def extras(self) -> Tensors:
         return {f"{EXPERTS}{number}.{name}": t for number, expert in self.experts.items() for name, t in expert.items()}

@@ -26,6 +26,12 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
+
+
 @contextmanager
 def progress(title: str, total: int, done: int = 0, enabled: bool = True) -> Iterator[Callable[..., None]]:
     """Yield ``advance(steps=1, status=None)``. A terminal gets a bar, and a log file a line every few seconds."""

@@ -1,10 +1,14 @@
 """Writes that survive a crash: a file is either whole or absent."""
 
+import json
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from fedcv.errors import FedCVError, require
 
 PARTIAL = ".partial"
 
@@ -35,3 +39,17 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
+
+
+def read_json(path: Path, format_version: int) -> dict[str, Any]:
+    """A JSON file that fedcv wrote, in this version of its format."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise FedCVError(f"{path} is damaged, or was not written by fedcv.") from error
+    require(
+        version == format_version,
+        f"{path} has format {version}; this fedcv reads {format_version}. Upgrade fedcv to open it.",
+    )
+    return content

@@ -55,6 +55,10 @@ class ClientModule(LightningModule):
     def load_extras(self, tensors: dict[str, Tensor]) -> None:
         """Take those, or the tensors that callbacks added to the global model."""
 
+    def observe(self, batch: Any) -> dict[str, Tensor]:
+        """Tensors with a row for each sample of a test batch. After a run, the data module's ``details`` gets them."""
+        return {}
+
     def embed(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The batch's embeddings [B, d] and labels [B]. A sample without a label has −1."""
         raise NotImplementedError

@@ -9,8 +9,10 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, request):
     """Each test has its own working folder and cache, and no seed left by another."""
+    if request.path.parent.name != "report":  # drawing takes longer than most tests' training
+        monkeypatch.setattr("fedcv.cli.commands.write_report", lambda folder: folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEDCV_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -13,24 +13,28 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fedcv import __version__
-from fedcv.cli import inspection, prediction
+from fedcv.cli import comparison, inspection, prediction
 from fedcv.cli.configs import shipped_configs
 from fedcv.cli.parser import ConfigAction, Parser, as_mistake
 from fedcv.console import format_bytes, say
 from fedcv.engine.run_folder import RunFolder
 from fedcv.engine.trainer import Trainer
 from fedcv.errors import FedCVError, require
+from fedcv.report import write_report
 
 _EXAMPLES = """
 Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.
 "fedcv fit --config clips --config method/fedcvu --data.path clips.csv --data.unseen_cameras [4,5]" trains on yours.
 "fedcv fit --config multiview --data.path views/ --model.num_clusters 8" clusters multi-view data.
 "fedcv fit --config runs/a/config.yaml --ckpt_path last" resumes.
+"fedcv compare study/nixmas --data.path nixmas/" runs a whole comparison, and reports on it.
 """
 _PLAIN_COMMANDS = {
     "predict": (prediction.parser, prediction.run),
     "calibrate": (prediction.calibrate_parser, prediction.calibrate),
     "inspect": (inspection.parser, inspection.run),
+    "compare": (comparison.compare_parser, comparison.compare),
+    "report": (comparison.report_parser, comparison.report),
 }
 """Those that need no trainer."""
 
@@ -69,6 +73,7 @@ class FederatedCLI(LightningCLI):
             self.parser._subcommands_action.add_subcommand(name, parser, help=parser.description)  # type: ignore[union-attr]
         fit = self._subcommand_parsers["fit"]
         assert isinstance(fit, Parser)
+        fit.add_argument("--report", type=bool, default=True, help="Write the run's report when it has finished.")
         fit.also_describe = [
             ("data", "fedcv.video.ClipDataModule"),
             ("model", "fedcv.video.ActionClient"),
@@ -93,7 +98,11 @@ class FederatedCLI(LightningCLI):
         parser.groups["model"].title, parser.groups["data"].title = "The client module", "The data"
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(self._arguments)
+        compares = self._arguments[0] == "compare"
+        arguments, passed = comparison.split_fit_options(self._arguments) if compares else (self._arguments, [])
+        self.config = parser.parse_args(arguments)
+        if compares:
+            self.config.compare.fit_options = passed
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would unpickle the checkpoint here."""
@@ -150,6 +159,8 @@ class FederatedCLI(LightningCLI):
             print(f"{topic.capitalize()}: {remark}.")
         traffic = format_bytes(summary["bytes_per_client"])
         print(f"{summary['rounds']} rounds, {traffic} a client. The run is in {trainer.run_dir}.")
+        if self._options.report and trainer.run_dir:
+            print(f"Its report is {write_report(trainer.run_dir)}.")
 
     def _config_text(self, **chosen: Any) -> str:
         options = _for_the_record(self._options)
@@ -173,6 +184,7 @@ def _for_the_record(options: Namespace) -> Namespace:
     """The options as config.yaml holds them: valid from any folder, and with no standing order to overwrite."""
     options = options.clone()
     options.pop("ckpt_path", None)
+    options.pop("report", None)
     options.trainer.overwrite = False
     for key in ("data.init_args.path", "data.init_args.cache_dir", "data.init_args.sites"):
         if isinstance(value := options.get(key), str | os.PathLike) and (path := Path(value).expanduser()).exists():

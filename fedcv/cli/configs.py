@@ -8,24 +8,28 @@ from typing import Any
 import yaml
 
 from fedcv.engine.run_folder import RunFolder
-from fedcv.errors import FedCVError, require, suggestion
+from fedcv.errors import FedCVError, listing, require, suggestion
 from fedcv.tables import read_text
 
 
-def shipped_configs() -> dict[str, Path]:
+def shipped_configs(studies: bool = False) -> dict[str, Path]:
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel or checkout
-    files = sorted(folder.rglob("*.yaml"), key=lambda path: (len(path.parts), path))
+    files = [path for path in folder.rglob("*.yaml") if (path.parent == folder / "study") == studies]
+    files.sort(key=lambda path: (len(path.parts), path))
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in files}
 
 
-def find_config(name: str) -> Path:
+def find_config(name: str, studies: bool = False) -> Path:
     """A file, or else a shipped config, or else a run folder's config."""
-    path, shipped = Path(name).expanduser(), shipped_configs()
+    path, shipped = Path(name).expanduser(), shipped_configs(studies)
     if path.exists() and not path.is_dir():
         return path
     if (short := name.replace("\\", "/").removesuffix(".yaml")) in shipped:
         return shipped[short]
+    if studies:
+        require(f"study/{short}" in shipped, f"There is no study {name}. Give a file, or one of {listing(shipped)}.")
+        return shipped[f"study/{short}"]
     if RunFolder(path).config.is_file():
         return RunFolder(path).config
     hint = f" Did you mean method/{name}?" if f"method/{name}" in shipped else suggestion(name, shipped)

@@ -11,13 +11,14 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedcv.engine.callback import Callback
-from fedcv.engine.evaluation import evaluate
+from fedcv.engine.evaluation import evaluate, scoring_messages
 from fedcv.engine.lightning_api import LocalTrainer, check_supported
 from fedcv.engine.message import TEST, VALIDATE, Tensors
 from fedcv.engine.partition import Partitioner, central_site, loader_of
 from fedcv.engine.plan import Plan
 from fedcv.engine.processes import Processes
 from fedcv.engine.ranks import Ranks, compare_identities
+from fedcv.engine.resident import Call
 from fedcv.engine.seeds import derive_seed, reseed
 from fedcv.engine.server import Server
 from fedcv.engine.sites import FederatedDataModule, Site
@@ -92,6 +93,16 @@ class Federation:
         weights = self.server.global_model()
         scores = [evaluate(self.server, self.sites, exchange, weights) for exchange in (TEST, VALIDATE)]
         return weights, scores[0] | scores[1]
+
+    def observe(self, weights: Tensors) -> dict[str, Tensors]:
+        """By site, what the model that was scored there makes of each test sample.
+
+        It is for the report, and is read at the site, as only a simulation can. No callback's server half sees it.
+        """
+        if not isinstance(self.model, ClientModule) or not is_overridden("observe", self.model, ClientModule):
+            return {}
+        call, messages = Call(TEST, self.server.round), scoring_messages(self.server, self.sites, TEST, weights)
+        return {self.sites[i].name: self.worker.observe(call, *self.worker.jobs([(i, sent)])) for i, sent in messages}
 
     def close(self) -> None:
         for holder in self._holders:

@@ -18,7 +18,7 @@ from fedcv.engine.callback import Callback
 from fedcv.engine.client import Client
 from fedcv.engine.lightning_api import LocalTrainer, batch_length, batch_mover, read_optimizers, refuse
 from fedcv.engine.loaders import quickened
-from fedcv.engine.message import VALIDATE, Tensors
+from fedcv.engine.message import VALIDATE, Tensors, from_wire
 from fedcv.engine.plan import Plan
 from fedcv.engine.scores import Recorder
 from fedcv.errors import require
@@ -123,6 +123,13 @@ class LocalLoop:
             call("on_{}_epoch_end")
             call("on_{}_end")
         return self.recorder.tensors()
+
+    @torch.no_grad()
+    def observe(self, client: Client) -> Tensors:
+        model: Any = self._model.eval()
+        with self._fabric.autocast():
+            parts = [from_wire(model.observe(self.to_device(batch))) for batch in client.site.test or ()]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts else {}
 
     def _enter(self, client: Client, epochs: int, steps: int) -> None:
         trainer = self.trainer

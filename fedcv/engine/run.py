@@ -81,6 +81,7 @@ class Run:
             self.folder.write_metrics(self.history.rows)
             if isinstance(data, FederatedDataModule):
                 data.export(server.model, self.folder.path)
+                self.folder.write_details(data.details(server.model, self.federation.observe(weights)))
             save_model_file(self.folder.model, server.model, weights, self.federation.description)
             self.folder.write_summary(summary)
         return summary

@@ -16,6 +16,7 @@ from fedcv.tables import write_table
 
 FORMAT_VERSION = 1
 CONFIG_HEADER = "# fedcv run configuration"
+REPORT = "report"
 
 
 class RunFolder:
@@ -26,6 +27,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.model = path / "model.safetensors"
         self.summary = path / "summary.json"
+        self.details = path / "details.json"
         self.logs = path / "logs"
         self.spill = path / ".client-state"
 
@@ -70,7 +72,7 @@ class RunFolder:
     def clear(self) -> None:
         """Remove an earlier run's results, and nothing else."""
         remove_checkpoints(self.checkpoints)
-        for path in (self.summary, self.model, self.metrics):
+        for path in (self.summary, self.model, self.metrics, self.details):
             path.unlink(missing_ok=True)
 
     def write_config(self, text: str | None) -> None:
@@ -80,6 +82,9 @@ class RunFolder:
     def write_metrics(self, history: list[dict[str, float]]) -> None:
         columns = list({name: None for row in history for name in row})
         write_table(self.metrics, columns, ([row.get(name, "") for name in columns] for row in history))
+
+    def write_details(self, details: dict[str, Any]) -> None:
+        write_text(self.details, json.dumps({"format_version": FORMAT_VERSION, **details}) + "\n")
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         """The summary goes last: it is what marks a run as finished."""

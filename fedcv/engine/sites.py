@@ -7,6 +7,8 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
 
+from fedcv.engine.message import Tensors
+
 
 @dataclass(frozen=True)
 class Site:
@@ -51,3 +53,7 @@ class FederatedDataModule(LightningDataModule):
 
     def export(self, model: LightningModule, folder: Path) -> None:
         """Write the sites' own results, such as predictions, into the run folder. ``model`` is the final global one."""
+
+    def details(self, model: LightningModule, observed: dict[str, Tensors]) -> dict[str, Any]:
+        """What the report shows besides scores. ``observed`` is, by site, the module's ``observe`` of its tests."""
+        return {}

@@ -52,22 +52,30 @@ class Stacker:
         """The outcomes, by site, of the jobs that had company. A job changes nothing, so a failure loses only time."""
         if len(jobs) < 2 or self.at_once(call) < 2:
             return {}
-        cohorts: dict[tuple[Any, ...], list[Job]] = defaultdict(list)
-        for job in jobs:
-            masks = (bits.numpy().tobytes() for bits in job.message.get(MASK, {}).values())
-            cohorts[len(self._resident.sites[job.site_id].train), *masks].append(job)  # type: ignore[arg-type]
         outcomes: dict[int, Outcome] = {}
         try:
-            for cohort in cohorts.values():
-                stacks = -(-len(cohort) // self.size)
-                for part in (cohort[i::stacks] for i in range(stacks)):
-                    if len(part) > 1:
-                        outcomes.update(zip((job.site_id for job in part), self._together(call, part), strict=True))
+            for cohort in self._cohorts(jobs):
+                outcomes.update(zip((job.site_id for job in cohort), self._together(call, cohort), strict=True))
         except Exception as error:  # if it is the user's mistake, the one-at-a-time path will raise it plainly
             reason = str(error) if isinstance(error, Unstackable) else f"stacking raised {_first_sentence(error)}"
             self.refusals[self._resident.plan.locate(call.round)[0].name] = reason
             say(f"Training one client at a time, because {reason}.")
         return outcomes
+
+    def _cohorts(self, jobs: list[Job]) -> Iterator[list[Job]]:
+        """Clients with as many batches, and the same part of the model to upload."""
+        sites: list[Any] = self._resident.sites
+        alike: dict[tuple[Any, ...], dict[int, list[Job]]] = defaultdict(lambda: defaultdict(list))
+        for job in jobs:
+            masks = (bits.numpy().tobytes() for bits in job.message.get(MASK, {}).values())
+            alike[len(sites[job.site_id].train), *masks][sites[job.site_id].samples].append(job)
+        for (batches, *_), by_samples in alike.items():
+            # Each size of last batch takes a pass of its own, and a stacked pass costs at least two plain ones.
+            everyone = [job for equals in by_samples.values() for job in equals]
+            mixes = 2 * (batches - 1 + len(by_samples)) <= batches * len(everyone)
+            for group in [everyone] if mixes else by_samples.values():
+                stacks = -(-len(group) // self.size)
+                yield from (part for part in (group[i::stacks] for i in range(stacks)) if len(part) > 1)
 
     def _together(self, call: Call, jobs: list[Job]) -> list[Outcome]:
         if reason := _obstacle(self._resident):

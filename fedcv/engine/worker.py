@@ -9,8 +9,9 @@ from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from fedcv.engine.callback import Callback
+from fedcv.engine.client import Client
 from fedcv.engine.local import LocalLoop
-from fedcv.engine.message import JOIN, ROSTER, SCORES, SCORING, TRAIN, Message
+from fedcv.engine.message import JOIN, ROSTER, SCORES, SCORING, TRAIN, Message, Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.resident import Call, Job, Outcome, Resident
 from fedcv.engine.seeds import reseed
@@ -74,16 +75,24 @@ class Worker:
                 self._staged[job.site_id] = {group: held for group, held in (job.state | changes).items() if held}
             yield job.site_id, reply
 
+    def observe(self, call: Call, job: Job) -> Tensors:
+        return self._loop.observe(self._enter(call, job))
+
+    def _enter(self, call: Call, job: Job) -> Client:
+        resident = self.resident
+        reseed(resident.plan.seed, call.round, call.exchange, job.site_id, device=resident.model.device)
+        client = resident.meet(call, job)
+        resident.load(client.start_weights)
+        for callback in resident.callbacks if call.exchange in SCORING else ():
+            callback.on_score_start(client)
+        return client
+
     def _visit(self, call: Call, job: Job) -> Outcome:
         resident = self.resident
         if call.exchange == JOIN:
             return Outcome({ROSTER: {"samples": torch.tensor(resident.sites[job.site_id].samples)}}, {})
-        reseed(resident.plan.seed, call.round, call.exchange, job.site_id, device=resident.model.device)
-        client = resident.meet(call, job)
-        resident.load(client.start_weights)
+        client = self._enter(call, job)
         if call.exchange in SCORING:
-            for callback in resident.callbacks:
-                callback.on_score_start(client)
             return Outcome({SCORES: self._loop.score(client)}, {})
         if call.exchange == TRAIN:
             for callback in resident.callbacks:

@@ -47,6 +47,10 @@ class ActionClient(ClipClient):
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
+    def observe(self, batch: Batch) -> dict[str, Tensor]:
+        embedding, labels = self.embed(batch)
+        return {"embedding": embedding, "predicted": self.head(embedding).argmax(1), "labels": labels}
+
     def predict(
         self, path: str | os.PathLike, top: int = 1, camera: str | None = None, skip_unreadable: bool = False
     ) -> dict[str, list[Any]]:

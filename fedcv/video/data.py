@@ -7,14 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fedcv.console import say
+from fedcv.engine.message import Tensors
 from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.errors import listing, require, require_choice, require_positive, require_rate
 from fedcv.video.cache import default_cache_dir, digest
 from fedcv.video.camera_norm import measure, merge
+from fedcv.video.details import Observed, action_details, make_up
 from fedcv.video.encoders import Encoder, MotionEncoder
 from fedcv.video.latents import Latents, load_latents
 from fedcv.video.layouts import read_clips
@@ -81,6 +84,8 @@ class ClipDataModule(FederatedDataModule):
         self.classes: list[str] = []
         self.split: Split
         self._latents: Latents
+        self._holdings: dict[str, tuple[str, list[Clip], list[Clip]]] = {}
+        """By site: its kind, and its training and test clips."""
 
     def setup(self, stage: str) -> None:
         if self.classes and stage != "fit":
@@ -127,6 +132,7 @@ class ClipDataModule(FederatedDataModule):
         """
         split = self.split
         sites: list[Site] = []
+        self._holdings = {}
 
         def add(name: str, kind: str, train: list[Clip], val: list[Clip], test: list[Clip], own: list[Clip]) -> None:
             site = Site(
@@ -140,6 +146,7 @@ class ClipDataModule(FederatedDataModule):
                 fingerprint=digest([(clip.label, self._latents.checksums[clip]) for clip in train]),
             )
             sites.append(site)
+            self._holdings[name] = kind, train, test
 
         for camera in dict.fromkeys([*self._clients, *distinct(clip.camera for clip in split.val + split.test)]):
             val, test, spare = (
@@ -157,6 +164,11 @@ class ClipDataModule(FederatedDataModule):
                 if own:
                     add(f"camera {camera}, uncalibrated", "uncalibrated", [], val, test, [])
         return sites
+
+    def details(self, model: LightningModule, observed: dict[str, Tensors]) -> dict[str, Any]:
+        clients = {name: train for name, (_, train, _) in self._holdings.items() if train}
+        tested = [(self._holdings[name][0], self._holdings[name][2], found) for name, found in observed.items()]
+        return make_up(clients, self.classes) | self._test_details(tested)
 
     def train_dataloader(self) -> Any:
         """The pooled clips. Under calibration each camera's are moved to the joint statistics, so one norm fits all."""
@@ -184,6 +196,9 @@ class ClipDataModule(FederatedDataModule):
 
     def _scoring_columns(self, clips: list[Clip], kind: str) -> list[Tensor]:
         return [self._examples(clips)[1]]
+
+    def _test_details(self, observed: Observed) -> dict[str, Any]:
+        return action_details(observed, self.classes)
 
     def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
         return DataLoader(_Latents(latents, [labels]), self.batch_size, shuffle=True, collate_fn=_as_is)

@@ -99,6 +99,12 @@ class ReIDClient(ClipClient):
     def test_step(self, batch: tuple[Tensor, ...], batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
+    def observe(self, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        return {
+            "embedding": self(batch[0]),
+            **dict(zip(("identities", "cameras", "query", "gallery"), batch[1:], strict=True)),
+        }
+
     def predict(
         self,
         path: str | os.PathLike,

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from fedcv.errors import listing, require, require_choice, require_positive
 from fedcv.video.data import ClipDataModule
+from fedcv.video.details import Observed, reid_details
 from fedcv.video.layouts import JUNK
 from fedcv.video.manifest import Clip, distinct
 from fedcv.video.reid import RANKINGS
+from fedcv.video.retrieval import Average
 from fedcv.video.splits import Split, deal_clients
 
 
@@ -44,13 +46,13 @@ class ReIDDataModule(ClipDataModule):
             f"data.batch_size ({self.batch_size}) must be 2 or more times data.instances ({instances}).",
         )
         self.protocol, self.instances, self.sampled_tokens = protocol, instances, sampled_tokens
+        self._average: Average = "trapezoid" if protocol == "official" else "plain"
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "protocol": self.protocol}
 
     def remarks(self) -> dict[str, str]:
-        average = "trapezoid" if self.protocol == "official" else "plain"
-        return {**super().remarks(), "protocol": f"{self.protocol}, with {average} AP"}
+        return {**super().remarks(), "protocol": f"{self.protocol}, with {self._average} AP"}
 
     def _split(self, clips: list[Clip]) -> Split:
         """Junk is never ranked, so it is not even encoded."""
@@ -103,6 +105,9 @@ class ReIDDataModule(ClipDataModule):
             torch.tensor([[c.role != "gallery" and name == kind for name in RANKINGS] for c in clips]),
             torch.tensor([[self._in_gallery(c) and name in stands for name in RANKINGS] for c in clips]),
         ]
+
+    def _test_details(self, observed: Observed) -> dict[str, Any]:
+        return reid_details(observed, RANKINGS, self._average)
 
     def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
         return IdentityBatches(latents, labels, self.batch_size // self.instances, self.instances, self.sampled_tokens)

@@ -1,0 +1,30 @@
+# FedCVU's comparison and ablation, on NIXMAS's five folds. Give --data.path.
+title: Actions on NIXMAS
+options: --config nixmas --trainer.evaluate_every 2 --trainer.checkpoint_every 10
+methods:
+  Pooled: --config method/centralized
+  FedAvg: --config method/fedavg
+  FedProx: --config method/fedprox
+  SCAFFOLD: --config method/scaffold
+  MOON: --config method/moon
+  FedBN: --config method/fedbn
+  FedDyn: --config method/feddyn
+  FedOpt: --config method/fedopt
+  FedCVU: --config method/fedcvu
+  No VS-Norm: --config method/cv_align --config method/sla
+  No CV-Align: --config method/vs_norm --config method/sla
+  No SLA: --config method/vs_norm --config method/cv_align
+folds:
+  cameras 4 and 5: --data.unseen_cameras [4,5] --data.test_subjects [rk,tola]
+  cameras 5 and 1: --data.unseen_cameras [5,1] --data.test_subjects [jerome,apu]
+  cameras 1 and 2: --data.unseen_cameras [1,2] --data.test_subjects [daniel,engin]
+  cameras 2 and 3: --data.unseen_cameras [2,3] --data.test_subjects [rk,jerome]
+  cameras 3 and 4: --data.unseen_cameras [3,4] --data.test_subjects [tola,engin]
+references: [Pooled]
+tables:
+  Baselines:
+    methods: [Pooled, FedAvg, FedProx, SCAFFOLD, MOON, FedBN, FedDyn, FedOpt, FedCVU]
+    baseline: FedAvg
+  Ablation:
+    methods: [FedCVU, No VS-Norm, No CV-Align, No SLA]
+    baseline: FedCVU

@@ -1,0 +1,172 @@
+"""Choosing what a report shows, and writing its files."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from fedcv.engine.run_folder import REPORT
+from fedcv.errors import listing, require, require_non_negative, suggestion
+from fedcv.files import write_text
+from fedcv.report import figures, tables
+from fedcv.report.formats import Table, as_csv, as_latex, as_markdown
+from fedcv.report.page import Part, render_page
+from fedcv.report.results import Results, Row, load_results
+from fedcv.report.statistics import direction
+from fedcv.study.design import Comparison
+
+CONVERGED_WITHIN = 0.01
+_USUAL = (
+    *("unseen/top1", "unseen/top5", "seen/top1", "unseen/mAP", "unseen/cmc1", "uncalibrated/mAP", "seen/mAP"),
+    *("acc", "nmi", "ari", "supervised/acc", "supervised/nmi", "silhouette", "agreement", "balance"),
+)
+_HEAT_MAPS = {
+    "confusion": "Confusion matrix",
+    "class_make_up": "Clients' classes",
+    "view_make_up": "Clients' views",
+    "experts": "Expert usage",
+}
+_WRITTEN = ".written"
+"""Lists a report's files, so that the next report there removes those and no others."""
+
+
+def write_report(
+    *paths: str | os.PathLike,
+    output: str | os.PathLike | None = None,
+    baseline: str | None = None,
+    scores: list[str] | None = None,
+    margin: float = CONVERGED_WITHIN,
+) -> Path:
+    """Write a page, its tables as Markdown, CSV and LaTeX, and its figures as SVG. Return the page's path.
+
+    Args:
+        paths: A study's folder, or the folders of one or more runs.
+        output: The folder to write. By default ``report`` in the one path, or else in the working folder.
+        baseline: The row that the others are compared with. By default the study's.
+        scores: The scores to show. The first is the one that is drawn and compared.
+        margin: A run has converged once its score, as a fraction, is this near its best.
+    """
+    return build_report(*paths, output=output, baseline=baseline, scores=scores, margin=margin)[0]
+
+
+def build_report(
+    *paths: str | os.PathLike,
+    output: str | os.PathLike | None = None,
+    baseline: str | None = None,
+    scores: list[str] | None = None,
+    margin: float = CONVERGED_WITHIN,
+) -> tuple[Path, list[Table]]:
+    """The page's path, and the tables of scores."""
+    require(paths, "A report needs the folder of a run or a study.")
+    require_non_negative("report", margin=margin)
+    folders = [Path(path).expanduser() for path in paths]
+    results = load_results(folders)
+    folder = Path(output).expanduser() if output else (folders[0] if len(folders) == 1 else Path()) / REPORT
+    require(not folder.is_file(), f"--output: {folder} is a file, not a folder.")
+    comparisons = [_against(comparison, baseline) for comparison in results.design.comparisons]
+    require(
+        baseline is None
+        or any(one is not old for one, old in zip(comparisons, results.design.comparisons, strict=True)),
+        f"--baseline: there is no row {baseline}.{suggestion(baseline or '', results.rows)} "
+        f"The rows are {listing(results.rows)}.",
+    )
+    known = _recorded(results.rows)
+    for name in (scores := scores or results.design.scores):
+        require(name in known, f"scores: no run has {name}.{suggestion(name, known)} They have {listing(known)}.")
+
+    parts, headline = [], []
+    for comparison in comparisons:
+        if rows := {name: results.rows[name] for name in comparison.rows if name in results.rows}:
+            parts += _compare(comparison, rows, scores, margin)
+            if isinstance(first := parts[-2].items[0], Table):
+                headline.append(replace(first, title=comparison.title or results.design.title))
+    _write_files(folder, results, parts)
+    return folder / "index.html", headline
+
+
+def _against(comparison: Comparison, baseline: str | None) -> Comparison:
+    """In a grid, a method's name stands for its row in each cell."""
+    found = [row for row in comparison.rows if row == baseline] or [
+        row for row in comparison.rows if baseline and row.startswith(f"{baseline}, ")
+    ]
+    return replace(comparison, baseline=found[0]) if found else comparison
+
+
+def _recorded(rows: Mapping[str, Row]) -> list[str]:
+    return list({name: None for row in rows.values() for run in row.values() for name in run.summary["metrics"]})
+
+
+def _compare(comparison: Comparison, rows: dict[str, Row], wanted: list[str], margin: float) -> list[Part]:
+    """Two parts: all rows side by side, and then the details of the best."""
+    known = _recorded(rows)
+    scores = [name for name in wanted if name in known] or [name for name in _USUAL if name in known][:3] or known[:4]
+    baseline = comparison.baseline if comparison.baseline in rows else None
+    items: list[Table | figures.Figure | None] = [
+        tables.scores_table(rows, scores, baseline, comparison.references, margin)
+    ]
+    lead = scores[0] if scores else "train/loss"
+    if baseline and scores:
+        items.append(tables.differences_table(rows, lead, baseline))
+    items += [figures.convergence(rows, lead), figures.against_bytes(rows, lead)]
+    items += [figures.synchronisation(rows), figures.cumulative_match(rows)]
+    items += [tables.cameras_table(rows), tables.traffic_table(rows)]
+    shown = [item for item in items if item and (not isinstance(item, Table) or item.rows)]
+
+    def standing(name: str) -> tuple[bool, float]:
+        values = [value for run in rows[name].values() if (value := run.score(lead)) is not None]
+        return name in comparison.references, -direction(lead) * fmean(values) if values else float("inf")
+
+    closer = Part(", ".join(filter(None, (comparison.title, "in detail"))).removeprefix("in detail") or "In detail")
+    for kind in ("embedding", *_HEAT_MAPS):
+        for name in [name for name in sorted(rows, key=standing) if kind in next(iter(rows[name].values())).details][
+            :1
+        ]:
+            (repeat, first), *others = rows[name].items()
+            # Which cluster stands for a class changes from run to run, so only classes against classes add up.
+            summed = [run.details[kind] for _, run in others if kind == "confusion" and "units" in run.details]
+            whose = f" {name}{f', {repeat}' * (bool(repeat) and not summed)}." * (len(rows) > 1 or bool(repeat))
+            detail = first.details[kind] | {"note": (whose + " " + first.details[kind]["note"]).strip()}
+            closer.items += (
+                figures.embeddings(detail)
+                if kind == "embedding"
+                else [tables.heat_table(_HEAT_MAPS[kind], [detail, *summed])]
+            )
+    return [Part(comparison.title, shown), closer]
+
+
+def _write_files(folder: Path, results: Results, parts: list[Part]) -> None:
+    runs = [run for row in results.rows.values() for run in row.values()]
+    remarks = [f"{topic.capitalize()}: {text}." for run in runs for topic, text in run.summary["remarks"].items()]
+    remarks = [*dict.fromkeys(remarks), *(f"{case.row} ({case.repeat}). {why}" for case, why in results.missing)]
+    files = {"index.html": render_page(results.design.title, remarks, parts)}
+    for part in parts:
+        for item in part.items:
+            where = re.sub(r"(^|, )in detail$", "", part.title, flags=re.IGNORECASE)
+            stem = re.sub(r"[^a-z0-9]+", "-", f"{where[:50]} {item.title[:50]}".lower()).strip("-")
+            while any(f"{stem}.{suffix}" in files for suffix in ("svg", "md")):
+                stem += "-again"
+            if isinstance(item, Table):
+                table = replace(item, title=": ".join(filter(None, (where, item.title))))
+                files |= {
+                    f"{stem}.md": as_markdown(table),
+                    f"{stem}.csv": as_csv(table),
+                    f"{stem}.tex": as_latex(table),
+                }
+            else:
+                files[f"{stem}.svg"] = item.svg
+
+    listed = folder / _WRITTEN
+    earlier = {Path(name).name for name in listed.read_text().split()} if listed.exists() else set()
+    for name in files.keys() - earlier:
+        require(
+            not (folder / name).exists(), f"The report would replace your {folder / name}. Choose another --output."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    write_text(listed, "\n".join(sorted(earlier | files.keys())))
+    for name in earlier - files.keys():
+        (folder / name).unlink(missing_ok=True)
+    for name, text in files.items():
+        write_text(folder / name, text)
+    write_text(listed, "\n".join(sorted(files)))

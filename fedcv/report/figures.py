@@ -1,0 +1,195 @@
+"""A report's figures. They are small, so that their text is legible on a phone, and in a column of a paper."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from fedcv.report.results import Row
+from fedcv.report.statistics import mean_curve
+from fedcv.report.tables import scale, title_of
+from fedcv.tables import natural_key
+
+_COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#333333",
+    "#8c564b",
+    "#7f3fbf",
+    "#8a8a00",
+)
+_DASHES, _MARKERS = ("-", "--", "-.", ":"), "os^DvP*X<>h"
+_STYLE = {
+    "font.size": 10,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "#e4e4e4",
+}
+_WIDTH, _LEGEND_CHARACTERS, _LONGEST_NAME, _MOST_NAMES = 4.4, 52, 42, 24
+_SLA = "sla/weight/"
+
+
+@dataclass
+class Figure:
+    title: str
+    note: str
+    svg: str = ""
+
+
+def convergence(rows: Mapping[str, Row], score: str) -> Figure | None:
+    curves = {name: mean_curve([run.curve(score) for run in row.values()]) for name, row in rows.items()}
+    banded = len(rows) <= 4 and any(len(row) > 1 for row in rows.values())
+    figure = Figure("Convergence", "The mean over runs, ± one standard deviation." if banded else "The mean over runs.")
+    with _drawing(figure, list(rows), "Round", _axis(score), whole=True) as axes:
+        for number, (rounds, mean, spread) in enumerate(curves.values()):
+            mean, spread = mean * scale(score), spread * scale(score)
+            axes.plot(rounds, mean, **_line(number, len(rounds)))
+            if banded:
+                axes.fill_between(
+                    rounds, mean - spread, mean + spread, color=_line(number, 0)["color"], alpha=0.15, lw=0
+                )
+    return figure
+
+
+def against_bytes(rows: Mapping[str, Row], score: str) -> Figure | None:
+    sent = {name: mean_curve([run.curve("bytes_per_client") for run in row.values()]) for name, row in rows.items()}
+    if not any(found[1].any() for found in sent.values()):
+        return None
+    figure = Figure("Score against traffic", "A method that sends nothing is a level line at its last score.")
+    with _drawing(figure, list(rows), "MB a client, so far", _axis(score)) as axes:
+        for number, (name, row) in enumerate(rows.items()):
+            rounds, mean, _ = mean_curve([run.curve(score) for run in row.values()])
+            traffic = dict(zip(sent[name][0], sent[name][1] / 1e6, strict=True))
+            if any(traffic.values()) or not rounds:
+                axes.plot([traffic[at] for at in rounds], mean * scale(score), **_line(number, len(rounds)))
+            else:
+                axes.axhline(mean[-1] * scale(score), **_line(number, 0) | {"marker": ""})
+        axes.set_xlim(left=0)
+    return figure
+
+
+def synchronisation(rows: Mapping[str, Row]) -> Figure | None:
+    blocks = {
+        name: [key for key in next(iter(row.values())).history[-1] if key.startswith(_SLA)]
+        for name, row in rows.items()
+    }
+    if not (blocks := {name: keys for name, keys in blocks.items() if keys}):
+        return None
+    note = "The share of rounds in which SLA averaged a block in full. Blocks are in the model's order."
+    figure = Figure("Synchronisation frequency", note)
+    with _drawing(figure, list(blocks), "Block", "Rounds selected, %", whole=True) as axes:
+        for name, keys in blocks.items():
+            runs = rows[name].values()
+            shares = [100 * fmean(weight == 1 for run in runs for weight in run.curve(key).values()) for key in keys]
+            axes.plot(range(1, len(keys) + 1), shares, **_line(list(rows).index(name), 0))
+        axes.set_ylim(-4, 104)
+    return figure
+
+
+def cumulative_match(rows: Mapping[str, Row]) -> Figure | None:
+    found = {name: [run.details["cmc"] for run in row.values() if run.details.get("cmc")] for name, row in rows.items()}
+    if not (found := {name: runs for name, runs in found.items() if runs}):
+        return None
+    rankings = list(next(iter(found.values()))[0])
+    if len(rows) == 1:
+        lines = {
+            f"{ranking} queries": (number, runs, ranking)
+            for runs in found.values()
+            for number, ranking in enumerate(rankings)
+        }
+    else:
+        lines = {name: (list(rows).index(name), runs, rankings[0]) for name, runs in found.items()}
+    whose = f" Queries are from {rankings[0]} cameras." * (len(rows) > 1)
+    figure = Figure("CMC", f"The share of queries that have a match by each rank.{whose}")
+    with _drawing(figure, list(lines), "Rank", "Queries matched, %", whole=True) as axes:
+        for number, runs, ranking in lines.values():
+            ranks, mean, _ = mean_curve([dict(enumerate(run[ranking], 1)) for run in runs if ranking in run])
+            axes.plot(ranks, 100 * mean, **_line(number, len(ranks)))
+    return figure
+
+
+def embeddings(recorded: dict[str, Any]) -> list[Figure]:
+    """One map of the points, under each of their colourings."""
+    from sklearn.manifold import TSNE
+
+    points = np.array(recorded["points"])
+    if len(points) < 5 or not points.std(0).all():
+        method, points = "Principal components", np.pad(points, ((0, 0), (1, 0)))[:, :-3:-1]
+    else:
+        perplexity = min(30, len(points) / 4)
+        method, points = "t-SNE", TSNE(perplexity=perplexity, max_iter=400, random_state=0).fit_transform(points)
+    figures = []
+    for kind, groups in recorded["colourings"].items():
+        names = sorted(set(groups), key=natural_key)
+        figures.append(Figure(f"Embeddings by {kind}", f"{recorded['note']} {method} of {len(points)} of them."))
+        with _drawing(figures[-1], names, "", "") as axes:
+            for number, name in enumerate(names):
+                style = _line(number, 0) | {"linestyle": "", "alpha": 0.8, "markersize": 5, "markeredgewidth": 0}
+                axes.plot(*points[[group == name for group in groups]].T, **style)
+            axes.set_axis_off()
+    return figures
+
+
+def _axis(score: str) -> str:
+    return title_of(score) + ", %" * (scale(score) > 1)
+
+
+def _line(number: int, points: int) -> dict[str, Any]:
+    """Colour, dashes and marker all differ, so that lines can be told apart in grey too."""
+    return {
+        "color": _COLOURS[number % len(_COLOURS)],
+        "linestyle": _DASHES[number % len(_DASHES)],
+        "marker": _MARKERS[number % len(_MARKERS)],
+        "markersize": 4,
+        "markevery": slice(max(points - 1, 0) % (step := max(1, points // 6)), None, step),
+        "linewidth": 1.4,
+    }
+
+
+@contextmanager
+def _drawing(figure: Figure, names: Sequence[str], across: str, up: str, whole: bool = False) -> Iterator[Any]:
+    """Yield axes on which to draw one line for each name. Afterwards the figure has its SVG."""
+    import matplotlib
+    from matplotlib.figure import Figure as Canvas
+    from matplotlib.ticker import MaxNLocator
+
+    # Figures share a page, so their ids must differ.
+    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": repr((figure.title, names, up))}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
+        canvas = Canvas((_WIDTH, 3.0))
+        axes = canvas.add_axes((0.14, 0.15, 0.84, 0.82) if across else (0, 0.02, 1, 0.98))
+        axes.set(xlabel=across, ylabel=_short(up))
+        axes.grid()
+        if whole:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        yield axes
+        if len(names) > _MOST_NAMES:
+            figure.note += f" There are {len(names)} groups, which is too many for a legend."
+        elif len(names) > 1:
+            labels = list(map(_short, names))
+            columns = max(1, _LEGEND_CHARACTERS // (max(map(len, labels)) + 7))
+            place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "columnspacing": 1, "handletextpad": 0.4}
+            canvas.legend(axes.get_lines(), labels, ncols=columns, frameon=False, **place)
+        unsigned = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        canvas.savefig(text := io.StringIO(), format="svg", bbox_inches="tight", metadata=unsigned)
+    figure.svg = text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _short(name: str) -> str:
+    name = re.sub(r"[\x00-\x1f]+", " ", name)
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 2]}…{name[1 - _LONGEST_NAME // 2 :]}"

@@ -1,0 +1,179 @@
+"""A report's tables."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from fedcv.report.formats import Cell, Table
+from fedcv.report.results import Result, Row
+from fedcv.report.statistics import Interval, converged_at, direction, paired_interval, resampled_interval
+from fedcv.tables import natural_key
+
+_FRACTIONS = r"(^|[/_])(top\d+|mAP|cmc\d+|acc|accuracy|nmi|ari|purity|agreement)$"
+_SHOWN = {"mAP": "mAP", "acc": "ACC", "nmi": "NMI", "ari": "ARI"}
+
+
+def scale(score: str) -> int:
+    """Scores that are known to be fractions are shown in per cent."""
+    return 100 if re.search(_FRACTIONS, score) else 1
+
+
+def title_of(score: str) -> str:
+    if scale(score) == 1:
+        return score
+    words = [_SHOWN.get(part) or re.sub(r"^top", "top-", re.sub(r"^cmc", "CMC@", part)) for part in score.split("/")]
+    text = " ".join(words)
+    return text if text.startswith("mAP") else text[0].upper() + text[1:]
+
+
+def scores_table(
+    rows: Mapping[str, Row], scores: list[str], baseline: str | None, references: list[str], margin: float
+) -> Table:
+    traffic = {name: fmean(run.summary["bytes_per_client"] for run in row.values()) for name, row in rows.items()}
+    base = traffic.get(baseline or "")
+    lines = []
+    for name, row in rows.items():
+        runs = list(row.values())
+        cells = [_score_cell((run.score(score) for run in runs), score) for score in scores]
+        cells += [_spread((converged_at(run, score, margin) for run in runs), 0) for score in scores[:1]]
+        cells += [_number(traffic[name] / 1e6, 1 if max(traffic.values()) > 1e7 else 3)]
+        cells += [_number(traffic[name] / base, 2)] if base else []
+        lines.append((name, [*cells, _number(len(runs), 0)]))
+    for column, score in enumerate(scores):
+        ranked = [cells[column] for name, cells in lines if name not in references and cells[column].values]
+        shown = [direction(score) * float(cell.text.split()[0].replace("−", "-")) for cell in ranked]
+        for place, value in enumerate(sorted(set(shown), reverse=True)[: min(2, len(ranked) - 1)], 1):
+            for cell in (cell for cell, own in zip(ranked, shown, strict=True) if own == value):
+                cell.place = place
+
+    runs = [run for row in rows.values() for run in row.values()]
+    notes = [f"Scores are those of the last round{', in per cent' * any(scale(score) > 1 for score in scores)}."]
+    notes += ["Each is the mean ± the standard deviation over runs."] * (len(runs) > len(rows))
+    notes += ["The best is in bold, and the second best is marked."] * (len(rows) > 1)
+    notes += [f"{name} is not ranked." for name in references if name in rows]
+    for score in scores[:1]:
+        data = "validation" if all(run.curve(f"val/{score}") for run in runs) else "test"
+        notes += [
+            f"A run has converged at the first scoring within {margin * scale(score):g} of its best {data} score."
+        ]
+    header = [*map(title_of, scores), *["Converged at round"] * bool(scores), "MB a client"]
+    header += [f"Of {baseline}'s bytes"] * bool(base)
+    return Table("Scores", ["Method", *header, "Runs"], lines, " ".join(notes))
+
+
+def differences_table(rows: Mapping[str, Row], score: str, baseline: str) -> Table:
+    lines = []
+    for name, row in rows.items():
+        pairs = [(run, rows[baseline][repeat]) for repeat, run in row.items() if repeat in rows[baseline]]
+        values = [(one.score(score), other.score(score)) for one, other in pairs]
+        gains = [one - other for one, other in values if one is not None and other is not None]
+        if name == baseline or not gains:
+            continue
+        units = [tuple(run.details.get("units", {}).get(score) for run in pair) for pair in pairs]
+        resampled = resampled_interval(units) if all(map(all, units)) else None  # type: ignore[arg-type]
+        mean = Cell(_signed(fmean(gains), score), {"": fmean(gains) * scale(score)})
+        lines.append(
+            (
+                name,
+                [mean, _interval(paired_interval(gains), score), _interval(resampled, score), _number(len(gains), 0)],
+            )
+        )
+    note = (
+        "Runs with the same fold and seed are paired. The intervals are at 95%, uncorrected for the number of rows. "
+        "Over runs, it is Student's."
+    )
+    header = ["Method", "Difference", "Over runs", "Over test units", "Pairs"]
+    if any(cells[2].text for _, cells in lines):
+        note += (
+            " Over test units, it is a bootstrap that draws all of a subject's clips of one label together, so that "
+            "the views of a performance are never parted. Without subjects, a unit is a clip."
+        )
+    else:
+        header, lines = header[:3] + header[4:], [(name, cells[:2] + cells[3:]) for name, cells in lines]
+    return Table(f"{title_of(score)} against {baseline}", header, lines, note)
+
+
+def traffic_table(rows: Mapping[str, Row]) -> Table:
+    means = {name: _means(run.summary["bytes_by_kind"] for run in row.values()) for name, row in rows.items()}
+    kinds = sorted(
+        {kind for found in means.values() for kind in found}, key=lambda k: -max(m.get(k, 0) for m in means.values())
+    )
+    lines = [
+        (kind, [Cell(f"{m[kind] / 1e3:,.1f}", {"": m[kind] / 1e3}) if kind in m else Cell() for m in means.values()])
+        for kind in kinds
+    ]
+    return Table(
+        "Traffic by kind of message", ["Kind", *rows], lines, "Metered kB for each client over a run, without scoring."
+    )
+
+
+def cameras_table(rows: Mapping[str, Row]) -> Table:
+    """Each camera's first score: top-1 for actions, and the mAP of its queries for re-identification."""
+    found = {name: [_by_camera(run) for run in row.values()] for name, row in rows.items()}
+    cameras = sorted({camera for runs in found.values() for run in runs for camera in run}, key=natural_key)
+    score = next((name for runs in found.values() for run in runs for scores in run.values() for name in scores), "")
+    lines = [
+        (name, [_score_cell((run.get(camera, {}).get(score) for run in runs), score) for camera in cameras])
+        for name, runs in found.items()
+        if cameras
+    ]
+    note = "A camera counts in every run, whether it trained in that run or was unseen."
+    return Table(f"{title_of(score)} by camera", ["Method \\ Camera", *cameras], lines, note)
+
+
+def heat_table(title: str, maps: Sequence[dict[str, Any]]) -> Table:
+    """The sum of the heat maps whose lines are those of the first."""
+    first = maps[0]
+    alike = [one["values"] for one in maps if (one["rows"], one["columns"]) == (first["rows"], first["columns"])]
+    values = [[sum(cells) for cells in zip(*rows, strict=True)] for rows in zip(*alike, strict=True)]
+    top = max((value for row in values for value in row), default=0) or 1
+    lines = [
+        (name, [Cell(f"{value:.0f}" if round(value) else "", {"": value}, shade=value / top) for value in row])
+        for name, row in zip(first["rows"], values, strict=True)
+    ]
+    note = first["note"] + f" Summed over {len(alike)} runs." * (len(alike) > 1)
+    return Table(title, [first["corner"], *first["columns"]], lines, note, heat=True)
+
+
+def _by_camera(run: Result) -> dict[str, dict[str, float]]:
+    found: dict[str, dict[str, float]] = {}
+    for name, value in run.summary["metrics"].items():
+        if name.startswith("camera/") and name.count("/") > 1:
+            camera, _, score = name.removeprefix("camera/").rpartition("/")
+            found.setdefault(camera, {})[score] = value
+    return found or run.details.get("cameras", {})
+
+
+def _means(mappings: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    mappings = list(mappings)
+    return {key: fmean(each.get(key, 0) for each in mappings) for one in mappings for key in one}
+
+
+def _score_cell(values: Iterable[float | None], score: str) -> Cell:
+    return _spread((None if value is None else value * scale(score) for value in values), 1 if scale(score) > 1 else 3)
+
+
+def _spread(values: Iterable[float | None], digits: int) -> Cell:
+    known = [value for value in values if value is not None]
+    if len(known) < 2:
+        return _number(known[0], digits) if known else Cell()
+    mean, deviation = fmean(known), stdev(known)
+    return Cell(f"{_number(mean, digits).text} ± {deviation:.{digits}f}", {"": mean, "std": deviation})
+
+
+def _number(value: float, digits: int) -> Cell:
+    return Cell(f"{value:z.{digits}f}".replace("-", "−"), {"": value})
+
+
+def _signed(value: float, score: str) -> str:
+    return f"{value * scale(score):+z.{1 if scale(score) > 1 else 3}f}".replace("-", "−")
+
+
+def _interval(interval: Interval | None, score: str) -> Cell:
+    if interval is None:
+        return Cell()
+    _, low, high = interval
+    return Cell(
+        f"{_signed(low, score)} to {_signed(high, score)}", {"low": low * scale(score), "high": high * scale(score)}
+    )

@@ -1,0 +1,153 @@
+"""Running a study's cases side by side, each in a process of its own, so that one failure ends only itself."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from fedcv.console import format_duration, say
+from fedcv.engine.run_folder import RunFolder
+from fedcv.errors import FedCVError, require
+from fedcv.files import read_json, write_text
+from fedcv.study.design import FORMAT_VERSION, Case, Design
+
+RECORD, LOG = "case.json", "fit.log"
+"""In a run's folder: what it was started with, how long it took or why it failed; and what it printed."""
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    return read_json(folder / RECORD, FORMAT_VERSION) if (folder / RECORD).exists() else {}
+
+
+class Runner:
+    """Runs a study in a folder.
+
+    Args:
+        identify: Gives all that a case's result depends on, as JSON values.
+        overwrite: Repeat finished runs whose options have changed since.
+    """
+
+    def __init__(self, design: Design, folder: Path, identify: Callable[[Case], Any], overwrite: bool) -> None:
+        self._design, self._folder, self._identify, self._overwrite = design, folder, identify, overwrite
+        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._running: dict[Any, tuple[Any, Case, float]] = {}
+        self._waiting: list[Case] = []
+
+    def run(self, jobs: int, threads: int) -> list[Case]:
+        """Run what is not finished, and return the cases that failed."""
+        require(not self._folder.is_file(), f"--output: {self._folder} is a file, not a folder.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(self._folder / ".study-lock", timeout=0):
+                self._waiting = [case for case in self._design.cases if not self._finished(case)]
+                self._design.save(self._folder)
+                return self._run_waiting(jobs, threads)
+        except Timeout:
+            raise FedCVError(f"Another study is using {self._folder}. Give this one its own --output.") from None
+        finally:
+            for process, _, _ in self._running.values():
+                process.terminate()
+                process.join()
+
+    def _finished(self, case: Case) -> bool:
+        folder = self._folder / case.folder
+        if not RunFolder(folder).summary.exists():
+            return False
+        record = read_record(folder)
+        if record.get("identity") != self._identify(case):
+            require(
+                self._overwrite,
+                f"{case.row} ({case.repeat}) has finished in {folder}, but with other options or configs. "
+                "Choose another --output, or add --overwrite to repeat the runs that have changed.",
+            )
+            return False
+        self._seconds[case.row] += [record["seconds"]] if "seconds" in record else []
+        return True
+
+    def _run_waiting(self, jobs: int, threads: int) -> list[Case]:
+        total, failed = len(self._design.cases), []
+        say(f"{total} runs in {self._folder}: {total - len(self._waiting)} finished, {len(self._waiting)} to do.")
+        # This process has only imported, so it is safe to fork, which spares each run those seconds.
+        forks = sys.platform == "linux" and not torch.cuda.is_initialized()
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        while self._waiting or self._running:
+            while self._waiting and len(self._running) < jobs:
+                self._start(context, self._waiting.pop(0), threads)
+            for sentinel in wait(list(self._running)):
+                process, case, started = self._running.pop(sentinel)
+                process.join()
+                outcome = self._conclude(case, process.exitcode, time.monotonic() - started)
+                failed += [case] * bool(process.exitcode)
+                done = total - len(self._waiting) - len(self._running)
+                say(f"[{done}/{total}] {case.row} ({case.repeat}) {outcome}{self._time_left(jobs)}")
+        return failed
+
+    def _start(self, context: Any, case: Case, threads: int) -> None:
+        folder, identity = self._folder / case.folder, self._identify(case)
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):  # a run of a study that was killed may need a moment to end
+            if read_record(folder).get("identity") != identity:
+                RunFolder(folder).clear()
+        _write_record(folder, identity=identity)
+        arguments = ["fit", *case.arguments, f"--trainer.run_dir={folder}", "--ckpt_path=last", "--report=false"]
+        process = context.Process(target=_fit, args=(arguments, folder / LOG, threads))
+        process.start()
+        self._running[process.sentinel] = process, case, time.monotonic()
+
+    def _conclude(self, case: Case, status: int, seconds: float) -> str:
+        folder = self._folder / case.folder
+        if not status:
+            self._seconds[case.row].append(seconds)
+            _write_record(folder, identity=self._identify(case), seconds=round(seconds, 1))
+            return f"took {format_duration(seconds)}."
+        reason = f"it was ended by signal {-status}" if status < 0 else f"it ended with status {status}"
+        with suppress(OSError, IndexError):
+            log = (folder / LOG).read_text(encoding="utf-8", errors="replace").strip()
+            last = log.rpartition("\nerror: ")[2] if "\nerror: " in log else log.splitlines()[-1]
+            reason = reason if status < 0 else last.removeprefix("error: ")
+        _write_record(folder, identity=self._identify(case), error=reason)
+        return f"failed: {reason.rstrip('.')}. See {folder / LOG}."
+
+    def _time_left(self, jobs: int) -> str:
+        """A run is expected to take as long as those of its row have, or else as all have."""
+        known = [seconds for row in self._seconds.values() for seconds in row]
+        if not known or not (self._waiting or self._running):
+            return ""
+        now = time.monotonic()
+        begun = [(case, started) for _, case, started in self._running.values()] + [(c, now) for c in self._waiting]
+        left = [max(0, fmean(self._seconds[case.row] or known) - (now - started)) for case, started in begun]
+        return f" About {format_duration(max(sum(left) / jobs, *left))} left."
+
+
+def _write_record(folder: Path, **record: Any) -> None:
+    write_text(folder / RECORD, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
+
+
+def _fit(arguments: list[str], log: Path, threads: int) -> None:
+    """In the run's process. It ends with the study's process, however that ends."""
+
+    def follow_study() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=follow_study, daemon=True).start()
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+    sys.stdout = sys.stderr = log.open("w", buffering=1, encoding="utf-8")
+    for stream in (1, 2):
+        os.dup2(sys.stdout.fileno(), stream)
+    sys.argv = ["fedcv", *arguments]  # a run on several devices starts its other processes with these
+    runpy.run_module("fedcv", run_name="__main__", alter_sys=True)
