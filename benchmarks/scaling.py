@@ -9,6 +9,7 @@ import resource
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from workloads import make, run_fedcv
@@ -28,9 +29,9 @@ class Memory(fedcv.Callback):
         self.peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)
 
 
-def measure(workload: str, clients: int | None, rounds: int, scaffold: bool = False, devices: int = 1) -> None:
+def measure(workload: str, clients: int | None, rounds: int, scaffold: bool = False, options: Any = None) -> None:
     callbacks = [memory := Memory(), *([Scaffold()] if scaffold else [])]
-    seconds, _ = run_fedcv(make(workload, clients), rounds, callbacks=callbacks, state_memory_mb=0, devices=devices)
+    seconds, _ = run_fedcv(make(workload, clients), rounds, callbacks=callbacks, state_memory_mb=0, **options or {})
     if memory.peaks:  # only the first process has the server
         print(json.dumps({"best": min(seconds[1:]), "median": statistics.median(seconds[1:]), "peaks": memory.peaks}))
 
@@ -52,8 +53,13 @@ def main() -> None:
             row(f"Small, {method}, {clients:,} clients", case("small", clients, 8, scaffold))
     found = case("small", 100, 200)
     row("Small, FedAvg, 200 rounds", found, f"{found['peaks'][9]:.0f} at round 10, {found['peaks'][-1]:.0f} at 200")
-    for title, devices in (("one process", 1), ("two processes", 2)):
-        row(f"Transformer, {title}", case("transformer", None, 12, False, devices))
+    for path, stack in (("stacked", "auto"), ("one at a time", 1)):
+        for title, devices in (("one process", 1), ("two processes", 2)):
+            options = {"stack_clients": stack, "devices": devices}
+            row(f"Transformer, {path}, {title}", case("transformer", None, 12, False, options))
+    with ThreadPoolExecutor() as pool:  # what the machine's second core is worth, with nothing to exchange
+        halves = [pool.submit(case, "transformer", 10, 12) for _ in range(2)]
+    row("Transformer, stacked, two separate runs of half the clients at once", halves[0].result())
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ class CVAlign(Callback):
 
     Clients send per-class sums [K, d] and counts [K] of the embeddings that they met in training. The server moves
     each prototype towards its class's mean: z ← momentum · z + (1 − momentum) · mean. A class's first mean sets its
-    prototype. The term's weight is ``model.loss_weights["cv_align"]``.
+    prototype. The term's weight is ``model.loss_weights["cv_align"]``. Samples without a label have no part in it, but
+    a module with a method ``take_prototypes`` is given the prototypes [K, d] for terms of its own.
 
     Args:
         momentum: The share of a prototype that stays each round (the paper's μ).
@@ -43,6 +44,8 @@ class CVAlign(Callback):
 
     def on_train_start(self, client: Client) -> None:
         client.scratch["class_statistics"] = _no_statistics(client.received["prototypes"]["values"])
+        if callable(take := getattr(client.model, "take_prototypes", None)):
+            take(client.received["prototypes"]["values"])
 
     def loss_terms(self, client: Client, batch: Any) -> dict[str, Tensor]:
         embeddings, labels = client.embed(batch)

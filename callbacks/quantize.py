@@ -1,16 +1,15 @@
-"""8-bit and 4-bit updates with error feedback, in both directions."""
+"""Updates of 1 to 8 bits a value, with error feedback, in both directions."""
 
-import math
 from typing import Literal
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.nn import functional as F
 
+from callbacks._packing import Packing
 from fedcv import Client, Codec, Message, Server, Tensors
 from fedcv.engine.message import WEIGHTS
-from fedcv.errors import require_choice, require_positive
+from fedcv.errors import require, require_choice, require_positive
 
 _STEPS = "weight_steps"
 
@@ -30,10 +29,11 @@ class Quantize(Codec):
 
     saved = ("reference", "steps", "versions", "held")
 
-    def __init__(self, bits: Literal[4, 8] = 8, group_size: int = 128) -> None:
-        require_choice("Quantize", "bits", bits, (4, 8))
+    def __init__(self, bits: Literal[1, 2, 4, 8] = 8, group_size: int = 128) -> None:
+        require_choice("Quantize", "bits", bits, (1, 2, 4, 8))
         require_positive("Quantize", group_size=group_size)
-        self.bits, self.group_size = bits, group_size
+        require(group_size % 8 == 0, f"Quantize: group_size must be a multiple of 8, not {group_size}.")
+        self.packing = Packing(bits, group_size)
 
     def setup(self, model: LightningModule) -> None:
         self.reference: Tensors = {}
@@ -62,16 +62,17 @@ class Quantize(Codec):
         shared = server.shared
         if unknown := encoded.keys() - shared.keys():
             raise ValueError(f"update holds {min(unknown)}, which the server does not expect")
-        return {name: self.unpack(packed, shared[name].shape) for name, packed in encoded.items()}
+        return self.packing.unpack(encoded, shared)
 
     def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
         held = server.held_by(client_id)
         self.held[client_id] = {name: version for name, version in self.versions.items() if name in held}
 
     def on_round_end(self, server: Server) -> None:
-        for name, weight in server.shared.items() if server.accepted else ():
-            step = self.pack(weight - self.reference[name])
-            self.reference[name] = self._advance(self.reference[name], step)
+        shared = server.shared if server.accepted else {}
+        steps = self.packing.pack({name: weight - self.reference[name] for name, weight in shared.items()})
+        self.reference |= self._advance(self.reference, steps)
+        for name, step in steps.items():
             worth_keeping = (self.reference[name].nbytes - 1) // max(step.nbytes, 1)
             self.steps[name] = [*self.steps[name], step][-worth_keeping:] if worth_keeping > 0 else []
             self.versions[name] += 1
@@ -80,46 +81,27 @@ class Quantize(Codec):
 
     def decode_message(self, client: Client, message: Message) -> None:
         held, weights = client.state["quantize_model"], dict(message[WEIGHTS])
-        for name, steps in message.pop(_STEPS, {}).items():
-            weights[name] = held[name].cpu()
-            for step in steps:
-                weights[name] = self._advance(weights[name], step)
+        missed = message.pop(_STEPS, {})
+        weights |= {name: held[name].cpu() for name in missed}
+        for number in range(max(map(len, missed.values()), default=0)):
+            weights |= self._advance(weights, {n: steps[number] for n, steps in missed.items() if number < len(steps)})
         held.update(weights)
         message[WEIGHTS] = weights
 
     def encode_update(self, client: Client) -> Tensors:
-        residuals, encoded = client.state["quantize_residual"], {}
-        for name, change in client.update.items():
-            owed = change + residuals.get(name, 0)
-            encoded[name] = self.pack(owed)
-            client.update[name] = self.unpack(encoded[name], owed.shape).to(owed.device)
-            residuals[name] = owed - client.update[name]
+        residuals = client.state["quantize_residual"]
+        owed = {
+            name: change + residuals[name] if name in residuals else change for name, change in client.update.items()
+        }
+        encoded = self.packing.pack(owed)
+        for name, sent in self.packing.unpack(encoded, owed).items():
+            client.update[name] = sent.to(owed[name].device)
+            residuals[name] = owed[name] - client.update[name]
         return encoded
 
     # Both halves
 
-    def pack(self, values: Tensor) -> Tensor:
-        """Bytes: a BF16 scale for each group, then each value as a signed multiple of its scale, plus an offset."""
-        flat, top = values.detach().cpu().float().flatten(), 2 ** (self.bits - 1) - 1
-        groups = F.pad(flat, (0, -len(flat) % self.group_size)).view(-1, self.group_size)
-        scales = (groups.abs().amax(1) / top).bfloat16()
-        levels = (groups / scales[:, None]).nan_to_num(0).round().clamp(-top, top)
-        codes = (levels.flatten()[: len(flat)] + top).to(torch.uint8)
-        if self.bits == 4:
-            codes = F.pad(codes, (0, len(codes) % 2))
-            codes = codes[::2] | (codes[1::2] << 4)
-        return torch.cat([scales.view(torch.uint8), codes])
-
-    def unpack(self, packed: Tensor, shape: torch.Size) -> Tensor:
-        count, top = shape.numel(), 2 ** (self.bits - 1) - 1
-        header = 2 * math.ceil(count / self.group_size)
-        if packed.dtype != torch.uint8 or packed.shape != (header + math.ceil(count * self.bits / 8),):
-            raise ValueError(f"an update of shape {tuple(shape)} is not packed in {self.bits} bits")
-        scales, codes = packed[:header].clone().view(torch.bfloat16).float(), packed[header:]
-        if self.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], 1).flatten()[:count]
-        return ((codes.float() - top) * scales.repeat_interleave(self.group_size)[:count]).view(shape)
-
-    def _advance(self, weight: Tensor, step: Tensor) -> Tensor:
+    def _advance(self, weights: Tensors, steps: Tensors) -> Tensors:
         """Both halves do this on the CPU, so that their copies agree bit for bit."""
-        return (weight + self.unpack(step, weight.shape)).to(weight.dtype)
+        changes = self.packing.unpack(steps, weights)
+        return {name: (weights[name] + change).to(weights[name].dtype) for name, change in changes.items()}

@@ -2,6 +2,7 @@
 # The cameras film the same performances, so subjects are held out as well as cameras.
 model:
   class_path: fedcv.video.ActionClient
+  init_args: {mirror: true}
 data:
   class_path: fedcv.video.ClipDataModule
   init_args:

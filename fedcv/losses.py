@@ -25,17 +25,21 @@ def cv_align(embeddings: Tensor, labels: Tensor, prototypes: Tensor, known: Tens
     return cross_entropy(logits, torch.where(known[labels.clamp(min=0)], labels, -1))
 
 
-def contrastive(anchors: Tensor, positives: Tensor, temperature: float, include_positive: bool = True) -> Tensor:
+def contrastive(
+    anchors: Tensor, positives: Tensor, temperature: float, include_positive: bool = True, weights: Tensor | None = None
+) -> Tensor:
     """−log [exp(cos(aᵢ, pᵢ)/T) / Σⱼ exp(cos(aᵢ, pⱼ)/T)], for two views [B, d] of the same samples.
 
     This is InfoNCE. Without ``include_positive`` the sum is over j ≠ i, as in H²-FedMVC. A lone sample gives 0.
+    ``weights`` [B] scale the samples' terms before the mean.
     """
     logits = _cosines(anchors, positives) / temperature
     if len(logits) < 2:
         return logits.sum() * 0
     own = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
     rivals = logits if include_positive else logits.masked_fill(own, -torch.inf)
-    return (rivals.logsumexp(1) - logits.diagonal()).mean()
+    terms = rivals.logsumexp(1) - logits.diagonal()
+    return (terms if weights is None else terms * weights).mean()
 
 
 def spectral(one: Tensor, other: Tensor, means: Tensor, moment: Tensor, repulsion: float) -> Tensor:

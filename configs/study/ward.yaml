@@ -12,6 +12,7 @@ methods:
   FedDyn: --config method/feddyn
   FedOpt: --config method/fedopt
   FedCVU: --config method/fedcvu
+  FedCVU+: --config method/fedcvu_plus
   No VS-Norm: --config method/cv_align --config method/sla
   No CV-Align: --config method/vs_norm --config method/sla
   No SLA: --config method/vs_norm --config method/cv_align
@@ -22,7 +23,7 @@ folds:
 references: [Untrained, Pooled]
 tables:
   Baselines:
-    methods: [Untrained, Pooled, FedAvg, FedProx, SCAFFOLD, MOON, FedBN, FedDyn, FedOpt, FedCVU]
+    methods: [Untrained, Pooled, FedAvg, FedProx, SCAFFOLD, MOON, FedBN, FedDyn, FedOpt, FedCVU, FedCVU+]
     baseline: FedAvg
   Ablation:
     methods: [FedCVU, No VS-Norm, No CV-Align, No SLA]

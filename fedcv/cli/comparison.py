@@ -59,7 +59,7 @@ def compare(options: Namespace) -> None:
     require(not root or root.is_dir(), f"--root: there is no folder {root}.")
     content = read_config(path)
     try:
-        design = design_study(path.stem, content, options.fit_options, root and str(root))
+        design = design_study(path.stem, content, options.fit_options, str(root) if root else None)
     except FedCVError as error:
         raise FedCVError(f"{path}: {error}") from None
     if options.dry_run:

@@ -1,10 +1,8 @@
 """The command's entry point, where mistakes become short messages."""
 
-import ctypes
 import io
 import logging
 import os
-import platform
 import signal
 import sys
 import threading
@@ -19,7 +17,6 @@ from fedcv.errors import FedCVError
 def main(arguments: list[str] | None = None) -> int:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-    _keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the terminal's encoding
     try:
@@ -33,14 +30,6 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         return 128 + (stop.args[0] if stop.args else signal.SIGINT)
     return 0
-
-
-def _keep_freed_memory() -> None:
-    """Each client frees what the next one needs. Left alone, glibc returns it to the system and faults it in again."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)
 
 
 @contextmanager

@@ -69,8 +69,8 @@ class Federation:
         self.resident = copy.deepcopy(model)
         self.worker = Worker(fabric, self.resident, data, self.sites, copy.deepcopy(callbacks), plan, store)
         clients = {site_id: site.name for site_id, site in enumerate(self.sites) if site.train is not None}
-        link = Ranks(self.worker, processes) if processes.count > 1 else connect(self.worker)
-        self.server = Server(model, callbacks, plan, link, clients)
+        self.link = Ranks(self.worker, processes) if processes.count > 1 else connect(self.worker)
+        self.server = Server(model, callbacks, plan, self.link, clients)
         self.description = data.describe() if isinstance(data, FederatedDataModule) else {}
         self.identity: dict[str, Any] = {
             "seed": plan.seed,

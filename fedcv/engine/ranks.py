@@ -5,14 +5,14 @@ job, so work can be balanced anew in every exchange, and a checkpoint does not d
 """
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 from fedcv.engine.checkpoint import difference
-from fedcv.engine.message import JOIN, SCORING, VALIDATE, Message, payload_bytes
+from fedcv.engine.message import JOIN, SCORING, VALIDATE, Message, payload_bytes, to_wire
 from fedcv.engine.processes import Processes
 from fedcv.engine.resident import Call, Job, Outcome
-from fedcv.engine.worker import Worker
+from fedcv.engine.worker import Link, Worker
 from fedcv.errors import FedCVError
 
 _WAVE_BYTES = 2**27
@@ -24,6 +24,7 @@ class Ranks:
 
     def __init__(self, worker: Worker, processes: Processes) -> None:
         self._worker, self._processes, self.settle = worker, processes, worker.settle
+        self._owed: dict[int, tuple[dict[int, Outcome], list[int]]] = {}
         self._wave = processes.count * max(2, min(256, _WAVE_BYTES // max(payload_bytes(worker.resident.tensors()), 1)))
 
     def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
@@ -32,17 +33,29 @@ class Ranks:
             return
         messages = iter(messages)
         while jobs := self._worker.jobs(islice(messages, self._wave)):
+            self.collect_all()
             shares = balance([self._cost(call, job) for job in jobs], self._processes.count)
             lent = {rank: share for rank, share in enumerate(shares) if rank and share}
             for rank, share in lent.items():
                 self._processes.send(rank, [call, [jobs[number] for number in share]])
             outcomes = dict(zip(shares[0], self._worker.work(call, [jobs[n] for n in shares[0]]), strict=True))
-            for rank, share in lent.items():
-                for number, (reply, changes) in zip(share, self._processes.receive(rank), strict=True):
-                    # A view would keep the whole buffer that it arrived in alive for as long as the state.
-                    kept = {group: {name: t.clone() for name, t in held.items()} for group, held in changes.items()}
-                    outcomes[number] = Outcome(reply, kept)
-            yield from self._worker.stage(jobs, [outcomes[number] for number in range(len(jobs))])
+            owners = {number: rank for rank, share in lent.items() for number in share}
+            self._owed = {rank: (outcomes, share) for rank, share in lent.items()}
+            for number, job in enumerate(jobs):
+                if number not in outcomes:  # only now, so that the server folds replies while others are packed
+                    self._collect(owners[number])
+                yield from self._worker.stage([job], [outcomes.pop(number)])
+
+    def collect_all(self) -> None:
+        """Take what the other processes have yet to send. A callback may start an exchange inside another."""
+        for rank in list(self._owed):
+            self._collect(rank)
+
+    def _collect(self, rank: int) -> None:
+        outcomes, share = self._owed.pop(rank)
+        for number, (reply, changes) in zip(share, self._processes.receive(rank), strict=True):
+            # State is copied, because a view would keep alive the whole buffer that it arrived in.
+            outcomes[number] = Outcome(reply, {group: to_wire(tensors, None) for group, tensors in changes.items()})
 
     def _cost(self, call: Call, job: Job) -> int:
         site = self._worker.resident.sites[job.site_id]
@@ -57,10 +70,13 @@ def balance(costs: Sequence[int], count: int) -> list[list[int]]:
     """Deal jobs out, the largest first, each to the process with least so far. Return each one's, in order."""
     shares: list[list[int]] = [[] for _ in range(count)]
     loads = [0] * count
-    for number in sorted(range(len(costs)), key=lambda number: -costs[number]):
-        rank = loads.index(min(loads))
-        shares[rank].append(number)
-        loads[rank] += max(costs[number], 1)
+    for cost, equals in groupby(sorted(range(len(costs)), key=lambda number: -costs[number]), costs.__getitem__):
+        numbers, ranks = list(equals), []
+        for _ in numbers:
+            ranks.append(loads.index(min(loads)))
+            loads[ranks[-1]] += max(cost, 1)
+        for number, rank in zip(numbers, sorted(ranks), strict=True):  # early replies come from the first process
+            shares[rank].append(number)
     return [sorted(share) for share in shares]
 
 
@@ -83,6 +99,8 @@ def serve(worker: Worker, processes: Processes) -> Any:
         processes.send(0, worker.work(Call(*call), [Job(*job) for job in content]))
 
 
-def dismiss(processes: Processes, result: Any) -> None:
+def dismiss(link: Link, processes: Processes, result: Any) -> None:
+    if isinstance(link, Ranks):
+        link.collect_all()
     for rank in range(1, processes.count):
         processes.send(rank, [None, result])

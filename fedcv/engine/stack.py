@@ -1,6 +1,6 @@
 """The weights of several clients as one tensor for each of the module's, with the clients first."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -51,7 +51,7 @@ class Stack:
             for holder, key, name in self._places:
                 holder[key] = self._own[name]  # type: ignore[assignment]
 
-    def each(self, gradients: bool = False) -> Iterator[int]:
+    def each(self, gradients: bool = False) -> Generator[int, None, None]:
         """Yield each client's number while the module's tensors are views of that client's rows."""
         parameters = [(own, self._rows[name], own.data) for name, own in self.parameters.items()]
         stacks = [self.tensors[name] for name in self.parameters]

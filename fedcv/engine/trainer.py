@@ -13,6 +13,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from fedcv.console import say
+from fedcv.engine.allocator import keep_freed_memory
 from fedcv.engine.callback import Callback, arrange
 from fedcv.engine.checkpoint import find_checkpoint, list_checkpoints
 from fedcv.engine.federation import Federation
@@ -200,7 +201,7 @@ class Trainer:
             finally:
                 for logger in run.loggers:
                     logger.finalize(status)
-            dismiss(processes, [run.weights, [summary, self.history]])
+            dismiss(run.federation.link, processes, [run.weights, [summary, self.history]])
             return summary
 
     def test(
@@ -227,7 +228,7 @@ class Trainer:
             with self._run(processes, model, datamodule, None, checkpoint) as run:
                 weights, scores = run.federation.score()
                 load_tensors(model, weights)
-            dismiss(processes, [weights, scores])
+            dismiss(run.federation.link, processes, [weights, scores])
         return scores
 
     def _is_first(self) -> bool:
@@ -277,6 +278,7 @@ class Trainer:
         folder: RunFolder | None,
         checkpoint: Path | None,
     ) -> Iterator[Run]:
+        keep_freed_memory()
         with ExitStack() as stack:
             stack.enter_context(isolate_rng(include_cuda=self._fabric.device.type == "cuda"))
             spill = folder.spill if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcv-")))

@@ -17,7 +17,7 @@ class Unstackable(Exception):
     """These clients must train one at a time. The message says why."""
 
 
-def zip_trees(trees: Sequence[Any], combine: Callable[[Sequence[Tensor]], Any]) -> Any:
+def zip_trees(trees: Sequence[Any], combine: Callable[[Any], Any]) -> Any:
     """One tree from several of the same form, with ``combine`` applied to the tensors in each place."""
     first = trees[0]
     if isinstance(first, Tensor):

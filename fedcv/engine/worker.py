@@ -71,6 +71,7 @@ class Worker:
     def stage(self, jobs: list[Job], outcomes: list[Outcome]) -> Iterator[tuple[int, Message]]:
         """Yield the replies, and hold each client's new state until ``settle``."""
         for job, (reply, changes) in zip(jobs, outcomes, strict=True):
+            self._staged.pop(job.site_id, None)  # that of a reply which was lost, and so never settled
             if changes:
                 self._staged[job.site_id] = {group: held for group, held in (job.state | changes).items() if held}
             yield job.site_id, reply

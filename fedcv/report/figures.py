@@ -169,7 +169,8 @@ def _drawing(figure: Figure, names: Sequence[str], across: str, up: str, whole: 
     from matplotlib.ticker import MaxNLocator
 
     # Figures share a page, so their ids must differ.
-    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": repr((figure.title, names, up))}), warnings.catch_warnings():
+    style: Any = {**_STYLE, "svg.hashsalt": repr((figure.title, names, up))}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
         canvas = Canvas((_WIDTH, 3.0))
         axes = canvas.add_axes((0.14, 0.15, 0.84, 0.82) if across else (0, 0.02, 1, 0.98))
@@ -183,7 +184,7 @@ def _drawing(figure: Figure, names: Sequence[str], across: str, up: str, whole: 
         elif len(names) > 1:
             labels = list(map(_short, names))
             columns = max(1, _LEGEND_CHARACTERS // (max(map(len, labels)) + 7))
-            place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "columnspacing": 1, "handletextpad": 0.4}
+            place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "columnspacing": 1, "handletextpad": 0.4}
             canvas.legend(axes.get_lines(), labels, ncols=columns, frameon=False, **place)
         unsigned = dict.fromkeys(("Date", "Creator", "Format", "Type"))
         canvas.savefig(text := io.StringIO(), format="svg", bbox_inches="tight", metadata=unsigned)

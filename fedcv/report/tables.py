@@ -71,7 +71,7 @@ def differences_table(rows: Mapping[str, Row], score: str, baseline: str) -> Tab
         if name == baseline or not gains:
             continue
         units = [tuple(run.details.get("units", {}).get(score) for run in pair) for pair in pairs]
-        resampled = resampled_interval(units) if all(map(all, units)) else None  # type: ignore[arg-type]
+        resampled = resampled_interval(units) if all(map(all, units)) else None
         mean = Cell(_signed(fmean(gains), score), {"": fmean(gains) * scale(score)})
         lines.append(
             (

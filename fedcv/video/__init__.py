@@ -2,7 +2,7 @@
 
 from fedcv.video.action import ActionClient
 from fedcv.video.data import ClipDataModule
-from fedcv.video.encoders import Encoder, MotionEncoder
+from fedcv.video.encoders import Encoder, FlowEncoder, MotionEncoder
 from fedcv.video.pretrained import ImageEncoder, VideoVAE
 from fedcv.video.reid import ReIDClient
 from fedcv.video.reid_data import ReIDDataModule
@@ -13,6 +13,7 @@ __all__ = [
     "ActionClient",
     "ClipDataModule",
     "Encoder",
+    "FlowEncoder",
     "ImageEncoder",
     "MotionEncoder",
     "ReIDClient",

@@ -3,26 +3,57 @@
 import os
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchmetrics.classification import MulticlassAccuracy
 
 from fedcv import losses
-from fedcv.errors import require, require_positive
+from fedcv.errors import require, require_positive, require_rate
+from fedcv.video.augment import crop_in_time, mirror_half
 from fedcv.video.client import ClipClient
 
 Batch = tuple[Tensor, Tensor]
 
 
 class ActionClient(ClipClient):
-    """A Transformer and a linear head on frozen latents. It takes its input shape and classes from the data."""
+    """A Transformer and a linear head on frozen latents. It takes its input shape and classes from the data.
 
-    terms = ("cross_entropy",)
+    A labelled clip trains with cross-entropy, and with CV-Align if that callback is there. A clip without a label
+    trains with H²-FedMVC's two terms, on two random crops in time. The contrastive term draws the crops together. The
+    leader term pulls both to the class prototype that is nearest their mean, if that is clearly the nearest. The
+    prototypes are CV-Align's, or else the rows of the head.
+
+    Args:
+        crop: A training clip is a random stretch of at least this share of its length.
+        mirror: Mirror half the training clips. It needs an encoder that can, and classes without a left or a right.
+        temperature: Divides the cosines in the contrastive and leader terms.
+        confidence: The share of the softmax over prototypes that the nearest needs, for the leader term.
+    """
+
+    terms = ("cross_entropy", "contrastive", "leader")
     headline_scores = ("unseen/top1", "seen/top1")
+    prototypes: Tensor
+    mirror_order: Tensor
+
+    def __init__(
+        self, crop: float = 0.7, mirror: bool = False, temperature: float = 0.2, confidence: float = 0.7, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        require(0 < crop <= 1, f"model: crop must be above 0 and at most 1, not {crop}.")
+        require_positive("model", temperature=temperature)
+        require_rate("model", confidence=confidence)
 
     def build(self, data: dict[str, Any]) -> None:
         require("protocol" not in data, "The data is for re-identification: use --model fedcv.video.ReIDClient.")
         self.build_backbone(data, ordered=True)
+        require(
+            "mirror_order" in data or not self.hparams["mirror"],
+            "model.mirror needs an encoder with a mirror_order, such as FlowEncoder. Set it to false.",
+        )
         self.head = nn.Linear(self.embedding_dim, self.num_classes)
+        self.register_buffer("mirror_order", torch.tensor(data.get("mirror_order", [0])), persistent=False)
+        self.register_buffer("prototypes", torch.zeros(self.num_classes, self.embedding_dim), persistent=False)
         self.top1, self.top5 = (
             MulticlassAccuracy(self.num_classes, top_k=min(k, self.num_classes), average="micro", validate_args=False)
             for k in (1, 5)
@@ -35,8 +66,38 @@ class ActionClient(ClipClient):
     def embed(self, batch: Batch) -> Batch:
         return self.backbone(self.camera_norm(batch[0])), batch[1]
 
+    def take_prototypes(self, prototypes: Tensor) -> None:
+        self.prototypes.copy_(prototypes)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        latents, labels = batch
+        # Every client takes the same path, with masks, so that labelled and unlabelled ones can be stacked.
+        copies = 2 if self.description.get("unlabelled") else 1
+        embedding, *second = self.backbone(self._augmented(self.camera_norm(latents).repeat(copies, 1, 1))).chunk(
+            copies
+        )
+        terms = self.loss_terms(batch, embedding, labels)
+        terms |= self._unlabelled_terms(embedding, second[0], labels < 0) if second else {}
+        return {"loss": self.weigh_terms(terms, len(labels)), "embedding": embedding, "labels": labels}
+
     def loss_terms(self, batch: Batch, embedding: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return {"cross_entropy": losses.cross_entropy(self.head(embedding), labels, self.hparams["label_smoothing"])}
+
+    def _augmented(self, latents: Tensor) -> Tensor:
+        latents = crop_in_time(latents, self.hparams["crop"]) if self.hparams["crop"] < 1 else latents
+        return mirror_half(latents, self.mirror_order) if self.hparams["mirror"] else latents
+
+    def _unlabelled_terms(self, one: Tensor, other: Tensor, unlabelled: Tensor) -> dict[str, Tensor]:
+        temperature = self.hparams["temperature"]
+        with torch.no_grad():
+            centres = torch.where(self.prototypes.any(), self.prototypes, self.head.weight)
+            cosines = F.normalize((one + other).float(), dim=1) @ F.normalize(centres, dim=1).T
+            share, nearest = (cosines / temperature).softmax(1).max(1)
+        sure = (unlabelled & (share > self.hparams["confidence"])).float()
+        return {
+            "contrastive": losses.contrastive(one, other, temperature, weights=unlabelled.float()),
+            "leader": losses.leader(torch.cat([one, other]), centres, temperature, nearest.repeat(2), sure.repeat(2)),
+        }
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         logits = self(batch[0]).float()

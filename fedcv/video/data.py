@@ -18,11 +18,11 @@ from fedcv.errors import listing, require, require_choice, require_positive, req
 from fedcv.video.cache import default_cache_dir, digest
 from fedcv.video.camera_norm import measure, merge
 from fedcv.video.details import Observed, action_details, make_up
-from fedcv.video.encoders import Encoder, MotionEncoder
+from fedcv.video.encoders import Encoder, FlowEncoder
 from fedcv.video.latents import Latents, load_latents
 from fedcv.video.layouts import read_clips
 from fedcv.video.manifest import Clip, distinct
-from fedcv.video.splits import Names, Split, deal_clients, refuse_copies, split_clips
+from fedcv.video.splits import Names, Split, deal_clients, hide_labels, refuse_copies, split_clips
 
 _log = logging.getLogger("fedcv")
 _SCORING_BATCH = 128
@@ -36,6 +36,8 @@ _CALIBRATIONS = {
 class ClipDataModule(FederatedDataModule):
     """Clips split among clients by camera. A batch is (latents [B, tokens, dimensions], labels [B]).
 
+    A clip with an empty label trains with the label −1, and is never scored.
+
     Args:
         path: A CSV manifest with path, camera and label, or its folder; a camera/label/clip tree; or a copy of MCAD,
             MARS, WARD or Market-1501.
@@ -47,13 +49,15 @@ class ClipDataModule(FederatedDataModule):
         test_fraction: The share held out when nothing else says what is: of subjects, or, without them, of each
             training camera's clips.
         batch_size: Clips in a training batch.
-        encoder: The frozen encoder for videos and frame folders. By default, MotionEncoder.
+        encoder: The frozen encoder for videos and frame folders. By default, FlowEncoder.
         feature_frames: How many frames are taken from a .npy of features.
         cache_dir: Where latents are kept. By default $FEDCV_CACHE, or ~/.cache/fedcv.
         skip_unreadable: Leave out clips that are missing or cannot be decoded, instead of stopping.
         calibration: Standardise latents for each camera, with the Calibrate callback. This says what an unseen camera
             fits its own statistics to, always without labels: its held-out clips (test), its clips of the training
             subjects (others), or nothing (none).
+        unlabelled_cameras: For experiments: cameras that train as if their labels were empty.
+        skip_unlabelled: Leave out the clips without a label, instead of training on them.
     """
 
     def __init__(
@@ -70,6 +74,8 @@ class ClipDataModule(FederatedDataModule):
         cache_dir: str | os.PathLike | None = None,
         skip_unreadable: bool = False,
         calibration: Literal["test", "others", "none"] | None = None,
+        unlabelled_cameras: Names = None,
+        skip_unlabelled: bool = False,
     ) -> None:
         super().__init__()
         require_positive("data", num_clients=num_clients, batch_size=batch_size, feature_frames=feature_frames)
@@ -77,10 +83,11 @@ class ClipDataModule(FederatedDataModule):
         self.path = None if path is None else Path(path).expanduser()
         self.cache_dir = Path(cache_dir or default_cache_dir()).expanduser()
         self.num_clients, self.batch_size, self.feature_frames = num_clients, batch_size, feature_frames
-        self.encoder = encoder or MotionEncoder()
+        self.encoder = encoder or FlowEncoder()
         self._held_out = (unseen_cameras, test_subjects, val_subjects, test_fraction)
         require_choice("data", "calibration", calibration or "none", _CALIBRATIONS)
         self.skip_unreadable, self.calibration = skip_unreadable, calibration
+        self._unlabelled_cameras, self._skip_unlabelled = unlabelled_cameras, skip_unlabelled
         self.classes: list[str] = []
         self.split: Split
         self._latents: Latents
@@ -93,9 +100,7 @@ class ClipDataModule(FederatedDataModule):
         require(self.path, "data.path is not set: give a manifest or a folder of clips with --data.path.")
         assert self.path is not None
         clips = read_clips(self.path)[1]
-        unlabelled = [clip.line for clip in clips if not clip.label]
-        require(not unlabelled, f"{self.path}: the label is empty on line {listing(unlabelled)}.")
-        self.split = split = self._split(clips)
+        self.split = split = hide_labels(self._split(clips), self._unlabelled_cameras, self._skip_unlabelled)
         self.classes = distinct(clip.label for clip in clips)
         self._clients = self._deal()  # before encoding, so that a mistake in the options shows at once
         spare = split.spare if self.calibration == "others" else []
@@ -113,7 +118,15 @@ class ClipDataModule(FederatedDataModule):
         self._report()
 
     def describe(self) -> dict[str, Any]:
-        found = {"classes": self.classes, "latent_shape": list(self._latents.shape), "encoder": self._latents.settings}
+        found: dict[str, Any] = {
+            "classes": self.classes,
+            "latent_shape": list(self._latents.shape),
+            "encoder": self._latents.settings,
+        }
+        if self._latents.settings["encoder"] and (order := self.encoder.mirror_order()):
+            found["mirror_order"] = order
+        if any(not clip.label for clip in self.split.train):
+            found["unlabelled"] = True
         if self.calibration is None:
             return found
         pooled = getattr(self.trainer, "pooled", False)
@@ -209,7 +222,7 @@ class ClipDataModule(FederatedDataModule):
         return [self._latents.values[clip] for clip in clips]
 
     def _examples(self, clips: list[Clip]) -> tuple[list[np.ndarray], Tensor]:
-        index = {name: number for number, name in enumerate(self.classes)}
+        index = {name: number for number, name in enumerate(self.classes)} | {"": -1}
         return self._values(clips), torch.tensor([index[clip.label] for clip in clips])
 
     def _scoring_loader(self, clips: list[Clip], kind: str) -> DataLoader | None:
@@ -220,11 +233,13 @@ class ClipDataModule(FederatedDataModule):
 
     def _report(self) -> None:
         split = self.split
-        trained, people = {c.label for c in split.train}, distinct(c.subject for c in split.test)
+        trained, people = set(distinct(c.label for c in split.train)), distinct(c.subject for c in split.test)
+        unlabelled = sum(not clip.label for clip in split.train)
         unseen = sum(clip.camera not in self._clients for clip in split.test)
         say(
             f"Training: {len(split.train)} clips of {len(trained)} classes, from cameras {listing(self._clients)}. "
-            f"Test: {len(split.test) - unseen} clips from those and {unseen} from unseen cameras"
+            + (f"{unlabelled} of them have no label. " if unlabelled else "")
+            + f"Test: {len(split.test) - unseen} clips from those and {unseen} from unseen cameras"
             + (f", of subjects {listing(people)}." if people else ".")
             + (f" Validation: {len(split.val)} clips." if split.val else "")
         )

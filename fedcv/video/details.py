@@ -19,9 +19,12 @@ _RANKS = 20
 
 def make_up(clients: Mapping[str, Sequence[Clip]], classes: list[str]) -> dict[str, Any]:
     tallies = [Counter(clip.label for clip in clips) for clips in clients.values()]
-    counts = torch.tensor([[tally[name] for name in classes] for tally in tallies])
+    names = classes + [""] * any(tally[""] for tally in tallies)
+    counts = torch.tensor([[tally[name] for name in names] for tally in tallies])
     note = "Training clips. A client's name gives its camera."
-    return {"class_make_up": heat_map(("Client", list(clients)), ("Label", classes), counts, note)}
+    return {
+        "class_make_up": heat_map(("Client", list(clients)), ("Label", [n or "(none)" for n in names]), counts, note)
+    }
 
 
 def action_details(observed: Observed, classes: list[str]) -> dict[str, Any]:

@@ -8,6 +8,9 @@ from torch.nn import functional as F
 
 from fedcv.errors import require, require_positive
 
+_FLAT = 1e-3  # where the squared gradient is far below this, the flow is taken as 0
+_CHANGE_GAIN = 8  # brings frame differences to about the size of the flow
+
 
 class Encoder:
     """The interface of a frozen encoder. It is never trained, so its output is cached."""
@@ -23,6 +26,10 @@ class Encoder:
     def encode(self, clips: Tensor) -> Tensor:
         """Map RGB bytes [B, frames, height, width, 3] to latents [B, tokens, dimensions]."""
         raise NotImplementedError
+
+    def mirror_order(self) -> list[int] | None:
+        """The order in which a token's dimensions are those of the mirrored clip, if there is one."""
+        return None
 
     def settings(self) -> dict[str, Any]:
         """Everything that the output depends on, as JSON values. It keys the cache.
@@ -51,12 +58,60 @@ class MotionEncoder(Encoder):
     def __init__(
         self, tokens: int = 8, differences: int = 4, grid: tuple[int, int] = (8, 6), size: tuple[int, int] = (64, 48)
     ) -> None:
-        require_positive("MotionEncoder", tokens=tokens, differences=differences, grid=min(grid))
-        require(grid[0] <= size[0] and grid[1] <= size[1], f"MotionEncoder: grid {grid} is finer than size {size}.")
+        require_positive(name := type(self).__name__, tokens=tokens, differences=differences, grid=min(grid))
+        require(grid[0] <= size[0] and grid[1] <= size[1], f"{name}: grid {grid} is finer than size {size}.")
         self.tokens, self.differences, self.grid, self.size = tokens, differences, grid, size
         self.frames = tokens * differences + 1
 
     def encode(self, clips: Tensor) -> Tensor:
-        grey = sum((clips[..., c] * (share / 255) for c, share in enumerate((0.299, 0.587, 0.114))), torch.zeros(()))
-        change = grey.diff(dim=1).abs().unflatten(1, (self.tokens, self.differences)).mean(2)
-        return F.adaptive_avg_pool2d(change, self.grid).sqrt().flatten(2)
+        return self._tokens(_grey(clips).diff(dim=1).abs()[:, :, None])
+
+    def mirror_order(self) -> list[int]:
+        return torch.arange(self.grid[0] * self.grid[1]).view(self.grid).flip(1).flatten().tolist()
+
+    def _tokens(self, maps: Tensor) -> Tensor:
+        """From maps [B, frames − 1, kinds, height, width]."""
+        means = maps.unflatten(1, (self.tokens, self.differences)).mean(2).flatten(1, 2)
+        return F.adaptive_avg_pool2d(means, self.grid).sqrt().view(len(maps), self.tokens, -1)
+
+
+class FlowEncoder(MotionEncoder):
+    """Which way things move, as well as where and when. It has no weights, and suits the same footage.
+
+    Beside the frame difference, each cell has the optical flow to the right, to the left, down and up. The flow is
+    Lucas and Kanade's, at half the size. Up and down look alike from every side, which helps on a new camera.
+
+    Args:
+        tokens: The number of stretches.
+        differences: The number of frame differences in each.
+        grid: Rows and columns of cells.
+        size: The height and width that frames are resized to.
+    """
+
+    def __init__(
+        self, tokens: int = 8, differences: int = 4, grid: tuple[int, int] = (8, 3), size: tuple[int, int] = (64, 48)
+    ) -> None:
+        super().__init__(tokens, differences, grid, size)
+        require(
+            min(size) >= 4 and not any(side % 2 for side in size),
+            f"FlowEncoder: size must be even, and at least 4, not {size}.",
+        )
+
+    def encode(self, clips: Tensor) -> Tensor:
+        grey = _grey(clips)
+        small = F.avg_pool2d(grey, 2)
+        (down, across), later = torch.gradient((small[:, 1:] + small[:, :-1]) / 2, dim=(2, 3)), small.diff(dim=1)
+        pairs = ((across, across), (down, down), (across, down), (across, later), (down, later))
+        xx, yy, xy, xt, yt = (F.avg_pool2d(one * other, 3, 1, 1) for one, other in pairs)
+        xx, yy = xx + _FLAT, yy + _FLAT
+        u, v = (part / (xx * yy - xy * xy) for part in (xy * yt - yy * xt, xy * xt - xx * yt))
+        change = _CHANGE_GAIN * F.avg_pool2d(grey.diff(dim=1).abs(), 2)
+        return self._tokens(torch.stack([change, u, -u, v, -v], 2).relu_())
+
+    def mirror_order(self) -> list[int]:
+        cells = super().mirror_order()
+        return [kind * len(cells) + cell for kind in (0, 2, 1, 3, 4) for cell in cells]
+
+
+def _grey(clips: Tensor) -> Tensor:
+    return sum((clips[..., c] * (share / 255) for c, share in enumerate((0.299, 0.587, 0.114))), torch.zeros(()))

@@ -14,7 +14,7 @@ from fedcv.console import say
 from fedcv.errors import listing, require
 from fedcv.video.cache import default_cache_dir
 from fedcv.video.decode import is_features
-from fedcv.video.encoders import Encoder, MotionEncoder
+from fedcv.video.encoders import Encoder, FlowEncoder, MotionEncoder
 from fedcv.video.latents import encoder_settings, load_latents
 from fedcv.video.layouts import read_clips
 from fedcv.video.pretrained import ImageEncoder, VideoVAE
@@ -25,7 +25,7 @@ _BATCH = 128
 def restore_encoder(settings: dict[str, Any]) -> Encoder:
     """One of our encoders, from its stored settings. A file is never trusted to name other code."""
     require(settings["encoder"], "This model trained on features, so it needs .npy files, not footage.")
-    ours = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in (MotionEncoder, ImageEncoder, VideoVAE)}
+    ours = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in (FlowEncoder, MotionEncoder, ImageEncoder, VideoVAE)}
     require(
         settings["encoder"] in ours,
         f"This model was trained with the encoder {settings['encoder']}, which is not fedcv's. From Python, open it "

@@ -56,6 +56,10 @@ class ReIDDataModule(ClipDataModule):
 
     def _split(self, clips: list[Clip]) -> Split:
         """Junk is never ranked, so it is not even encoded."""
+        unlabelled = [clip.line for clip in clips if not clip.label]
+        advice = "Re-identification trains only on clips whose person is known"
+        require(not unlabelled, f"{self.path}: the label is empty on line {listing(unlabelled)}. {advice}.")
+        require(self._skip_unlabelled or not self._unlabelled_cameras, f"data.unlabelled_cameras: {advice}.")
         return super()._split([replace(clip, subject=clip.label) for clip in clips if clip.label != JUNK])
 
     def _deal(self) -> dict[str, list[list[Clip]]]:

@@ -5,7 +5,7 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedcv.engine.seeds import derive_seed
@@ -42,23 +42,24 @@ def split_clips(
     unseen = _resolve(unseen_cameras, cameras, "unseen_cameras", "camera")
     tested = _resolve(test_subjects, subjects, "test_subjects", "subject")
     validated = _resolve(val_subjects, subjects, "val_subjects", "subject")
+    require(any(clip.label for clip in clips), "No clip has a label. Some must, so that there are classes to learn.")
     require(set(cameras) - set(unseen), "data.unseen_cameras names every camera, which leaves none to train on.")
     both = set(tested) & set(validated)
     require(not both, f"The split leaks: {listing(sorted(both))} is in both data.test_subjects and data.val_subjects.")
     marked = any(clip.split for clip in clips)
     by_subject = bool(subjects) and test_subjects != []
     for clip in clips:
-        require(clip.split or not marked, f"{clip} has no split, though other clips have one.")
+        require(clip.split or not clip.label or not marked, f"{clip} has no split, though other clips have one.")
         require(
             clip.subject or not (tested or validated or (by_subject and not marked)),
             f"{clip} has no subject, so it could show someone who is held out. Fill the subject in.",
         )
 
     if by_subject and not tested and not marked:
-        free = sorted(set(subjects) - set(validated), key=derive_seed)
+        free = sorted({clip.subject for clip in clips if clip.label} - set(validated), key=derive_seed)
         require(len(free) > 1, "There are too few subjects to hold one out. Set data.test_subjects to [].")
         tested = free[: min(len(free) - 1, math.ceil(test_fraction * len(free)))]
-    rest = [clip for clip in clips if clip.camera not in unseen and clip.subject not in validated]
+    rest = [clip for clip in clips if clip.label and clip.camera not in unseen and clip.subject not in validated]
     drawn = set() if tested or marked else _draw(rest, test_fraction)
 
     def role(clip: Clip) -> str:
@@ -72,24 +73,40 @@ def split_clips(
             require(clip.split != "test", f"{clip.subject} is in data.val_subjects, but {clip} is marked test.")
             return "val"
         if marked:
-            return clip.split
+            return clip.split or "train"
         return "test" if clip in drawn or (clip.camera in unseen and not tested) else "train"
 
     roles: dict[str, list[Clip]] = defaultdict(list)
     for clip in clips:
         roles[role(clip)].append(clip)
     train, spare = ([clip for clip in roles["train"] if (clip.camera in unseen) == held] for held in (False, True))
-    split = Split(train, roles["val"], roles["test"], unseen, spare)
+    val, test = ([clip for clip in roles[name] if clip.label] for name in ("val", "test"))
+    spare += [clip for clip in roles["test"] if not (clip.label or clip.split or tested)]
+    split = Split(train, val, test, unseen, spare)
     require(split.train, "No clip is left to train on. Check data.unseen_cameras, the subjects and the split column.")
     for camera in unseen:
         require(
             any(clip.camera == camera for clip in split.test + split.val),
-            f"data.unseen_cameras: camera {camera} has no test or validation clip to be scored on.",
+            f"data.unseen_cameras: camera {camera} has no labelled test or validation clip to be scored on.",
         )
     _refuse_shared_footage(split)
     if by_subject:
         _refuse_shared_subjects(split)
     return split
+
+
+def hide_labels(split: Split, cameras: Names, skip: bool) -> Split:
+    """Empty the labels of these cameras' training clips. With ``skip``, drop all training clips that have none."""
+    hidden = _resolve(cameras, distinct(clip.camera for clip in split.train), "unlabelled_cameras", "training camera")
+    train = [replace(clip, label="") if clip.camera in hidden else clip for clip in split.train]
+    require(any(clip.label for clip in train), "No training clip has a label. At least one training camera needs some.")
+    if not skip:
+        return replace(split, train=train)
+    # A camera that is left out must not be scored as an unseen one, or the two runs could not be compared.
+    kept = {clip.camera for clip in train if clip.label}
+    gone = {clip.camera for clip in train} - kept
+    val, test = ([clip for clip in part if clip.camera not in gone] for part in (split.val, split.test))
+    return replace(split, train=[clip for clip in train if clip.label], val=val, test=test)
 
 
 def refuse_copies(split: Split, latents: Latents) -> None:

@@ -34,6 +34,7 @@ main()
 
 def test_jobs_are_balanced_by_size():
     assert balance([1, 9, 2, 2, 4], 2) == [[1], [0, 2, 3, 4]]
+    assert balance([3, 3, 3, 3], 2) == [[0, 1], [2, 3]]
     assert balance([5], 3) == [[0], [], []]
 
 
