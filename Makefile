@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/fedcv fit --config demo --config method/fedcvu
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

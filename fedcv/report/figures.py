@@ -53,8 +53,9 @@ class Figure:
 
 def convergence(rows: Mapping[str, Row], score: str) -> Figure | None:
     curves = {name: mean_curve([run.curve(score) for run in row.values()]) for name, row in rows.items()}
-    banded = len(rows) <= 4 and any(len(row) > 1 for row in rows.values())
-    figure = Figure("Convergence", "The mean over runs, ± one standard deviation." if banded else "The mean over runs.")
+    repeated = any(len(row) > 1 for row in rows.values())
+    banded = repeated and len(rows) <= 4
+    figure = Figure("Convergence", f"The mean over runs{', ± one standard deviation' * banded}." * repeated)
     with _drawing(figure, list(rows), "Round", _axis(score), whole=True) as axes:
         for number, (rounds, mean, spread) in enumerate(curves.values()):
             mean, spread = mean * scale(score), spread * scale(score)
@@ -70,7 +71,8 @@ def against_bytes(rows: Mapping[str, Row], score: str) -> Figure | None:
     sent = {name: mean_curve([run.curve("bytes_per_client") for run in row.values()]) for name, row in rows.items()}
     if not any(found[1].any() for found in sent.values()):
         return None
-    figure = Figure("Score against traffic", "A method that sends nothing is a level line at its last score.")
+    level = not all(found[1].any() for found in sent.values())
+    figure = Figure("Score against traffic", "A method that sends nothing is a level line at its last score." * level)
     with _drawing(figure, list(rows), "MB a client, so far", _axis(score)) as axes:
         for number, (name, row) in enumerate(rows.items()):
             rounds, mean, _ = mean_curve([run.curve(score) for run in row.values()])

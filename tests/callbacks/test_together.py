@@ -39,7 +39,7 @@ class AdamWModel(ToyModel):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_callback_passes_check_callback(name):
-    check_callback(make(name))
+    check_callback(make(name), rounds=3, evaluate_every=3)
 
 
 @pytest.mark.parametrize("name", sorted(FOR_ONE_TASK))

@@ -17,6 +17,7 @@ from fedcv.report import write_report
 from tests.cli.test_command import run, summary
 from tests.clust.test_federation import cluster, h2_recipe
 from tests.engine.every_algorithm import train, write_data
+from tests.helpers import Quadratic, Quadratics, fit
 
 NAMES = ["<b>x</b>", "=1+1", "a_b&c"]
 CAMERAS = [*NAMES[:2], "_$a$ 東"]
@@ -133,3 +134,8 @@ def test_runs_side_by_side_and_mistakes(capsys):
         assert run(f"report {options}") == 2
         assert message in capsys.readouterr().err
     assert [path.name for path in Path("mine").iterdir()] == ["index.html"]
+
+
+def test_a_run_without_scores_has_a_page_too():
+    fit(Quadratic(), Quadratics([1, 2]), run_dir="plain")
+    assert "train/loss" in write_report("plain").read_text(encoding="utf-8")
