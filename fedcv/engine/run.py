@@ -81,8 +81,9 @@ class Run:
             self.folder.write_metrics(self.history.rows)
             if isinstance(data, FederatedDataModule):
                 data.export(server.model, self.folder.path)
-                self.folder.write_details(data.details(server.model, self.federation.observe(weights)))
             save_model_file(self.folder.model, server.model, weights, self.federation.description)
+            if isinstance(data, FederatedDataModule):  # after the model, which a fault here must not cost
+                self.folder.write_details(data.details(server.model, self.federation.observe(weights)))
             self.folder.write_summary(summary)
         return summary
 
