@@ -48,8 +48,9 @@ def read_json(path: Path, format_version: int) -> dict[str, Any]:
         version = content["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise FedCVError(f"{path} is damaged, or was not written by fedcv.") from error
-    require(
-        version == format_version,
-        f"{path} has format {version}; this fedcv reads {format_version}. Upgrade fedcv to open it.",
-    )
+    require_format(path, version, format_version)
     return content
+
+
+def require_format(path: Path, found: object, known: int) -> None:
+    require(found == known, f"{path} has format {found}; this fedcv reads {known}. Upgrade fedcv to open it.")

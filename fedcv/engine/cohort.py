@@ -16,7 +16,7 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor, optim
 
-from fedcv.engine.callback import having
+from fedcv.engine.callback import Callback, having
 from fedcv.engine.client import Client
 from fedcv.engine.lightning_api import batch_length
 from fedcv.engine.loaders import TensorBatches
@@ -71,7 +71,7 @@ class Cohort:
         logged = {value_key(name): totals.T.cpu().contiguous().unbind() for name, totals in self._logged.items()}
         hooked = having("on_train_end", resident.callbacks) or having("on_update_sent", resident.callbacks)
         outcomes = []
-        with closing(self._stack.each()) as each, _torch_draws_only():
+        with self._one_by_one() as each:
             for number in each:
                 clients[number].reply[SCORES] = {key: rows[number] for key, rows in logged.items()}
                 with self._streams[number] if hooked or resident.codec else nullcontext():
@@ -85,14 +85,23 @@ class Cohort:
     def __iter__(self) -> Iterator[list[Any]]:
         return map(list, zip(*map(_one_pass, self._loaders, self._streams), strict=True))
 
+    @contextmanager
+    def _one_by_one(self, gradients: bool = False) -> Iterator[Iterator[int]]:
+        """The clients' numbers, each while the module holds that client's tensors."""
+        with closing(self._stack.each(gradients)) as each, _torch_draws_only():
+            yield each
+
+    def _call(self, callbacks: list[Callback], hook: str, number: int) -> None:
+        with self._streams[number]:
+            for callback in callbacks:
+                getattr(callback, hook)(self._clients[number])
+
     def _start(self, check: Callable[[], None]) -> None:
         callbacks, frozen = self._resident.callbacks, set()
         if starters := having("on_train_start", callbacks):
-            with closing(self._stack.each()) as each, _torch_draws_only():
+            with self._one_by_one() as each:
                 for number in each:
-                    with self._streams[number]:
-                        for callback in starters:
-                            callback.on_train_start(self._clients[number])
+                    self._call(starters, "on_train_start", number)
                     frozen.add(tuple(own.requires_grad for own in self._stack.parameters.values()))
                     if number == 0:
                         check()
@@ -187,11 +196,9 @@ class Cohort:
     @torch.no_grad()
     def _edit_gradients(self, optimizer: optim.Optimizer) -> None:
         if editors := having("on_gradients", self._resident.callbacks):
-            with closing(self._stack.each(gradients=True)) as each, _torch_draws_only():
+            with self._one_by_one(gradients=True) as each:
                 for number in each:
-                    with self._streams[number]:
-                        for callback in editors:
-                            callback.on_gradients(self._clients[number])
+                    self._call(editors, "on_gradients", number)
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         if (limit := self._resident.plan.gradient_clip_val) is not None and gradients:
             norms = torch.stack([gradient.reshape(len(gradient), -1).norm(dim=1) for gradient in gradients]).norm(dim=0)

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from fedcv.engine.message import Tensors
 from fedcv.engine.storage import load_tensors_file, save_tensors
 from fedcv.errors import require
+from fedcv.files import require_format
 
 FORMAT_VERSION = 1
 
@@ -27,10 +28,7 @@ def load_model_file(path: Path) -> tuple[Tensors, dict[str, Any]]:
     tensors, metadata = load_tensors_file(path)
     require("fedcv" in metadata, f"{path} is not a model that fedcv exported.")
     about = json.loads(metadata["fedcv"])
-    require(
-        about["format_version"] == FORMAT_VERSION,
-        f"{path} has format {about['format_version']}; this fedcv reads {FORMAT_VERSION}. Upgrade fedcv to open it.",
-    )
+    require_format(path, about["format_version"], FORMAT_VERSION)
     return tensors, about
 
 

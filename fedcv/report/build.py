@@ -79,8 +79,8 @@ def build_report(
     parts, headline = [], []
     for comparison in comparisons:
         if rows := {name: results.rows[name] for name in comparison.rows if name in results.rows}:
-            parts += _compare(comparison, rows, scores, margin)
-            if isinstance(first := parts[-2].items[0], Table):
+            parts.append(_compare(comparison, rows, scores, margin))
+            if isinstance(first := parts[-1].overview[0], Table):
                 headline.append(replace(first, title=comparison.title or results.design.title))
     _write_files(folder, results, parts)
     return folder / "index.html", headline
@@ -98,8 +98,8 @@ def _recorded(rows: Mapping[str, Row]) -> list[str]:
     return list({name: None for row in rows.values() for run in row.values() for name in run.summary["metrics"]})
 
 
-def _compare(comparison: Comparison, rows: dict[str, Row], wanted: list[str], margin: float) -> list[Part]:
-    """Two parts: all rows side by side, and then the details of the best."""
+def _compare(comparison: Comparison, rows: dict[str, Row], wanted: list[str], margin: float) -> Part:
+    """All rows side by side, and then the details of the best."""
     known = _recorded(rows)
     scores = [name for name in wanted if name in known] or [name for name in _USUAL if name in known][:3] or known[:4]
     baseline = comparison.baseline if comparison.baseline in rows else None
@@ -118,22 +118,27 @@ def _compare(comparison: Comparison, rows: dict[str, Row], wanted: list[str], ma
         values = [value for run in rows[name].values() if (value := run.score(lead)) is not None]
         return name in comparison.references, -direction(lead) * fmean(values) if values else float("inf")
 
-    closer = Part(", ".join(filter(None, (comparison.title, "in detail"))).removeprefix("in detail") or "In detail")
-    for kind in ("embedding", *_HEAT_MAPS):
-        for name in [name for name in sorted(rows, key=standing) if kind in next(iter(rows[name].values())).details][
-            :1
-        ]:
-            (repeat, first), *others = rows[name].items()
-            # Which cluster stands for a class changes from run to run, so only classes against classes add up.
-            summed = [run.details[kind] for _, run in others if kind == "confusion" and "units" in run.details]
-            whose = f" {name}{f', {repeat}' * (bool(repeat) and not summed)}." * (len(rows) > 1 or bool(repeat))
-            detail = first.details[kind] | {"note": (whose + " " + first.details[kind]["note"]).strip()}
-            closer.items += (
-                figures.embeddings(detail)
-                if kind == "embedding"
-                else [tables.heat_table(_HEAT_MAPS[kind], [detail, *summed])]
-            )
-    return [Part(comparison.title, shown), closer]
+    ranked = {name: rows[name] for name in sorted(rows, key=standing)}
+    details = [item for kind in ("embedding", *_HEAT_MAPS) for item in _detail(kind, ranked)]
+    return Part(comparison.title, shown, details)
+
+
+def _detail(kind: str, rows: dict[str, Row]) -> list[Table | figures.Figure]:
+    """One kind of detail, from the first row that has it."""
+    for name, row in rows.items():
+        (repeat, first), *others = row.items()
+        if kind not in first.details:
+            continue
+        # Which cluster stands for a class changes from run to run, so only classes against classes add up.
+        summed = [run.details[kind] for _, run in others if kind == "confusion" and "units" in run.details]
+        whose = f"{name}, {repeat}" if repeat and not summed else name
+        detail = first.details[kind]
+        if len(rows) > 1 or repeat:
+            detail = detail | {"note": f"{whose}. {detail['note']}"}
+        if kind == "embedding":
+            return [*figures.embeddings(detail)]
+        return [tables.heat_table(_HEAT_MAPS[kind], [detail, *summed])]
+    return []
 
 
 def _write_files(folder: Path, results: Results, parts: list[Part]) -> None:
@@ -142,13 +147,12 @@ def _write_files(folder: Path, results: Results, parts: list[Part]) -> None:
     remarks = [*dict.fromkeys(remarks), *(f"{case.row} ({case.repeat}). {why}" for case, why in results.missing)]
     files = {"index.html": render_page(results.design.title, remarks, parts)}
     for part in parts:
-        for item in part.items:
-            where = re.sub(r"(^|, )in detail$", "", part.title, flags=re.IGNORECASE)
-            stem = re.sub(r"[^a-z0-9]+", "-", f"{where[:50]} {item.title[:50]}".lower()).strip("-")
+        for item in part.overview + part.details:
+            stem = re.sub(r"[^a-z0-9]+", "-", f"{part.title[:50]} {item.title[:50]}".lower()).strip("-")
             while any(f"{stem}.{suffix}" in files for suffix in ("svg", "md")):
                 stem += "-again"
             if isinstance(item, Table):
-                table = replace(item, title=": ".join(filter(None, (where, item.title))))
+                table = replace(item, title=": ".join(filter(None, (part.title, item.title))))
                 files |= {
                     f"{stem}.md": as_markdown(table),
                     f"{stem}.csv": as_csv(table),

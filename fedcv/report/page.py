@@ -1,6 +1,6 @@
 """The HTML page. It has no script, and refers to nothing outside itself."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from html import escape
 from itertools import groupby
 
@@ -33,7 +33,8 @@ tbody th { font-weight: 400 }
 @dataclass
 class Part:
     title: str
-    items: list[Table | Figure] = field(default_factory=list)
+    overview: list[Table | Figure]
+    details: list[Table | Figure]
 
 
 def render_page(title: str, remarks: list[str], parts: list[Part]) -> str:
@@ -45,11 +46,17 @@ def render_page(title: str, remarks: list[str], parts: list[Part]) -> str:
         "<ul>" + "".join(f"<li>{escape(remark)}</li>" for remark in remarks) + "</ul>" if remarks else "",
     ]
     for part in parts:
-        lines += [f"<h2>{escape(part.title)}</h2>"] if part.title and part.items else []
-        for drawn, items in groupby(part.items, lambda item: isinstance(item, Figure)):
-            html = "\n".join(_figure(item) if isinstance(item, Figure) else as_html(item) for item in items)
-            lines.append(f'<div class="figures">{html}</div>' if drawn else html)
+        lines += _section(part.title, part.overview)
+        lines += _section(f"{part.title}, in detail" if part.title else "In detail", part.details)
     return "\n".join([*lines, "</body></html>\n"])
+
+
+def _section(title: str, items: list[Table | Figure]) -> list[str]:
+    lines = [f"<h2>{escape(title)}</h2>"] if title and items else []
+    for drawn, alike in groupby(items, lambda item: isinstance(item, Figure)):
+        html = "\n".join(_figure(item) if isinstance(item, Figure) else as_html(item) for item in alike)
+        lines.append(f'<div class="figures">{html}</div>' if drawn else html)
+    return lines
 
 
 def _figure(figure: Figure) -> str:
