@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,11 +13,12 @@ from lightning.pytorch import LightningModule
 from fedclust.batches import Batch, Batches, select
 from fedclust.client import ClusterClient
 from fedclust.details import cluster_details
-from fedclust.prediction import assign_all, tabulate
+from fedclust.prediction import arrange_views, assign_all, tabulate
 from fedclust.readers import read_multiview
 from fedclust.readers.dataset import Layout, MultiView, View
 from fedclust.readers.folder import SITES_FILE, list_tables
-from fedclust.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites
+from fedclust.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites, view_links
+from fedclust.terms import agree_on_views
 from fedcv.console import say
 from fedcv.engine.message import Tensors
 from fedcv.engine.sites import FederatedDataModule, Site
@@ -49,9 +51,12 @@ class MultiViewDataModule(FederatedDataModule):
         held_out: The share of each client's samples that the supervised mode never trains on.
     """
 
+    local_options = ("sites", "views", "labels", "mask", "id_column", "samples_in")
+
     def __init__(
         self,
         path: str | os.PathLike | None = None,
+        *,
         num_clients: int | None = None,
         multi_view_fraction: float | None = None,
         client_views: list[list[int | str]] | None = None,
@@ -79,6 +84,8 @@ class MultiViewDataModule(FederatedDataModule):
         self._layout = Layout.of(views, labels, mask, id_column, samples_in)
         self.data: MultiView
         self.shares: list[Share] = []
+        self._real_site = ""
+        self._terms: dict[str, Any] = {}
 
     def read(self) -> MultiView:
         require(
@@ -100,15 +107,18 @@ class MultiViewDataModule(FederatedDataModule):
                 f"{table or self.path} says which site holds each sample, so clients cannot be simulated as well. "
                 "Remove data.num_clients and the other options of the scenario.",
             )
-        self.shares = own_sites(data, table) if table or data.sites else self._scenario.deal(data, rng)
-        check_shares(data, self.shares)
+            self.shares = own_sites(data, table)
+        elif self._real_site:
+            self.shares = [Share(self._real_site, np.arange(len(data)), data.present)]
+            if self._scenario != Scenario():
+                say("A real site is one client with all its data: data.num_clients and the like only simulate.")
+        else:
+            self.shares = self._scenario.deal(data, rng)
+        check_shares(data, self.shares, whole=not self._real_site)
         self._trains = np.ones(len(data), bool)
         for share in self.shares if self.supervised else ():
             count = min(round(self.held_out * len(share.rows)), len(share.rows) - MIN_GROUP)
             self._trains[rng.permutation(share.rows)[:count]] = False
-        self._present = np.zeros_like(data.present)
-        for share in self.shares:
-            self._present[share.rows] = share.present
         multi = sum(share.present.any(0).sum() > 1 for share in self.shares)
         say(
             f"{len(data)} samples in views of width {listing(view.width for view in data.views)}, "
@@ -116,7 +126,34 @@ class MultiViewDataModule(FederatedDataModule):
             + ("SUPERVISED: training sees labels." if self.supervised else "Training sees no labels.")
         )
 
+    @property
+    def _present(self) -> np.ndarray:
+        """[samples, views], as the clients hold them."""
+        present = np.zeros_like(self.data.present)
+        for share in self.shares:
+            present[share.rows] = share.present
+        return present
+
+    def offer(self, site: str) -> dict[str, Any]:
+        self._real_site = site
+        self.setup("fit")
+        self._as_read = self.data, self.shares
+        return {"description": self.describe(), "links": view_links(self.shares).tolist()}
+
+    def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        return agree_on_views(offers)
+
+    def adopt(self, terms: dict[str, Any]) -> None:
+        (data, shares), agreed, self._terms = self._as_read, terms["description"], terms
+        own = {view.name: view.name for view in data.views}
+        views = arrange_views(data, agreed["views"], own, self.path or Path(self._real_site))
+        places = np.array([[view.name == name for view in views] for name in own])
+        self.data = replace(data, views=views, agreed_classes=agreed["classes"])
+        self.shares = [replace(share, present=share.present @ places) for share in shares]
+
     def describe(self) -> dict[str, Any]:
+        if self._terms:
+            return self._terms["description"]
         views = [{"name": view.name, "width": view.width, "columns": view.columns} for view in self.data.views]
         return {
             "views": views,

@@ -50,12 +50,12 @@ def predict(model: ClusterClient, path: Path, layout: Layout) -> dict[str, list[
     layout = replace(layout, views=[name for name, _ in pairs] or None, known_widths=tuple(model.widths))
     data = read_multiview(path, layout)
     told = {name.removesuffix(".csv"): trained for name, trained in pairs if trained}
-    data = replace(data, views=_arrange(data, model.description["views"], told, path))
+    data = replace(data, views=arrange_views(data, model.description["views"], told, path))
     columns = tabulate(data, data.present, *assign_all(model, select(data, np.arange(len(data)), data.present)))
     return columns | ({"supervised": ["new"] * len(data)} if model.supervised else {})
 
 
-def _arrange(data: MultiView, trained: list[dict[str, Any]], told: dict[str, str], path: Path) -> list[View]:
+def arrange_views(data: MultiView, trained: list[dict[str, Any]], told: dict[str, str], path: Path) -> list[View]:
     """The data's views in the model's order: as told, by name, by position if all are there, or else by width."""
     names, widths = [view["name"] for view in trained], [view["width"] for view in trained]
     complete = [view.width for view in data.views] == widths
@@ -84,9 +84,7 @@ def _arrange(data: MultiView, trained: list[dict[str, Any]], told: dict[str, str
         if columns and view.columns and columns != view.columns:
             ours, theirs = ([column.casefold() for column in side] for side in (columns, view.columns))
             missing = [column for column in columns if column.casefold() not in theirs]
-            require(
-                not missing, f"{path}: {view.name} lacks the column {listing(missing)}, which the model trained on."
-            )
+            require(not missing, f"{path}: {view.name} lacks the column {listing(missing)}, which the model has.")
             view = replace(view, values=view.values[:, [theirs.index(column) for column in ours]])
         arranged[fitting[0]] = view
     return arranged

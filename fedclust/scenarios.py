@@ -134,16 +134,27 @@ def own_sites(data: MultiView, table: Path | None) -> list[Share]:
     return [Share(site, rows, present[rows]) for site, rows in members.items()]
 
 
-def check_shares(data: MultiView, shares: list[Share]) -> None:
+def check_shares(data: MultiView, shares: list[Share], whole: bool = True) -> None:
+    """Unless ``whole``, they are one real site's, and other sites may link its views."""
     for share in shares:
         require(
             len(share.rows) >= MIN_GROUP,
             f"{share.name} has {len(share.rows)} samples. A site needs {MIN_GROUP}, or its sums would give them away.",
         )
+    if whole:
+        require_linked([view.name for view in data.views], view_links(shares))
+
+
+def view_links(shares: list[Share]) -> np.ndarray:
+    """[views, views]: whether some sample has both."""
     present = np.vstack([share.present for share in shares]).astype(int)
-    count, component = connected_components(present.T @ present > 0, directed=False)
+    return present.T @ present > 0
+
+
+def require_linked(views: list[str], links: np.ndarray) -> None:
+    count, component = connected_components(links, directed=False)
     if count > 1:
-        one, other = (data.views[int(np.argmax(component == number))].name for number in (0, 1))
+        one, other = (views[int(np.argmax(component == number))] for number in (0, 1))
         raise FedCVError(
             f"No sample at any site links the views {one} and {other}, so their clusters cannot be matched. Give a "
             "client both (data.multi_view_fraction, or equal ids in the CSV files), or leave one out with data.views."

@@ -22,6 +22,7 @@ _BYTE_ORDER_MARKS = (
 )
 _DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50
+TABLE_SUFFIXES = (".csv", ".tsv")
 _MAX_BYTES = 10**9
 
 
@@ -105,6 +106,18 @@ def print_table(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[obj
 def natural_key(name: str) -> tuple[list[str | int], str]:
     """Sorts cam2 before cam10."""
     return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", name))], name
+
+
+def spelling_key(name: str) -> str:
+    """Equal for names that are likely one and the same: Walk and walk, or 1 and 1.0. But a and A may be two classes."""
+    key = re.sub(r"^(\d+)\.0+$", r"\1", name)
+    return key if len(key) == 1 else key.casefold()
+
+
+def find_tables(path: Path) -> list[Path]:
+    """The CSV and TSV files in a folder, or the one that ``path`` is, without hidden files and Excel's locks."""
+    files = sorted(path.iterdir(), key=lambda file: natural_key(file.name)) if path.is_dir() else [path]
+    return [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and not file.name.startswith((".", "~$"))]
 
 
 def split_rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:

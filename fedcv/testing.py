@@ -18,7 +18,7 @@ from fedcv.engine.message import Message
 from fedcv.engine.resident import Call
 from fedcv.engine.trainer import Trainer
 from fedcv.engine.weights import model_tensors
-from fedcv.engine.worker import Link, Worker
+from fedcv.engine.worker import Link, LocalSites
 
 __all__ = ["check_callback"]
 
@@ -52,8 +52,8 @@ def check_callback(
 
     def outcome(link: type[_Plain], folder: Path | None = None, resume: Path | None = None) -> dict[str, Any]:
         class Checked(Trainer):
-            def _connect(self, worker: Worker) -> Link:
-                return link(worker, self.callbacks, lambda: statics.append(_static_state(callbacks)))
+            def _connect(self, local: LocalSites) -> Link:
+                return link(local, self.callbacks, lambda: statics.append(_static_state(callbacks)))
 
         trainer, trained = (
             Checked(callbacks=copy.deepcopy(list(callbacks)), run_dir=folder, **options),
@@ -94,9 +94,9 @@ _SEND = "Use server.send and client.send."
 class _Plain:
     """Passes messages on as bytes, as a network would."""
 
-    def __init__(self, worker: Worker, server_halves: list[Callback], observe: Callable[[], None]) -> None:
-        self._worker, self._observe = worker, observe
-        self.settle = worker.settle
+    def __init__(self, local: LocalSites, server_halves: list[Callback], observe: Callable[[], None]) -> None:
+        self._local, self._observe = local, observe
+        self.settle = local.settle
 
     def deliver(self, call: Call, messages: _Messages) -> Iterator[tuple[int, Message]]:
         for site_id, message in messages:
@@ -104,7 +104,7 @@ class _Plain:
 
     def _visit(self, call: Call, site_id: int, message: Message) -> Message:
         self._observe()
-        ((_, reply),) = self._worker.deliver(call, [(site_id, _through_bytes(message))])
+        ((_, reply),) = self._local.deliver(call, [(site_id, _through_bytes(message))])
         self._observe()
         return _through_bytes(reply)
 
@@ -119,18 +119,18 @@ class _Reversed(_Plain):
 class _Forgetful(_Plain):
     """Every visit meets newly set-up callbacks, as in a process that has just started."""
 
-    def __init__(self, worker: Worker, server_halves: list[Callback], observe: Callable[[], None]) -> None:
-        super().__init__(worker, server_halves, observe)
-        self._fresh = [self._copy(vars(callback)) for callback in worker.resident.callbacks]
+    def __init__(self, local: LocalSites, server_halves: list[Callback], observe: Callable[[], None]) -> None:
+        super().__init__(local, server_halves, observe)
+        self._fresh = [self._copy(vars(callback)) for callback in local.worker.resident.callbacks]
 
     def _visit(self, call: Call, site_id: int, message: Message) -> Message:
-        for callback, fresh in zip(self._worker.resident.callbacks, self._fresh, strict=True):
+        for callback, fresh in zip(self._local.worker.resident.callbacks, self._fresh, strict=True):
             callback.__dict__ = self._copy(fresh)
         return super()._visit(call, site_id, message)
 
     def _copy(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """References to the resident model, taken in ``setup``, stay references to it."""
-        model = self._worker.resident.model
+        model = self._local.worker.resident.model
         return copy.deepcopy(
             attributes, {id(part): part for part in (*model.modules(), *model.parameters(), *model.buffers())}
         )
@@ -139,9 +139,9 @@ class _Forgetful(_Plain):
 class _OneObject(_Plain):
     """Each half can see what the other has stored on ``self`` since ``setup``."""
 
-    def __init__(self, worker: Worker, server_halves: list[Callback], observe: Callable[[], None]) -> None:
-        super().__init__(worker, server_halves, observe)
-        self._pairs = list(zip(worker.resident.callbacks, server_halves, strict=True))
+    def __init__(self, local: LocalSites, server_halves: list[Callback], observe: Callable[[], None]) -> None:
+        super().__init__(local, server_halves, observe)
+        self._pairs = list(zip(local.worker.resident.callbacks, server_halves, strict=True))
 
     def _visit(self, call: Call, site_id: int, message: Message) -> Message:
         if call.round > 0:  # both halves are set up

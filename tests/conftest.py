@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.processes import stop_all
+
 torch.set_num_threads(1)
 
 
@@ -18,6 +20,9 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         monkeypatch.setenv(name, "0")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield
+    stop_all()
 
 
 @pytest.fixture

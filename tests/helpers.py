@@ -64,13 +64,13 @@ class Tapped(fedcv.Trainer):
         super().__init__(**{"enable_progress_bar": False, "accelerator": "cpu", **options})
         self.tamper, self.sent = tamper, []
 
-    def _connect(self, worker):
-        self.worker, self.settle = worker, worker.settle
+    def _connect(self, local):
+        self.local, self.settle = local, local.settle
         return self
 
     def deliver(self, call, messages):
         for site, message in messages:
-            ((_, reply),) = self.worker.deliver(call, [(site, message)])
+            ((_, reply),) = self.local.deliver(call, [(site, message)])
             self.sent.append(Sent(call.exchange, call.round, site, message, reply))
             if self.tamper is None or call.exchange != "train" or self.tamper(self.sent[-1]) is not False:
                 yield site, reply
@@ -79,7 +79,7 @@ class Tapped(fedcv.Trainer):
         return [sent for sent in self.sent if sent.exchange == "train" and round in (None, sent.round)]
 
     def state(self, client_id):
-        return self.worker.store.get(client_id)
+        return self.local.store.get(client_id)
 
 
 def fit(model=None, data=None, ckpt_path=None, **options):

@@ -7,8 +7,9 @@ import numpy as np
 
 from fedclust.readers.arrays import read_arrays
 from fedclust.readers.dataset import Layout, MultiView
-from fedclust.readers.folder import SUFFIXES, list_tables, read_folder
+from fedclust.readers.folder import list_tables, read_folder
 from fedcv.errors import listing, require
+from fedcv.tables import TABLE_SUFFIXES
 
 CONTAINERS = (".mat", ".npz")
 
@@ -20,7 +21,7 @@ def read_multiview(path: Path, layout: Layout) -> MultiView:
         require(files, f"{path} holds no .csv, .mat or .npz file.")
         require(len(files) == 1, f"{path} holds several data sets. Name one: {listing(file.name for file in files)}.")
         path = files[0]
-    tables = path.is_dir() or path.suffix.lower() in SUFFIXES
+    tables = path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES
     require(tables or path.suffix.lower() in CONTAINERS, f"{path} is not a .mat or .npz file, or a folder of CSVs.")
     data = (read_folder if tables else read_arrays)(path, layout)
     bare = [data.ids[row] for row in np.flatnonzero(~data.present.any(1))]

@@ -70,13 +70,14 @@ class MultiView:
     labels: list[str] | None = None
     sites: list[str] | None = None
     notes: list[str] = field(default_factory=list)
+    agreed_classes: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def classes(self) -> list[str]:
-        return sorted(set(self.labels or ()) - {""}, key=natural_key)
+        return self.agreed_classes or sorted(set(self.labels or ()) - {""}, key=natural_key)
 
     @property
     def present(self) -> np.ndarray:

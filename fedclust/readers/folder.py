@@ -8,9 +8,8 @@ import numpy as np
 from fedclust.readers.dataset import NO_LABELS, Layout, MultiView, make_view, require_size
 from fedclust.readers.sheet import Sheet, read_sheet
 from fedcv.errors import listing, require, suggestion
-from fedcv.tables import natural_key
+from fedcv.tables import find_tables
 
-SUFFIXES = (".csv", ".tsv")
 SITES_FILE = "sites"
 _LABEL_FILES = ("labels", "label", "y", "gt", "truth", "classes", "target", "targets")
 _NOT_VIEWS = (SITES_FILE, "assignments", "predictions", *_LABEL_FILES)
@@ -18,8 +17,7 @@ _NOT_VIEWS = (SITES_FILE, "assignments", "predictions", *_LABEL_FILES)
 
 def list_tables(path: Path) -> dict[str, Path]:
     """The CSV files in a folder, by name, or the one that ``path`` is."""
-    files = sorted(path.iterdir(), key=lambda file: natural_key(file.name)) if path.is_dir() else [path]
-    files = [file for file in files if file.suffix.lower() in SUFFIXES and not file.name.startswith((".", "~$"))]
+    files = find_tables(path)
     repeated = [stem for stem, count in Counter(file.stem for file in files).items() if count > 1]
     require(not repeated, f"{path} has two tables named {listing(repeated)}.")
     return {file.stem: file for file in files}

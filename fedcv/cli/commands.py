@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fedcv import __version__
-from fedcv.cli import comparison, inspection, prediction
-from fedcv.cli.configs import shipped_configs
+from fedcv.cli import comparison, deployment, inspection, prediction
+from fedcv.cli.configs import load_yaml, shipped_configs
 from fedcv.cli.parser import ConfigAction, Parser, as_mistake
 from fedcv.console import format_bytes, say
 from fedcv.engine.run_folder import RunFolder
@@ -28,6 +29,7 @@ Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.
 "fedcv fit --config multiview --data.path views/ --model.num_clusters 8" clusters multi-view data.
 "fedcv fit --config runs/a/config.yaml --ckpt_path last" resumes.
 "fedcv compare study/nixmas --data.path nixmas/" runs a whole comparison, and reports on it.
+"fedcv serve" and "fedcv join" take the same configs as fit, and run them across machines.
 """
 _PLAIN_COMMANDS = {
     "predict": (prediction.parser, prediction.run),
@@ -35,6 +37,7 @@ _PLAIN_COMMANDS = {
     "inspect": (inspection.parser, inspection.run),
     "compare": (comparison.compare_parser, comparison.compare),
     "report": (comparison.report_parser, comparison.report),
+    "keys": (deployment.keys_parser, deployment.make_keys),
 }
 """Those that need no trainer."""
 
@@ -68,12 +71,13 @@ class FederatedCLI(LightningCLI):
 
     def setup_parser(self, *args: Any, **kwargs: Any) -> None:
         super().setup_parser(*args, **kwargs)
-        for name, (describe, _) in _PLAIN_COMMANDS.items():
-            parser = describe()
+        parsers = {name: describe() for name, (describe, _) in _PLAIN_COMMANDS.items()}
+        for name, parser in (parsers | {name: self._site_parser(name) for name in deployment.OPTIONS}).items():
             self.parser._subcommands_action.add_subcommand(name, parser, help=parser.description)  # type: ignore[union-attr]
         fit = self._subcommand_parsers["fit"]
         assert isinstance(fit, Parser)
-        fit.add_argument("--report", type=bool, default=True, help="Write the run's report when it has finished.")
+        for parser in (fit, self._subcommand_parsers["serve"]):  # type: ignore[assignment]
+            parser.add_argument("--report", type=bool, default=True, help="Write the run's report when it is over.")
         fit.also_describe = [
             ("data", "fedcv.video.ClipDataModule"),
             ("model", "fedcv.video.ActionClient"),
@@ -81,6 +85,15 @@ class FederatedCLI(LightningCLI):
             ("model", "fedclust.SpectralClient"),
         ]
         self._subcommand_parsers["test"].add_argument("--json", action="store_true", help="Print one JSON object.")
+
+    def _site_parser(self, name: str) -> Parser:
+        usage = f"fedcv {name} --address HOST:PORT --keys DIR --config DATA [--config METHOD ...] [options]"
+        self._subcommand_parsers[name] = parser = Parser(description=deployment.DESCRIPTIONS[name], usage=usage)
+        for option, how in deployment.OPTIONS[name].items():
+            parser.add_argument(f"--{option}", **how)
+        if name in self._arguments:  # they take a while to add
+            self._add_arguments(parser)
+        return parser
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         shipped = ", ".join(shipped_configs())
@@ -117,8 +130,10 @@ class FederatedCLI(LightningCLI):
         self._options = options = self.config[str(self.subcommand)]
         require(options.get("model"), "No model is set. Start with a data config, such as --config demo or clips.")
         self._picks_folder = (
-            self.subcommand == "fit" and options.trainer.run_dir is None and options.ckpt_path != "last"
+            self.subcommand in ("fit", "serve") and not options.trainer.run_dir and options.get("ckpt_path") != "last"
         )
+        if self.subcommand == "serve":
+            options.trainer.checkpoint_every = 1  # sites keep only the state that the last round left
         if self._picks_folder:
             options.trainer.run_dir = "runs"  # until every option has been checked
         try:
@@ -129,30 +144,39 @@ class FederatedCLI(LightningCLI):
     def _run_subcommand(self, subcommand: str) -> None:
         if subcommand in _PLAIN_COMMANDS:
             _PLAIN_COMMANDS[subcommand][1](self.config[subcommand])
-        elif subcommand == "fit":
+        elif subcommand in ("fit", "serve"):
             self._fit(self._made.trainer)
+        elif subcommand == "join":
+            made = self._made
+            deployment.join(made.trainer, made.model, made.get("data"), self._shared_settings(), self._options)
         else:
             scores = self._made.trainer.test(self._made.model, self._made.get("data"), self._options.ckpt_path)
             if self._made.trainer._is_first():
                 print(json.dumps(scores) if self._options.json else _table(scores))
 
     def _fit(self, trainer: Trainer) -> None:
-        if not trainer._is_first():
+        serves = self.subcommand == "serve"
+        if not serves and not trainer._is_first():
             trainer.fit(self._made.model, self._made.get("data"))
             return
         if self._picks_folder:
             trainer.run_dir = _new_run_dir()
             self._options.trainer.run_dir = str(trainer.run_dir)
         trainer._config = self._config_text
+        start = self._server_start(RunFolder(trainer.run_dir or Path())) if serves else self._options.ckpt_path
         try:
-            summary = trainer.fit(self._made.model, self._made.get("data"), self._options.ckpt_path)
+            with deployment.serving(trainer, self._shared_settings(), self._options) if serves else nullcontext():
+                summary = trainer.fit(self._made.model, self._made.get("data"), start)
         except FedCVError:
             if self._picks_folder and trainer.run_dir and not RunFolder(trainer.run_dir).holds_results():
                 shutil.rmtree(trainer.run_dir)  # it was made a moment ago, for a run that never started
             raise
         except (KeyboardInterrupt, OSError):
             if trainer.run_dir is not None and (config := RunFolder(trainer.run_dir).config).exists():
-                say(f"Stopped. To continue: fedcv fit --config {shlex.quote(str(config))} --ckpt_path last")
+                again = f"fedcv fit --config {shlex.quote(str(config))} --ckpt_path last"
+                if serves:
+                    again = f"the same command, with --trainer.run_dir {shlex.quote(str(trainer.run_dir))}"
+                say(f"Stopped. To continue: {again}")
             raise
         print(_table(summary["metrics"]))
         for topic, remark in summary["remarks"].items():
@@ -161,6 +185,17 @@ class FederatedCLI(LightningCLI):
         print(f"{summary['rounds']} rounds, {traffic} a client. The run is in {trainer.run_dir}.")
         if self._options.report and trainer.run_dir:
             print(f"Its report is {write_report(trainer.run_dir)}.")
+
+    def _server_start(self, folder: RunFolder) -> str | None:
+        """A server goes on with an unfinished run, so that a supervisor can restart it with the same command."""
+        if self._options.trainer.overwrite or not folder.holds_results():
+            return None
+        advice = "Choose another --trainer.run_dir, or replace it with --trainer.overwrite true"
+        require(not folder.summary.exists(), f"{folder.path} holds a finished run. {advice}.")
+        return "last"
+
+    def _shared_settings(self) -> dict[str, Any]:
+        return deployment.shared_settings(load_yaml(self._config_text()), self._made.get("data"), self._options)
 
     def _config_text(self, **chosen: Any) -> str:
         options = _for_the_record(self._options)
@@ -183,8 +218,8 @@ def _new_run_dir() -> Path:
 def _for_the_record(options: Namespace) -> Namespace:
     """The options as config.yaml holds them: valid from any folder, and with no standing order to overwrite."""
     options = options.clone()
-    options.pop("ckpt_path", None)
-    options.pop("report", None)
+    for key in ("ckpt_path", "report", *deployment.OPTIONS["serve"], *deployment.OPTIONS["join"]):
+        options.pop(key, None)
     options.trainer.overwrite = False
     for key in ("data.init_args.path", "data.init_args.cache_dir", "data.init_args.sites"):
         if isinstance(value := options.get(key), str | os.PathLike) and (path := Path(value).expanduser()).exists():

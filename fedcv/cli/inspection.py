@@ -12,7 +12,7 @@ from jsonargparse import Namespace
 
 from fedcv.cli.parser import Parser
 from fedcv.errors import listing, require
-from fedcv.tables import HEADER_WITHIN, read_text
+from fedcv.tables import HEADER_WITHIN, find_tables, read_text
 from fedcv.video.decode import is_features, is_frames
 from fedcv.video.layouts import read_clips
 from fedcv.video.manifest import distinct, require_sources
@@ -62,7 +62,7 @@ def run(options: Namespace) -> None:
 def _is_multi_view(path: Path) -> bool:
     """True for .mat and .npz files, and for tables of which none looks like a manifest."""
     files = [file for file in path.iterdir() if file.is_file()] if path.is_dir() else [path] * path.exists()
-    tables = [file for file in files if file.suffix.lower() in (".csv", ".tsv") and not file.name.startswith(".")]
+    tables = [file for file in find_tables(path) if file.is_file()]
     for table in tables:
         top = "\n".join(read_text(table).split("\n", HEADER_WITHIN)[:HEADER_WITHIN])
         if re.search(r"""(^|[,;\t|])[ "]*(path|camera)s?[ "]*([,;\t|]|$)""", top, re.IGNORECASE | re.MULTILINE):

@@ -55,14 +55,19 @@ def save_checkpoint(folder: Path, round: int, state: dict[str, Any], store: Stat
     flush(folder)
 
 
-def load_checkpoint(path: Path, identity: dict[str, Any], store: StateStore) -> dict[str, Any]:
-    """Read a checkpoint, and put its client state in ``store``. Refuse it if it came from a different set-up."""
+def read_server_state(path: Path) -> dict[str, Any]:
     state = load_tree(path / _SERVER)
     version = state.get("format_version") if isinstance(state, dict) else None
     require(
         version == FORMAT_VERSION,
         f"{path} has checkpoint format {version}; this fedcv reads format {FORMAT_VERSION}. Upgrade fedcv to open it.",
     )
+    return state
+
+
+def load_checkpoint(path: Path, identity: dict[str, Any], store: StateStore) -> dict[str, Any]:
+    """Read a checkpoint, and put its client state in ``store``. Refuse it if it came from a different set-up."""
+    state = read_server_state(path)
     for what, now in identity.items():
         if (then := state["identity"][what]) != now:
             raise FedCVError(

@@ -12,7 +12,7 @@ from fedcv.engine.checkpoint import difference
 from fedcv.engine.message import JOIN, SCORING, VALIDATE, Message, payload_bytes, to_wire
 from fedcv.engine.processes import Processes
 from fedcv.engine.resident import Call, Job, Outcome
-from fedcv.engine.worker import Link, Worker
+from fedcv.engine.worker import Link, LocalSites, Worker
 from fedcv.errors import FedCVError
 
 _WAVE_BYTES = 2**27
@@ -22,17 +22,18 @@ _WAVE_BYTES = 2**27
 class Ranks:
     """A ``Link`` that does its share of the jobs, and sends the rest to the other processes."""
 
-    def __init__(self, worker: Worker, processes: Processes) -> None:
-        self._worker, self._processes, self.settle = worker, processes, worker.settle
+    def __init__(self, local: LocalSites, processes: Processes) -> None:
+        self._local, self._processes, self.settle = local, processes, local.settle
+        self._worker = worker = local.worker
         self._owed: dict[int, tuple[dict[int, Outcome], list[int]]] = {}
         self._wave = processes.count * max(2, min(256, _WAVE_BYTES // max(payload_bytes(worker.resident.tensors()), 1)))
 
     def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
         if call.exchange == JOIN:
-            yield from self._worker.deliver(call, messages)
+            yield from self._local.deliver(call, messages)
             return
         messages = iter(messages)
-        while jobs := self._worker.jobs(islice(messages, self._wave)):
+        while jobs := self._local.jobs(islice(messages, self._wave)):
             self.collect_all()
             shares = balance([self._cost(call, job) for job in jobs], self._processes.count)
             lent = {rank: share for rank, share in enumerate(shares) if rank and share}
@@ -44,7 +45,7 @@ class Ranks:
             for number, job in enumerate(jobs):
                 if number not in outcomes:  # only now, so that the server folds replies while others are packed
                     self._collect(owners[number])
-                yield from self._worker.stage([job], [outcomes.pop(number)])
+                yield from self._local.stage([job], [outcomes.pop(number)])
 
     def collect_all(self) -> None:
         """Take what the other processes have yet to send. A callback may start an exchange inside another."""

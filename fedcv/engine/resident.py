@@ -1,5 +1,6 @@
 """The one module that a process trains, with a client's weights swapped in before its turn and out after it."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -49,12 +50,20 @@ class Outcome(NamedTuple):
     changes: Message
     """The groups of the client's state that change if the reply is accepted."""
 
+    def state_after(self, job: Job) -> Message:
+        return {group: held for group, held in (job.state | self.changes).items() if held}
+
 
 class Resident:
     """Holds the module and the callbacks' client halves. It shares neither with the server."""
 
     def __init__(
-        self, model: LightningModule, device: torch.device, sites: list[Site], callbacks: list[Callback], plan: Plan
+        self,
+        model: LightningModule,
+        device: torch.device,
+        sites: Mapping[int, Site],
+        callbacks: list[Callback],
+        plan: Plan,
     ) -> None:
         self._initial = to_wire(model_tensors(model), None)
         self.model, self.sites, self.callbacks, self.plan = model.to(device), sites, callbacks, plan

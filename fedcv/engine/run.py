@@ -1,8 +1,7 @@
 """One run of a federation: rounds, scores, checkpoints and results."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,9 +14,7 @@ from fedcv.engine.checkpoint import load_checkpoint, remove_checkpoints, save_ch
 from fedcv.engine.federation import Federation
 from fedcv.engine.history import EarlyStopping, History
 from fedcv.engine.message import Tensors
-from fedcv.engine.model_file import save_model_file
 from fedcv.engine.run_folder import FORMAT_VERSION, RunFolder
-from fedcv.engine.sites import FederatedDataModule
 from fedcv.engine.weights import load_tensors
 from fedcv.errors import require
 
@@ -42,48 +39,38 @@ class Run:
 
     def restore(self, checkpoint: Path) -> None:
         state = load_checkpoint(checkpoint, self.federation.identity, self.federation.store)
-        self.federation.server.load_state_dict(state["server"])
+        self.federation.load_state_dict(state)
         self.history = History(**state["history"])
-        self.federation.worker.stacker.refusals = state["unstacked"]
-
-    @contextmanager
-    def fitting(self) -> Iterator[None]:
-        self.federation.resident.on_fit_start()
-        yield
-        self.federation.resident.on_fit_end()
 
     def finish(self) -> dict[str, Any]:
         """Run the rounds that are left, leave the global model in the module, and return the summary."""
-        server, data, weights = self.federation.server, self.federation.data, None
-        with self.fitting(), progress("Round", server.plan.rounds, server.round, self.show_progress) as advance:
+        federation, server, weights = self.federation, self.federation.server, None
+        with federation.fitting(), progress("Round", server.plan.rounds, server.round, self.show_progress) as advance:
             while not self._over():
                 weights = self._round(partial(self._show_replies, advance))
                 advance(1, self._status())
 
+        # A run that was resumed after its last round may have to ask for the model again. That is not its cost.
+        cost = {"bytes_per_client": server.traffic.bytes_per_client, "bytes_by_kind": server.traffic.by_kind}
+        self.weights = weights or server.global_model()
+        load_tensors(server.model, self.weights)
+        if self.folder is not None:
+            self.folder.write_metrics(self.history.rows)
+            federation.export(self.weights, self.folder)
         summary = {
             "format_version": FORMAT_VERSION,
             "rounds": server.round,
             "stopped_early": server.round < server.plan.rounds,
             "clients": len(server.samples),
             "parameters": sum(tensor.numel() for tensor in server.parameters.values()),
-            "bytes_per_client": server.traffic.bytes_per_client,
-            "bytes_by_kind": server.traffic.by_kind,
-            "scoring_bytes": server.traffic.scoring_bytes,
+            **cost,
+            "scoring_bytes": sum(server.traffic.scoring.values()),
+            "scoring_bytes_by_kind": dict(sorted(server.traffic.scoring.items())),
             "seconds": round(sum(row["seconds"] for row in self.history.rows), 3),
-            "stack_clients": self.federation.worker.stacker.size,
-            "unstacked": self.federation.worker.stacker.refusals,
             "metrics": self.history.scores,
-            "remarks": data.remarks() if isinstance(data, FederatedDataModule) else {},
+            **federation.summary(),
         }
-        self.weights = weights = weights or server.global_model()
-        load_tensors(server.model, weights)
         if self.folder is not None:
-            self.folder.write_metrics(self.history.rows)
-            if isinstance(data, FederatedDataModule):
-                data.export(server.model, self.folder.path)
-            save_model_file(self.folder.model, server.model, weights, self.federation.description)
-            if isinstance(data, FederatedDataModule):  # after the model, which a fault here must not cost
-                self.folder.write_details(data.details(server.model, self.federation.observe(weights)))
             self.folder.write_summary(summary)
         return summary
 
@@ -113,8 +100,8 @@ class Run:
 
         if self.folder is not None:
             if server.round % self.checkpoint_every == 0 or self._over():
-                state = {"identity": self.federation.identity, "server": server.state_dict()}
-                state |= {"history": asdict(self.history), "unstacked": self.federation.worker.stacker.refusals}
+                state = {"identity": self.federation.identity, "history": asdict(self.history)}
+                state |= self.federation.state_dict()
                 save_checkpoint(self.folder.checkpoints, server.round, state, self.federation.store)
                 remove_checkpoints(self.folder.checkpoints, keep=self.keep_checkpoints)
             self.folder.write_metrics(self.history.rows)

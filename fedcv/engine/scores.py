@@ -79,6 +79,35 @@ def value_key(name: str) -> str:
     return json.dumps([name])
 
 
+def without_samples(model: LightningModule, report: Tensors) -> Tensors:
+    """A report less the metrics that keep a value for each sample, as a ranking keeps embeddings."""
+    keys = {key: json.loads(key) for key in report}
+    listing = {parts[1] for parts in keys.values() if parts[1:] and isinstance(_default(model, *parts[1:]), list)}
+    return {key: report[key] for key, parts in keys.items() if not (parts[1:] and parts[1] in listing)}
+
+
+def find_score_fault(model: LightningModule, report: Tensors, allow_nan: bool) -> str | None:
+    """Say why a report from another machine cannot be merged, if it cannot."""
+    for key, tensor in report.items():
+        try:
+            name, *state = parts = json.loads(key)
+            if not isinstance(parts, list) or not isinstance(name, str):
+                raise ValueError(key)
+            like = _default(model, *state) if state else torch.zeros(2)
+        except (ValueError, TypeError, AttributeError, KeyError):
+            return f"scores holds {key}, which the server does not expect"
+        if isinstance(like, Tensor) and like.ndim and tensor.shape != like.shape:
+            return f"scores {name} has shape {tuple(tensor.shape)}, not {tuple(like.shape)}"
+        if not allow_nan and tensor.isnan().any():
+            return f"scores {name} is not a number"
+    return None
+
+
+def _default(model: LightningModule, path: str, state: str) -> Tensor | list[Tensor]:
+    metric: Any = model.get_submodule(path)
+    return metric._defaults[state]
+
+
 def merge_scores(model: LightningModule, reports: Iterable[Tensors]) -> dict[str, float]:
     """The scores of several sites taken together."""
     gathered: dict[str, list[Tensor]] = defaultdict(list)

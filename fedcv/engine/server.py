@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -58,8 +58,15 @@ class Server:
     """
 
     def __init__(
-        self, model: LightningModule, callbacks: list[Callback], plan: Plan, link: Link, clients: Mapping[int, str]
+        self,
+        model: LightningModule,
+        callbacks: list[Callback],
+        plan: Plan,
+        link: Link,
+        clients: Mapping[int, str],
+        absent: Container[int] = (),
     ) -> None:
+        self._absent = absent  # the link keeps it up to date
         self.model, self.callbacks, self.plan, self._link, self._names = model, callbacks, plan, link, clients
         self._codec = find_codec(callbacks)
         self._catalogue = Catalogue(model, plan.wire)
@@ -201,6 +208,8 @@ class Server:
 
         def metered() -> Iterator[tuple[int, Message]]:
             for site_id, message in messages:
+                if site_id in self._absent:
+                    continue
                 if not self.plan.pooled:
                     self.traffic.count(name, "down", message)
                 yield site_id, message

@@ -1,13 +1,15 @@
 """Where a federation's data lives."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from fedcv.engine.message import Tensors
+from fedcv.errors import require
+from fedcv.tables import natural_key, spelling_key
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Site:
 class FederatedDataModule(LightningDataModule):
     """A data module that knows which site holds what. Its ``train_dataloader`` is the pooled data."""
 
+    local_options: ClassVar[tuple[str, ...]] = ()
+    """Options that may differ between real sites, besides those named like a path, folder or number of workers."""
+
     def sites(self) -> list[Site]:
         """The sites, in a fixed order. Called after ``setup``."""
         raise NotImplementedError
@@ -57,3 +62,44 @@ class FederatedDataModule(LightningDataModule):
     def details(self, model: LightningModule, observed: dict[str, Tensors]) -> dict[str, Any]:
         """What the report shows besides scores. ``observed`` is, by site, the module's ``observe`` of its tests."""
         return {}
+
+    # With real sites, each has its own data module, and the server has one that reads nothing.
+
+    def offer(self, site: str) -> dict[str, Any]:
+        """At a real site, in place of ``setup``: read its data, and return what must be agreed, as JSON values."""
+        for stage in ("fit", "test"):
+            self.setup(stage)
+        return {"description": self.describe()}
+
+    def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """At the server: the terms that follow from the sites' offers. Their ``description`` builds the model."""
+        return {"description": common_description(offers)}
+
+    def adopt(self, terms: dict[str, Any]) -> None:
+        """At a real site: take the terms, so that ``describe`` gives theirs, and ``sites`` this site's own."""
+
+
+def common_description(offers: dict[str, dict[str, Any]], apart_from: Container[str] = ()) -> dict[str, Any]:
+    """The first site's description. The others' must equal it, apart from some keys."""
+    (first, ours), *others = ((site, offer["description"]) for site, offer in offers.items())
+    for site, theirs in others:
+        for key in (*ours, *theirs):
+            require(
+                key in apart_from or ours.get(key) == theirs.get(key),
+                f"The sites' data differ in {key}: {ours.get(key)} at {first}, and {theirs.get(key)} at {site}.",
+            )
+    return dict(ours)
+
+
+def agreed_names(names: dict[str, list[str]], what: str) -> list[str]:
+    """All the sites' names of something, in natural order. Walk beside walk would make two classes out of one."""
+    seen: dict[str, tuple[str, str]] = {}
+    for site, held in names.items():
+        for name in held:
+            other, where = seen.setdefault(spelling_key(name), (name, site))
+            require(
+                other == name or where == site,
+                f"The {what} is {other!r} at {where} and {name!r} at {site}. Spell them alike if they are the same, "
+                "or make them differ more.",
+            )
+    return sorted({name for held in names.values() for name in held}, key=natural_key)

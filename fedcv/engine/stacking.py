@@ -64,7 +64,7 @@ class Stacker:
 
     def _cohorts(self, jobs: list[Job]) -> Iterator[list[Job]]:
         """Clients with as many batches, and the same part of the model to upload."""
-        sites: list[Any] = self._resident.sites
+        sites: Any = self._resident.sites
         alike: dict[tuple[Any, ...], dict[int, list[Job]]] = defaultdict(lambda: defaultdict(list))
         for job in jobs:
             masks = (bits.numpy().tobytes() for bits in job.message.get(MASK, {}).values())
@@ -88,7 +88,7 @@ class Stacker:
 
 def _suitable_size(resident: Resident) -> int:
     """It depends on the model's shapes and never on a timing, so that one command always gives one result."""
-    model, clients = resident.model, sum(site.train is not None for site in resident.sites)
+    model, clients = resident.model, sum(site.train is not None for site in resident.sites.values())
     sizes, device = [tensor.numel() for tensor in resident.parameters.values()], model.device.type
     slow_to_stack = device == "cpu" and any(
         isinstance(m, nn.modules.conv._ConvNd | nn.RNNBase) for m in model.modules()

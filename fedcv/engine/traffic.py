@@ -15,14 +15,13 @@ class Traffic:
     def __init__(self, clients: int) -> None:
         self._clients = clients
         self._training: Counter[str] = Counter()
-        self.scoring_bytes = 0
+        self.scoring: Counter[str] = Counter()
 
     def count(self, exchange: str, direction: Literal["down", "up"], message: Message) -> None:
+        totals = self.scoring if exchange in SCORING else self._training
         for kind, tensors in message.items():
-            if exchange in SCORING:
-                self.scoring_bytes += payload_bytes(tensors)
-            elif tensors:
-                self._training[f"{direction}/{kind}"] += payload_bytes(tensors)
+            if tensors:
+                totals[f"{direction}/{kind}"] += payload_bytes(tensors)
 
     @property
     def bytes_per_client(self) -> float:
@@ -34,7 +33,7 @@ class Traffic:
         return {key: count / self._clients for key, count in sorted(self._training.items())}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"training": dict(self._training), "scoring": self.scoring_bytes}
+        return {"training": dict(self._training), "scoring": dict(self.scoring)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._training, self.scoring_bytes = Counter(state["training"]), state["scoring"]
+        self._training, self.scoring = Counter(state["training"]), Counter(state["scoring"])

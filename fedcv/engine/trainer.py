@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from fedcv.console import say
 from fedcv.engine.allocator import keep_freed_memory
+from fedcv.engine.assembly import Assembly
 from fedcv.engine.callback import Callback, arrange
 from fedcv.engine.checkpoint import find_checkpoint, list_checkpoints
 from fedcv.engine.federation import Federation
@@ -26,9 +27,10 @@ from fedcv.engine.processes import Processes, launch
 from fedcv.engine.ranks import dismiss, serve
 from fedcv.engine.run import Run
 from fedcv.engine.run_folder import RunFolder
+from fedcv.engine.simulation import Simulation
 from fedcv.engine.store import StateStore
 from fedcv.engine.weights import load_tensors
-from fedcv.engine.worker import Link, Worker
+from fedcv.engine.worker import Link, LocalSites
 from fedcv.errors import FedCVError, require, require_choice, require_non_negative, require_positive
 
 
@@ -146,6 +148,7 @@ class Trainer:
         self._stopping = None if monitor is None else EarlyStopping(monitor, patience, monitor_mode)
         self._cadence = (evaluate_every, checkpoint_every, keep_checkpoints, enable_progress_bar)
         self._config: Callable[..., str | None] = lambda **_: None  # the command's config.yaml, given what was chosen
+        self._deploy: Callable[[Assembly, StateStore, Path | None], Federation] | None = None  # set by fedcv serve
         try:
             self._fabric = Fabric(accelerator=accelerator, devices=devices, num_nodes=num_nodes, precision=precision)
         except Exception as error:  # Fabric raises several types for a device that is not there
@@ -194,7 +197,7 @@ class Trainer:
                     folder.clear()
                 elif done < self._plan.rounds:
                     folder.summary.unlink(missing_ok=True)
-                folder.write_config(self._config(stack_clients=run.federation.worker.stacker.size))
+                folder.write_config(self._config(stack_clients=run.federation.stack_size))
             self.history, status = run.history.rows, "failed"
             try:
                 summary, status = run.finish(), "success"
@@ -241,7 +244,8 @@ class Trainer:
     ) -> Any:
         """Work for the first process, and end with its model and its result."""
         with self._run(processes, model, data, None, None) as run:
-            with run.fitting() if fits else nullcontext():
+            assert isinstance(run.federation, Simulation)
+            with run.federation.fitting() if fits else nullcontext():
                 weights, result = serve(run.federation.worker, processes)
             load_tensors(model, weights)
         return result
@@ -282,23 +286,17 @@ class Trainer:
         with ExitStack() as stack:
             stack.enter_context(isolate_rng(include_cuda=self._fabric.device.type == "cuda"))
             spill = folder.spill if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcv-")))
+            assembly = stack.enter_context(closing(Assembly(model, data, self.callbacks, self._plan)))
             store = StateStore(spill, self._state_bytes)
-            federation = Federation(
-                self._fabric,
-                processes,
-                model,
-                data,
-                self._partitioner,
-                self.callbacks,
-                self._plan,
-                store,
-                self._connect,
-            )
-            stack.callback(federation.close)
+            federation: Federation
+            if self._deploy is None:
+                federation = Simulation(assembly, self._fabric, processes, self._partitioner, store, self._connect)
+            else:
+                federation = self._deploy(assembly, store, checkpoint)
             run = Run(federation, folder, [], self._stopping, *self._cadence)
             if checkpoint is not None:
                 run.restore(checkpoint)
             yield run
 
-    def _connect(self, worker: Worker) -> Link:
-        return worker
+    def _connect(self, local: LocalSites) -> Link:
+        return local

@@ -1,6 +1,6 @@
-"""The clients' side of every exchange, for the sites that this process simulates."""
+"""The clients' side of every exchange, for the sites in this process."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Protocol
 
@@ -31,50 +31,26 @@ class Link(Protocol):
 
 
 class Worker:
-    """A ``Link`` to sites in this process."""
+    """Does the jobs of the sites whose data this process has. It keeps no client's state."""
 
     def __init__(
         self,
         fabric: Fabric,
         model: LightningModule,
         data: LightningDataModule | None,
-        sites: list[Site],
+        sites: Mapping[int, Site],
         callbacks: list[Callback],
         plan: Plan,
-        store: StateStore,
     ) -> None:
-        self.resident, self.store = Resident(model, fabric.device, sites, callbacks, plan), store
-        self._staged: dict[int, Message] = {}
+        self.resident = Resident(model, fabric.device, sites, callbacks, plan)
         self._loop = LocalLoop(fabric, model, data, callbacks, plan)
         for callback in callbacks:
             callback.setup(model)
         self.stacker = Stacker(fabric, self.resident, self._loop)
 
-    def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
-        messages = iter(messages)
-        while jobs := self.jobs(islice(messages, self.stacker.at_once(call))):
-            yield from self.stage(jobs, self.work(call, jobs))
-
-    def settle(self, site_id: int, accepted: bool) -> None:
-        staged = self._staged.pop(site_id, None)
-        if accepted and staged is not None:
-            self.store.put(site_id, staged)
-
-    def jobs(self, messages: Iterable[tuple[int, Message]]) -> list[Job]:
-        return [Job(site_id, message, self.store.get(site_id)) for site_id, message in messages]
-
     def work(self, call: Call, jobs: list[Job]) -> list[Outcome]:
-        """It reads and changes no stored state, so any process can do any site's job."""
         together = self.stacker.train(call, jobs)
         return [together.get(job.site_id) or self._visit(call, job) for job in jobs]
-
-    def stage(self, jobs: list[Job], outcomes: list[Outcome]) -> Iterator[tuple[int, Message]]:
-        """Yield the replies, and hold each client's new state until ``settle``."""
-        for job, (reply, changes) in zip(jobs, outcomes, strict=True):
-            self._staged.pop(job.site_id, None)  # that of a reply which was lost, and so never settled
-            if changes:
-                self._staged[job.site_id] = {group: held for group, held in (job.state | changes).items() if held}
-            yield job.site_id, reply
 
     def observe(self, call: Call, job: Job) -> Tensors:
         return self._loop.observe(self._enter(call, job))
@@ -104,3 +80,32 @@ class Worker:
             for callback in resident.callbacks:
                 callback.on_request(client)
         return resident.outcome(client)
+
+
+class LocalSites:
+    """A ``Link`` to a worker in this process, and the clients' state."""
+
+    def __init__(self, worker: Worker, store: StateStore) -> None:
+        self.worker, self.store = worker, store
+        self._staged: dict[int, Message] = {}
+
+    def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
+        messages = iter(messages)
+        while jobs := self.jobs(islice(messages, self.worker.stacker.at_once(call))):
+            yield from self.stage(jobs, self.worker.work(call, jobs))
+
+    def settle(self, site_id: int, accepted: bool) -> None:
+        staged = self._staged.pop(site_id, None)
+        if accepted and staged is not None:
+            self.store.put(site_id, staged)
+
+    def jobs(self, messages: Iterable[tuple[int, Message]]) -> list[Job]:
+        return [Job(site_id, message, self.store.get(site_id)) for site_id, message in messages]
+
+    def stage(self, jobs: list[Job], outcomes: list[Outcome]) -> Iterator[tuple[int, Message]]:
+        """Yield the replies, and hold each client's new state until ``settle``."""
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            self._staged.pop(job.site_id, None)  # that of a reply which was lost, and so never settled
+            if outcome.changes:
+                self._staged[job.site_id] = outcome.state_after(job)
+            yield job.site_id, outcome.reply

@@ -37,7 +37,13 @@ class ActionClient(ClipClient):
     mirror_order: Tensor
 
     def __init__(
-        self, crop: float = 0.7, mirror: bool = False, temperature: float = 0.2, confidence: float = 0.7, **kwargs: Any
+        self,
+        *,
+        crop: float = 0.7,
+        mirror: bool = False,
+        temperature: float = 0.2,
+        confidence: float = 0.7,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require(0 < crop <= 1, f"model: crop must be above 0 and at most 1, not {crop}.")

@@ -22,7 +22,9 @@ from fedcv.video.encoders import Encoder, FlowEncoder
 from fedcv.video.latents import Latents, load_latents
 from fedcv.video.layouts import read_clips
 from fedcv.video.manifest import Clip, distinct
-from fedcv.video.splits import Names, Split, deal_clients, hide_labels, refuse_copies, split_clips
+from fedcv.video.names import Names, match, resolve
+from fedcv.video.splits import Split, deal_clients, gather_lots, hide_labels, refuse_copies, split_clips
+from fedcv.video.terms import agree_on_clips
 
 _log = logging.getLogger("fedcv")
 _SCORING_BATCH = 128
@@ -58,11 +60,16 @@ class ClipDataModule(FederatedDataModule):
             subjects (others), or nothing (none).
         unlabelled_cameras: For experiments: cameras that train as if their labels were empty.
         skip_unlabelled: Leave out the clips without a label, instead of training on them.
+        only_cameras: Read only these cameras' clips. With it, one manifest can stand in for several real sites.
     """
+
+    local_options = ("encoder", "skip_unreadable", "only_cameras")  # the encoder's settings are in the description
+    _deals_by_label = False
 
     def __init__(
         self,
         path: str | os.PathLike | None = None,
+        *,
         num_clients: int | None = None,
         unseen_cameras: Names = None,
         test_subjects: Names = None,
@@ -76,6 +83,7 @@ class ClipDataModule(FederatedDataModule):
         calibration: Literal["test", "others", "none"] | None = None,
         unlabelled_cameras: Names = None,
         skip_unlabelled: bool = False,
+        only_cameras: Names = None,
     ) -> None:
         super().__init__()
         require_positive("data", num_clients=num_clients, batch_size=batch_size, feature_frames=feature_frames)
@@ -88,6 +96,10 @@ class ClipDataModule(FederatedDataModule):
         require_choice("data", "calibration", calibration or "none", _CALIBRATIONS)
         self.skip_unreadable, self.calibration = skip_unreadable, calibration
         self._unlabelled_cameras, self._skip_unlabelled = unlabelled_cameras, skip_unlabelled
+        self._only_cameras = only_cameras
+        self._whole = True
+        """False at a real site, which has only its part of the clips."""
+        self._terms: dict[str, Any] = {}
         self.classes: list[str] = []
         self.split: Split
         self._latents: Latents
@@ -100,7 +112,11 @@ class ClipDataModule(FederatedDataModule):
         require(self.path, "data.path is not set: give a manifest or a folder of clips with --data.path.")
         assert self.path is not None
         clips = read_clips(self.path)[1]
-        self.split = split = hide_labels(self._split(clips), self._unlabelled_cameras, self._skip_unlabelled)
+        if only := resolve(self._only_cameras, distinct(clip.camera for clip in clips), "only_cameras", "camera"):
+            clips = [clip for clip in clips if clip.camera in only]
+        split = self._split(clips)
+        self.split = split = hide_labels(split, self._unlabelled_cameras, self._skip_unlabelled, self._whole)
+        self._named = distinct(c.camera for c in clips), distinct(self._subject_of(c) for c in clips)
         self.classes = distinct(clip.label for clip in clips)
         self._clients = self._deal()  # before encoding, so that a mistake in the options shows at once
         spare = split.spare if self.calibration == "others" else []
@@ -118,6 +134,8 @@ class ClipDataModule(FederatedDataModule):
         self._report()
 
     def describe(self) -> dict[str, Any]:
+        if self._terms:
+            return self._terms["description"]
         found: dict[str, Any] = {
             "classes": self.classes,
             "latent_shape": list(self._latents.shape),
@@ -137,6 +155,31 @@ class ClipDataModule(FederatedDataModule):
         return (
             {"calibration": _CALIBRATIONS[self.calibration]} if self.calibration and self.split.unseen_cameras else {}
         )
+
+    def offer(self, site: str) -> dict[str, Any]:
+        self._whole = False
+        self.setup("fit")
+        (cameras, subjects), (unseen, tested, validated, _) = self._named, self._held_out
+        options = {
+            "unseen_cameras": match(unseen, cameras),
+            "unlabelled_cameras": match(self._unlabelled_cameras, cameras),
+            "test_subjects": match(tested, subjects),
+            "val_subjects": match(validated, subjects),
+        }
+        return {
+            "description": self.describe(),
+            "cameras": cameras,
+            "lots": {camera: len(lots) for camera, lots in gather_lots(self.split.train, self._deals_by_label).items()},
+            "labelled": any(clip.label for clip in self.split.train),
+            "absent": {option: [name for name in found if not found[name]] for option, found in options.items()},
+        }
+
+    def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        return agree_on_clips(offers, self.num_clients, self._deals_by_label)
+
+    def adopt(self, terms: dict[str, Any]) -> None:
+        self._terms = terms
+        self._clients, self.classes = self._deal(), terms["description"]["classes"]
 
     def sites(self) -> list[Site]:
         """The clients, and then the cameras that do not train: as they calibrate, and as they would be without.
@@ -199,10 +242,14 @@ class ClipDataModule(FederatedDataModule):
     # What re-identification does differently
 
     def _split(self, clips: list[Clip]) -> Split:
-        return split_clips(clips, *self._held_out)
+        return split_clips(clips, *self._held_out, self._whole)
+
+    def _subject_of(self, clip: Clip) -> str:
+        return clip.subject
 
     def _deal(self) -> dict[str, list[list[Clip]]]:
-        return deal_clients(self.split.train, self.num_clients)
+        clients = self.num_clients if self._whole else self._terms.get("clients")
+        return deal_clients(self.split.train, clients, self._deals_by_label)
 
     def _groups(self, kind: str, camera: str) -> tuple[str, ...]:
         return (kind,) if kind == "uncalibrated" else (kind, f"camera/{camera}")
@@ -236,14 +283,15 @@ class ClipDataModule(FederatedDataModule):
         trained, people = set(distinct(c.label for c in split.train)), distinct(c.subject for c in split.test)
         unlabelled = sum(not clip.label for clip in split.train)
         unseen = sum(clip.camera not in self._clients for clip in split.test)
+        training = f"{len(split.train)} clips of {len(trained)} classes, from cameras {listing(self._clients)}"
         say(
-            f"Training: {len(split.train)} clips of {len(trained)} classes, from cameras {listing(self._clients)}. "
+            f"Training: {training if split.train else 'no clips'}. "
             + (f"{unlabelled} of them have no label. " if unlabelled else "")
             + f"Test: {len(split.test) - unseen} clips from those and {unseen} from unseen cameras"
             + (f", of subjects {listing(people)}." if people else ".")
             + (f" Validation: {len(split.val)} clips." if split.val else "")
         )
-        if untrained := set(self.classes) & {c.label for c in split.val + split.test} - trained:
+        if self._whole and (untrained := set(self.classes) & {c.label for c in split.val + split.test} - trained):
             _log.warning("No training clip has the label %s, so it cannot be predicted.", listing(distinct(untrained)))
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from fedcv.errors import FedCVError, listing, require
-from fedcv.tables import natural_key, read_text
-from fedcv.video.manifest import IMAGE_SUFFIXES, Clip, list_tables, read_manifest
+from fedcv.tables import find_tables, natural_key, read_text
+from fedcv.video.manifest import IMAGE_SUFFIXES, Clip, read_manifest
 
 JUNK = "-1"
 """In re-identification, the label of a detection that no ranking counts."""
@@ -47,7 +47,7 @@ def read_clips(path: Path, labelled: bool = True) -> tuple[str, list[Clip]]:
     if _is_source(path) and path.is_file():
         require(not labelled, f"{path} is one clip. Training needs a manifest or a folder of clips.")
         return "one clip", [Clip(path, "", "")]
-    if path.is_file() or list_tables(path):
+    if path.is_file() or find_tables(path):
         return "manifest", read_manifest(path, labelled)
     readers: dict[str, Callable[[Path], list[Clip]]] = {
         "MARS": _mars,

@@ -1,14 +1,13 @@
 """Clip manifests: a CSV with path, camera and label, and optionally subject, split, start and end."""
 
 import os
-import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedcv.errors import FedCVError, listing, require
-from fedcv.tables import natural_key, read_number, read_table
+from fedcv.tables import find_tables, natural_key, read_number, read_table, spelling_key
 
 _SPLITS = {
     "": "",
@@ -50,16 +49,12 @@ def distinct(names: Iterable[str]) -> list[str]:
     return sorted(set(names) - {""}, key=natural_key)
 
 
-def list_tables(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.suffix.lower() in (".csv", ".tsv") and not p.name.startswith("."))
-
-
 def find_manifest(path: Path) -> Path:
     """``path`` itself, or the manifest in that folder: clips.csv, or else its only CSV."""
     require(path.exists(), f"{path} does not exist.")
     if not path.is_dir():
         return path
-    tables = list_tables(path)
+    tables = find_tables(path)
     tables = [table for table in tables if table.name.lower() == "clips.csv"] or tables
     require(tables, f"{path} holds no manifest: a CSV with the columns path, camera and label.")
     require(len(tables) == 1, f"{path} holds several tables ({listing(t.name for t in tables)}). Name the manifest.")
@@ -124,8 +119,7 @@ def _refuse_respellings(manifest: Path, clips: list[Clip], column: str) -> None:
     first: dict[str, Clip] = {}
     for clip in clips:
         name = getattr(clip, column)
-        key = re.sub(r"^(\d+)\.0+$", r"\1", name)
-        other = first.setdefault(key if len(key) == 1 else key.casefold(), clip)  # a and A may well be two classes
+        other = first.setdefault(spelling_key(name), clip)
         if getattr(other, column) != name:
             raise FedCVError(
                 f"{manifest}: the {column} is {getattr(other, column)!r} on line {other.line} and {name!r} on line "

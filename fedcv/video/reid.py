@@ -41,6 +41,7 @@ class ReIDClient(ClipClient):
 
     def __init__(
         self,
+        *,
         embedding_dim: int | None = None,
         nuisance_rank: int = 64,
         correction: float = 0.02,

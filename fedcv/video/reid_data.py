@@ -1,6 +1,7 @@
 """Tracklets as a federation: identity-balanced batches, and query and gallery sets."""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedcv.engine.seeds import derive_seed
 from fedcv.errors import listing, require, require_choice, require_positive
 from fedcv.video.data import ClipDataModule
 from fedcv.video.details import Observed, reid_details
@@ -16,7 +18,7 @@ from fedcv.video.layouts import JUNK
 from fedcv.video.manifest import Clip, distinct
 from fedcv.video.reid import RANKINGS
 from fedcv.video.retrieval import Average
-from fedcv.video.splits import Split, deal_clients
+from fedcv.video.splits import Split
 
 
 class ReIDDataModule(ClipDataModule):
@@ -25,20 +27,25 @@ class ReIDDataModule(ClipDataModule):
     Where the data does not mark queries, every held-out clip is one, and the gallery is those of the training cameras.
 
     Args:
+        path: A manifest or a folder of clips, or a copy of MARS, WARD or Market-1501.
         protocol: "torchreid" scores plain AP, with queries taken out of the gallery. "official" is MARS's and
             Market-1501's own: trapezoid AP, and the gallery as the data set gives it.
         instances: How many draws of each identity a training batch has. It has batch_size / instances identities.
         sampled_tokens: How many of a tracklet's tokens a draw takes, one from each equal stretch. Scoring takes all.
     """
 
+    _deals_by_label = True
+
     def __init__(
         self,
+        path: str | os.PathLike | None = None,
+        *,
         protocol: Literal["torchreid", "official"] = "torchreid",
         instances: int = 4,
         sampled_tokens: int = 4,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(path, **kwargs)
         require_choice("data", "protocol", protocol, ("torchreid", "official"))
         require_positive("data", instances=instances, sampled_tokens=sampled_tokens)
         require(
@@ -62,18 +69,17 @@ class ReIDDataModule(ClipDataModule):
         require(self._skip_unlabelled or not self._unlabelled_cameras, f"data.unlabelled_cameras: {advice}.")
         return super()._split([replace(clip, subject=clip.label) for clip in clips if clip.label != JUNK])
 
+    def _subject_of(self, clip: Clip) -> str:
+        return clip.label
+
     def _deal(self) -> dict[str, list[list[Clip]]]:
-        """Also numbers the identities and cameras, and checks that some query has a match."""
+        """Also checks that some query has a match, if all cameras are here."""
         split = self.split
         self.classes = distinct(clip.label for clip in split.train)
-        self._numbers = {
-            column: {name: i for i, name in enumerate(distinct(getattr(c, column) for c in split.val + split.test))}
-            for column in ("label", "camera")
-        }
         self._marked = any(clip.role for clip in split.test)
         for clip in split.test if self._marked else ():
             require(clip.role, f"{clip} is a test clip, but is marked neither query nor gallery as others are.")
-        for name, clips in (("test", split.test), ("validation", split.val)):
+        for name, clips in (("test", split.test), ("validation", split.val)) if self._whole else ():
             cameras: dict[str, set[str]] = {}
             for clip in filter(self._in_gallery, clips):
                 cameras.setdefault(clip.label, set()).add(clip.camera)
@@ -87,7 +93,7 @@ class ReIDDataModule(ClipDataModule):
                 f"No {name} query can be scored: none has its identity in the gallery on another camera. "
                 f"The queries' cameras are {listing(distinct(clip.camera for clip in asked)) or 'none'}.",
             )
-        return deal_clients(split.train, self.num_clients, by_label=True)
+        return super()._deal()
 
     def _in_gallery(self, clip: Clip) -> bool:
         if clip.role:
@@ -105,7 +111,8 @@ class ReIDDataModule(ClipDataModule):
             "uncalibrated": ("uncalibrated",),
         }[kind]
         return [
-            *(torch.tensor([numbers[getattr(c, column)] for c in clips]) for column, numbers in self._numbers.items()),
+            # Hashes, so that real sites number them alike without having to agree.
+            *(torch.tensor([derive_seed(getattr(c, column)) for c in clips]) for column in ("label", "camera")),
             torch.tensor([[c.role != "gallery" and name == kind for name in RANKINGS] for c in clips]),
             torch.tensor([[self._in_gallery(c) and name in stands for name in RANKINGS] for c in clips]),
         ]

@@ -80,7 +80,7 @@ class ReIDScores(Metric):
     def update(self, embeddings: Tensor, identities: Tensor, cameras: Tensor, query: Tensor, gallery: Tensor) -> None:
         """Add embeddings [B, d]. ``query`` and ``gallery`` are [B], or [B, sets], and an item may be both."""
         self.embeddings.append(F.normalize(embeddings.detach().float(), dim=1))
-        self.tags.append(torch.column_stack([identities, cameras, query, gallery]).int())
+        self.tags.append(torch.column_stack([identities, cameras, query, gallery]).long())
 
     def compute(self) -> dict[str, Tensor]:
         embeddings, tags = dim_zero_cat(self.embeddings), dim_zero_cat(self.tags)

@@ -2,19 +2,18 @@
 
 import math
 import random
-import re
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedcv.engine.seeds import derive_seed
-from fedcv.errors import FedCVError, listing, require, suggestion
+from fedcv.errors import FedCVError, listing, require
 from fedcv.video.latents import Latents
 from fedcv.video.manifest import Clip, distinct
+from fedcv.video.names import Names, resolve
 
-Names = list[str | int] | str | int | None
-"""Cameras or subjects as users give them: a list, one name, or names joined by commas. 36-70 is a range."""
+NO_LABELS = "No training clip has a label. At least one training camera needs some."
 
 
 @dataclass(frozen=True)
@@ -30,37 +29,53 @@ class Split:
         train, val, test, spare = (
             [c for c in part if c in clips] for part in (self.train, self.val, self.test, self.spare)
         )
-        require(train, "No readable clip is left to train on.")
+        require(train or not self.train, "No readable clip is left to train on.")
         return Split(train, val, test, self.unseen_cameras, spare)
 
 
 def split_clips(
-    clips: Sequence[Clip], unseen_cameras: Names, test_subjects: Names, val_subjects: Names, test_fraction: float
+    clips: Sequence[Clip],
+    unseen_cameras: Names,
+    test_subjects: Names,
+    val_subjects: Names,
+    test_fraction: float,
+    whole: bool = True,
 ) -> Split:
-    """``ClipDataModule`` gives the rules. The run's seed plays no part, so all runs are scored on the same clips."""
+    """``ClipDataModule`` gives the rules. The run's seed plays no part, so all runs are scored on the same clips.
+
+    Unless ``whole``, the clips are one real site's, and the options may name cameras and people of other sites.
+    """
     cameras, subjects = distinct(c.camera for c in clips), distinct(c.subject for c in clips)
-    unseen = _resolve(unseen_cameras, cameras, "unseen_cameras", "camera")
-    tested = _resolve(test_subjects, subjects, "test_subjects", "subject")
-    validated = _resolve(val_subjects, subjects, "val_subjects", "subject")
-    require(any(clip.label for clip in clips), "No clip has a label. Some must, so that there are classes to learn.")
-    require(set(cameras) - set(unseen), "data.unseen_cameras names every camera, which leaves none to train on.")
+    unseen = resolve(unseen_cameras, cameras, "unseen_cameras", "camera", whole)
+    tested = resolve(test_subjects, subjects, "test_subjects", "subject", whole)
+    validated = resolve(val_subjects, subjects, "val_subjects", "subject", whole)
+    if whole:
+        require(any(c.label for c in clips), "No clip has a label. Some must, so that there are classes to learn.")
+        require(set(cameras) - set(unseen), "data.unseen_cameras names every camera, which leaves none to train on.")
     both = set(tested) & set(validated)
     require(not both, f"The split leaks: {listing(sorted(both))} is in both data.test_subjects and data.val_subjects.")
     marked = any(clip.split for clip in clips)
     by_subject = bool(subjects) and test_subjects != []
+    tests_people = test_subjects not in (None, [])
     for clip in clips:
         require(clip.split or not clip.label or not marked, f"{clip} has no split, though other clips have one.")
         require(
-            clip.subject or not (tested or validated or (by_subject and not marked)),
+            clip.subject or not (tests_people or validated or (by_subject and not marked)),
             f"{clip} has no subject, so it could show someone who is held out. Fill the subject in.",
         )
 
-    if by_subject and not tested and not marked:
+    if by_subject and not tests_people and not marked:
+        require(
+            whole,
+            "Real sites must agree on who is held out: set data.test_subjects (to [] for no one), or give the "
+            "manifests a split column.",
+        )
+        tests_people = True
         free = sorted({clip.subject for clip in clips if clip.label} - set(validated), key=derive_seed)
         require(len(free) > 1, "There are too few subjects to hold one out. Set data.test_subjects to [].")
         tested = free[: min(len(free) - 1, math.ceil(test_fraction * len(free)))]
     rest = [clip for clip in clips if clip.label and clip.camera not in unseen and clip.subject not in validated]
-    drawn = set() if tested or marked else _draw(rest, test_fraction)
+    drawn = set() if tests_people or marked else _draw(rest, test_fraction)
 
     def role(clip: Clip) -> str:
         if clip.subject in tested:
@@ -74,16 +89,19 @@ def split_clips(
             return "val"
         if marked:
             return clip.split or "train"
-        return "test" if clip in drawn or (clip.camera in unseen and not tested) else "train"
+        return "test" if clip in drawn or (clip.camera in unseen and not tests_people) else "train"
 
     roles: dict[str, list[Clip]] = defaultdict(list)
     for clip in clips:
         roles[role(clip)].append(clip)
     train, spare = ([clip for clip in roles["train"] if (clip.camera in unseen) == held] for held in (False, True))
     val, test = ([clip for clip in roles[name] if clip.label] for name in ("val", "test"))
-    spare += [clip for clip in roles["test"] if not (clip.label or clip.split or tested)]
+    spare += [clip for clip in roles["test"] if not (clip.label or clip.split or tests_people)]
     split = Split(train, val, test, unseen, spare)
-    require(split.train, "No clip is left to train on. Check data.unseen_cameras, the subjects and the split column.")
+    require(
+        split.train or (not whole and val + test),
+        "No clip is left to train on. Check data.unseen_cameras, the subjects and the split column.",
+    )
     for camera in unseen:
         require(
             any(clip.camera == camera for clip in split.test + split.val),
@@ -95,11 +113,11 @@ def split_clips(
     return split
 
 
-def hide_labels(split: Split, cameras: Names, skip: bool) -> Split:
+def hide_labels(split: Split, cameras: Names, skip: bool, whole: bool = True) -> Split:
     """Empty the labels of these cameras' training clips. With ``skip``, drop all training clips that have none."""
-    hidden = _resolve(cameras, distinct(clip.camera for clip in split.train), "unlabelled_cameras", "training camera")
+    hidden = resolve(cameras, distinct(c.camera for c in split.train), "unlabelled_cameras", "training camera", whole)
     train = [replace(clip, label="") if clip.camera in hidden else clip for clip in split.train]
-    require(any(clip.label for clip in train), "No training clip has a label. At least one training camera needs some.")
+    require(not whole or any(clip.label for clip in train), NO_LABELS)
     if not skip:
         return replace(split, train=train)
     # A camera that is left out must not be scored as an unseen one, or the two runs could not be compared.
@@ -119,58 +137,44 @@ def refuse_copies(split: Split, latents: Latents) -> None:
             raise FedCVError(f"The split leaks: held-out {clip} has the same content as training clip {twin}.")
 
 
-def deal_clients(train: Sequence[Clip], num_clients: int | None, by_label: bool = False) -> dict[str, list[list[Clip]]]:
-    """By camera, its clients' clips. Clients are spread evenly over cameras, and a camera's clips over its clients.
-
-    With ``by_label``, a camera's clips of one label stay together.
-    """
+def gather_lots(train: Sequence[Clip], by_label: bool) -> dict[str, list[list[Clip]]]:
+    """By camera, what clients are dealt: single clips, or with ``by_label`` all its clips of one label."""
     lots: dict[str, dict[object, list[Clip]]] = {camera: {} for camera in distinct(c.camera for c in train)}
     for number, clip in enumerate(train):
         lots[clip.camera].setdefault(clip.label if by_label else number, []).append(clip)
-    by_camera = {camera: list(found.values()) for camera, found in lots.items()}
-    total = len(by_camera) if num_clients is None else num_clients
+    return {camera: list(found.values()) for camera, found in lots.items()}
+
+
+def allot_clients(lots: dict[str, int], num_clients: int | None, by_label: bool) -> dict[str, int]:
+    """How many clients each camera has, given how many lots. They are spread evenly."""
+    total = len(lots) if num_clients is None else num_clients
     require(
-        total >= len(by_camera),
-        f"data.num_clients is {total}, but each of the {len(by_camera)} training cameras needs a client. "
+        total >= len(lots),
+        f"data.num_clients is {total}, but each of the {len(lots)} training cameras needs a client. "
         "To train on pooled data, add --config method/centralized.",
     )
-    most, unit = sum(map(len, by_camera.values())), "pairs of camera and identity" if by_label else "training clips"
+    most, unit = sum(lots.values()), "pairs of camera and identity" if by_label else "training clips"
     require(total <= most, f"data.num_clients is {total}, but there are only {most} {unit}.")
-    counts = dict.fromkeys(by_camera, 0)
+    counts = dict.fromkeys(lots, 0)
     for _ in range(total):
-        with_room = (camera for camera, clips in by_camera.items() if counts[camera] < len(clips))
-        counts[min(with_room, key=lambda camera: (counts[camera], -len(by_camera[camera])))] += 1
-    for camera, clips in by_camera.items():
-        random.Random(derive_seed("deal", camera)).shuffle(clips)
+        with_room = (camera for camera in lots if counts[camera] < lots[camera])
+        counts[min(with_room, key=lambda camera: (counts[camera], -lots[camera]))] += 1
+    return counts
+
+
+def deal_clients(
+    train: Sequence[Clip], clients: int | dict[str, int] | None, by_label: bool = False
+) -> dict[str, list[list[Clip]]]:
+    """By camera, its clients' clips. ``clients`` is their number in all, or by camera."""
+    by_camera = gather_lots(train, by_label)
+    sizes = {camera: len(lots) for camera, lots in by_camera.items()}
+    counts = clients if isinstance(clients, dict) else allot_clients(sizes, clients, by_label)
+    for camera, lots in by_camera.items():
+        random.Random(derive_seed("deal", camera)).shuffle(lots)
     return {
-        camera: [[clip for lot in found[i :: counts[camera]] for clip in lot] for i in range(counts[camera])]
-        for camera, found in by_camera.items()
+        camera: [[clip for lot in lots[i :: counts[camera]] for clip in lot] for i in range(counts[camera])]
+        for camera, lots in by_camera.items()
     }
-
-
-def _resolve(given: Names, known: list[str], option: str, column: str) -> list[str]:
-    if given is None:
-        return []
-    if not isinstance(given, list):
-        given = [given] if str(given) in known else [part.strip() for part in str(given).split(",")]
-    found = []
-    for name in map(str, given):
-        require(known, f"data.{option} names {name}, but the manifest has no {column}s.")
-        if name not in known and (ends := re.fullmatch(r"(\d+)-(\d+)", name)):
-            inside = [k for k in known if k.isdecimal() and int(ends[1]) <= int(k) <= int(ends[2])]
-            require(inside, f"data.{option}: no {column} is in {name}. The {column}s are {listing(known)}.")
-            found += inside
-            continue
-        # 4 also names a camera that the manifest spells 04 or 4.0.
-        matches = (
-            [name] if name in known else [k for k in known if name.isdigit() and re.fullmatch(rf"0*{name}(\.0+)?", k)]
-        )
-        require(
-            len(matches) == 1,
-            f"data.{option}: there is no {column} {name}.{suggestion(name, known)} The {column}s are {listing(known)}.",
-        )
-        found += matches
-    return distinct(found)
 
 
 def _draw(clips: list[Clip], fraction: float) -> set[Clip]:

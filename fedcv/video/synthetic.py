@@ -25,7 +25,7 @@ class SyntheticClips(ClipDataModule):
         subjects: How many figures, named s1, s2, and so on. Each performs every action once.
     """
 
-    def __init__(self, cameras: int = 5, subjects: int = 12, **kwargs: Any) -> None:
+    def __init__(self, *, cameras: int = 5, subjects: int = 12, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         require_positive("data", cameras=cameras, subjects=subjects)
         self._cameras, self._subjects = cameras, subjects

@@ -1,0 +1,186 @@
+"""Flower's SuperLink, inside the server's process."""
+
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from flwr.app import Message, MessageType, Metadata
+from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
+from flwr.server.superlink.linkstate import LinkState
+from flwr.supercore.constant import NOOP_FEDERATION_ID, NodeStatus, TaskType
+from flwr.supercore.inflatable.inflatable_object import get_object_tree, iterate_object_tree, no_object_id_recompute
+from flwr.supercore.object_store import NoObjectInStoreError
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.superlink.main import create_app
+
+from fedcv.deploy.flower.messages import take_apart, unwrap, wrap
+from fedcv.deploy.keys import CERTIFICATE, SERVER_KEY
+from fedcv.errors import FedCVError, require
+
+_log = logging.getLogger("fedcv")
+_LIFETIME = 365 * 24 * 3600.0
+_LARGEST_REQUEST = 2**25
+
+
+@dataclass
+class _Request:
+    sealed: bytes
+    message_id: str = ""
+    """Empty while it waits for the site to be online."""
+    activation: str = ""
+    reply_id: str = ""
+
+
+class SuperLink:
+    """A ``Channel`` to the SuperNodes whose keys it is given."""
+
+    def __init__(self, state: LinkState, keys: Mapping[str, EllipticCurvePublicKey]) -> None:
+        self._state, self._objects, self.sites = state, state.object_store, list(keys)
+        self._nodes = {
+            site: state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public_key_to_bytes(key), 0)
+            for site, key in keys.items()
+        }
+        self._requests: dict[str, _Request] = {}
+        self._start_run()
+
+    def post(self, site: str, request: bytes) -> None:
+        if site in self._requests:
+            self._withdraw(self._requests[site])
+        self._requests[site] = _Request(request)
+
+    def collect(self) -> dict[str, bytes]:
+        if not self._state.acknowledge_task_heartbeat(self._task):  # Flower ends a run that is silent for a minute
+            for request in self._requests.values():
+                self._withdraw(request)
+            self._start_run()
+        answers, nodes = {}, {node.node_id: node for node in self._state.get_node_info()}
+        for site, request in list(self._requests.items()):
+            node = nodes[self._nodes[site]]
+            if request.message_id and (answer := self._answer(request)) is not None:
+                answers[site] = answer
+                self._withdraw(self._requests.pop(site))
+            elif node.status == NodeStatus.ONLINE and (
+                not request.message_id or request.activation != node.last_activated_at  # it has connected anew
+            ):
+                self._withdraw(request)
+                request.message_id, request.activation = self._send(site, request.sealed), node.last_activated_at
+        return answers
+
+    def _start_run(self) -> None:
+        """A run with no app: sites run the code that they have installed, and none that is sent to them."""
+        state = self._state
+        self._run = state.create_run(None, None, None, {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, TaskType.SERVER_APP)
+        self._task = state.get_run_info(run_ids=[self._run])[0].primary_task_id or 0
+        state.claim_task(self._task)
+        state.activate_task(self._task)
+
+    def _send(self, site: str, sealed: bytes) -> str:
+        ends = SUPERLINK_NODE_ID, self._nodes[site]
+        metadata = Metadata(self._run, "", *ends, "", "", time.time(), _LIFETIME, MessageType.QUERY)
+        message = Message(content=wrap(sealed), metadata=metadata)
+        objects = take_apart(message)
+        with no_object_id_recompute():
+            missing = self._objects.preregister(self._run, get_object_tree(message))
+        for key in missing:
+            self._objects.put(key, objects[key])
+        return self._state.store_message_ins(Message(content=wrap(b""), metadata=metadata)) or ""
+
+    def _answer(self, request: _Request) -> bytes | None:
+        """The answer, once all of it has come. If it never can, the request is made ready to be sent again."""
+        try:
+            for reply in () if request.reply_id else self._state.get_message_res({request.message_id}, self._run):
+                request.reply_id = reply.metadata.message_id
+                if reply.has_error():
+                    raise KeyError(request.reply_id)
+            if not request.reply_id:
+                return None
+            keys = [part.object_id for part in iterate_object_tree(self._objects.get_object_tree(request.reply_id))]
+            objects = {key: self._state.get_object(self._run, key) for key in keys}
+            if None in objects.values():
+                raise KeyError(request.reply_id)
+        except (KeyError, NoObjectInStoreError):
+            self._withdraw(request)
+            return None
+        whole = {key: content for key, content in objects.items() if content}
+        return unwrap(request.reply_id, whole) if len(whole) == len(objects) else None
+
+    def _withdraw(self, request: _Request) -> None:
+        if request.message_id:
+            for reply in self._late_replies(request):
+                request.reply_id = reply.metadata.message_id
+            self._state.delete_messages({request.message_id})
+            self._objects.delete(request.message_id)
+            self._objects.delete(request.reply_id)
+        request.message_id = request.reply_id = ""
+
+    def _late_replies(self, request: _Request) -> list[Message]:
+        try:
+            return [] if request.reply_id else self._state.get_message_res({request.message_id}, self._run)
+        except KeyError:  # Flower has dropped the request itself
+            return []
+
+
+@contextmanager
+def listen(
+    host: str, port: int, keys: Mapping[str, EllipticCurvePublicKey], tls: Path | None
+) -> Iterator[tuple[SuperLink, int]]:
+    """Yield the link, and its port. ``tls`` is the folder with the server's certificate and key."""
+    app = create_app()
+    app.state.enable_supernode_auth = True
+    link = SuperLink(app.state.linkstate_factory.state(), keys)
+    files: dict[str, Any] = {"ssl_certfile": tls / CERTIFICATE, "ssl_keyfile": tls / SERVER_KEY} if tls else {}
+    config = uvicorn.Config(
+        _FleetOnly(app), lifespan="off", ws="none", log_config=None, log_level="critical", proxy_headers=False, **files
+    )
+    try:
+        config.load()
+    except ssl.SSLError as error:
+        raise FedCVError(
+            f"--keys: {CERTIFICATE} and {SERVER_KEY} in {tls} are not a certificate and its key."
+        ) from error
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise FedCVError(f"--address: cannot listen on {host}:{port}: {error.strerror}.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    with listener:
+        thread.start()
+        while not server.started:
+            require(thread.is_alive(), "Flower's SuperLink did not start.")
+            time.sleep(0.01)
+        try:
+            yield link, listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            thread.join(5)
+
+
+class _FleetOnly:
+    """Hides all but the API that sites use. The SuperLink's others would let anyone register a key, or start a run."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        async def watch(event: dict[str, Any]) -> None:
+            if scope["path"].endswith("/activate-node") and event.get("status", 200) != 200:
+                _log.warning("Refused a site at %s: its key is unknown, or in use.", (scope["client"] or ["?"])[0])
+            await send(event)
+
+        length = dict(scope["headers"]).get(b"content-length", b"")
+        if scope["path"].startswith("/v1/fleet/") and length.isdigit() and int(length) <= _LARGEST_REQUEST:
+            await self._app(scope, receive, watch)
+        else:
+            await send({"type": "http.response.start", "status": 404})
+            await send({"type": "http.response.body"})

@@ -1,0 +1,183 @@
+"""The server's side of a deployment: a federation whose sites are on other machines."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from fedcv.deploy.attendance import Attendance
+from fedcv.deploy.envelope import Envelope
+from fedcv.deploy.roster import Roster, gather
+from fedcv.engine.assembly import Assembly
+from fedcv.engine.checkpoint import read_server_state
+from fedcv.engine.federation import Federation
+from fedcv.engine.message import JOIN, ROSTER, SCORES, SCORING, TEST, TRAIN, Message, Tensors
+from fedcv.engine.resident import Call
+from fedcv.engine.run_folder import RunFolder
+from fedcv.engine.scores import find_score_fault
+from fedcv.engine.sites import FederatedDataModule
+from fedcv.engine.store import StateStore
+from fedcv.errors import FedCVError, listing, require
+
+_log = logging.getLogger("fedcv")
+_TYPES = {
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+}
+
+
+class RemoteSites:
+    """A ``Link`` to other machines.
+
+    A site stores each new state of a client under a new version before it answers. The server keeps only the version
+    that counts, names it in every job, and has it in its checkpoints. So a lost reply, a dropped one and a restart of
+    either side all leave the two sides' states in step, and no acknowledgement has to arrive.
+
+    Attributes:
+        absent: The ids that late sites hold.
+        unscored: By scoring exchange, the sites whose scores were missing the last time.
+    """
+
+    def __init__(self, attendance: Attendance, roster: Roster, model: LightningModule) -> None:
+        self._attendance, self._roster, self._model = attendance, roster, model
+        self.versions: dict[int, str] = {}
+        self.absent: set[int] = set()
+        self.unscored: dict[str, set[str]] = {}
+        self.withheld = False
+        self._staged: dict[int, str] = {}
+        self._round, self._saved = 0, dict[int, str]()
+
+    def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
+        owners, holdings = self._roster.owners, self._roster.holdings
+        if call.exchange == JOIN:  # the holdings have told it
+            yield from ((i, {ROSTER: {"samples": torch.tensor(holdings[i].samples)}}) for i, _ in messages)
+            return
+        if call.round != self._round:  # every round ends with a checkpoint
+            self._round, self._saved = call.round, dict(self.versions)
+        # A callback's own exchanges may build on one another, so a late site comes back between them only if it must.
+        self._attendance.readmit(only_for_quorum=call.exchange not in (TRAIN, *SCORING))
+        self.absent.clear()
+        self.absent.update(i for i, site in enumerate(owners) if site in self._attendance.late)
+
+        order, jobs = [], defaultdict(list)
+        for i, message in messages:
+            order.append(i)
+            jobs[owners[i]].append([i, message, self.versions.get(i, ""), self._saved.get(i, "")])
+        answers = self.ask({site: {"ask": "work", "call": list(call), "jobs": own} for site, own in jobs.items()})
+        self.withheld |= any(answer.get("withheld") for answer in answers.values())
+        missing = {
+            owners[i] for i in self.absent if (holdings[i].tests if call.exchange == TEST else holdings[i].validates)
+        }
+        for i in order:
+            reply = self._read(call, i, answers[owners[i]]) if owners[i] in answers else None
+            if reply is None:
+                missing.add(owners[i])
+            else:
+                yield i, reply
+        if call.exchange in SCORING:
+            self.unscored[call.exchange] = missing
+
+    def settle(self, site_id: int, accepted: bool) -> None:
+        version = self._staged.pop(site_id, None)
+        if accepted and version is not None:
+            self.versions[site_id] = version
+
+    def ask(self, requests: dict[str, Envelope]) -> dict[str, Envelope]:
+        keyed = {site: request | {"key": self._roster.key} for site, request in requests.items()}
+        return self._attendance.ask(keyed, self._roster.introduction)
+
+    def _read(self, call: Call, site_id: int, answer: Envelope) -> Message | None:
+        """The reply, if it is a message at all. The server then checks it as it does a simulated one."""
+        try:
+            reply, version = answer["replies"][site_id]
+            sound = isinstance(version, str) and all(
+                isinstance(kind, str) and isinstance(name, str) and isinstance(t, Tensor) and t.dtype in _TYPES
+                for kind, tensors in reply.items()
+                for name, t in tensors.items()
+            )
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError):
+            sound = False
+        scoring = call.exchange in SCORING
+        fault = find_score_fault(self._model, reply.get(SCORES, {}), not scoring) if sound else "it cannot be read"
+        if fault is not None:
+            name = self._roster.holdings[site_id].name
+            _log.warning("Round %d: dropped the %s reply of %s: %s.", call.round, call.exchange, name, fault)
+            return None
+        self._staged[site_id] = version
+        return {SCORES: {}} | reply if scoring else reply
+
+
+class Deployment(Federation):
+    """It reads no data: the model is built from the description that the sites have agreed on."""
+
+    kind = "real (fedcv serve)"
+
+    def __init__(
+        self,
+        attendance: Attendance,
+        settings: dict[str, Any],
+        assembly: Assembly,
+        store: StateStore,
+        checkpoint: Path | None,
+    ) -> None:
+        saved = None if checkpoint is None else read_server_state(checkpoint)
+        require(saved is None or "roster" in saved, f"{checkpoint} is a simulation's. Choose another trainer.run_dir.")
+        self._attendance = attendance
+        self._roster = roster = gather(attendance, assembly.data, settings, saved and saved["roster"])
+        attendance.trainers = {site for site, held in zip(roster.owners, roster.holdings, strict=True) if held.samples}
+
+        model, description = assembly.model, roster.terms["description"]
+        if isinstance(assembly.data, FederatedDataModule):
+            model.trainer.datamodule = _Described(description)  # type: ignore[attr-defined]
+        assembly.set_up(model)
+        assembly.build()
+        self._remote = remote = RemoteSites(attendance, roster, model)
+        sites = [holding.without_data() for holding in roster.holdings]
+        super().__init__(assembly, sites, remote, store, description, remote.absent)
+
+    def _evaluate(self, exchange: str, weights: Tensors) -> dict[str, float]:
+        """A ranking may have no match while a site is away. That must not end the training."""
+        try:
+            return super()._evaluate(exchange, weights)
+        except (FedCVError, RuntimeError) as error:
+            _log.warning("Round %d has no %s scores: %s", self.server.round, exchange, error)
+            return {}
+
+    def export(self, weights: Tensors, folder: RunFolder) -> None:
+        """Every site gets the final model too."""
+        super().export(weights, folder)
+        self._attendance.readmit(only_for_quorum=False)
+        present = [site for site in self._attendance.sites if site not in self._attendance.late]
+        for _ in present:
+            self.server.traffic.count(TEST, "down", {"final_model": weights})
+        self._remote.ask({site: {"ask": "export", "weights": weights} for site in present})
+
+    def summary(self) -> dict[str, Any]:
+        entries = self._roster.record["sites"]
+        remarks = {topic: text for entry in entries.values() for topic, text in entry["remarks"].items()}
+        if missing := set().union(*self._remote.unscored.values()):
+            remarks["missing"] = f"the last scores lack those of {listing(sorted(missing))}"
+        if self._remote.withheld:
+            remarks["embeddings"] = "they stayed at the sites, so rankings were not scored; see --send_embeddings"
+        return {"sites": list(entries), "remarks": remarks}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"roster": self._roster.record, "versions": self._remote.versions}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._remote.versions = state["versions"]
+
+
+class _Described(FederatedDataModule):
+    def __init__(self, description: dict[str, Any]) -> None:
+        super().__init__()
+        self._description = description
+
+    def describe(self) -> dict[str, Any]:
+        return self._description

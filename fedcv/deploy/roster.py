@@ -1,0 +1,92 @@
+"""Who takes part in a deployment, and on what terms."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lightning.pytorch import LightningDataModule
+
+from fedcv.deploy.attendance import Attendance
+from fedcv.deploy.envelope import Envelope, fingerprint
+from fedcv.engine.sites import FederatedDataModule, Site
+from fedcv.errors import FedCVError, listing, require
+from fedcv.tables import natural_key
+
+
+class Holding(NamedTuple):
+    """What the server knows of one ``Site``. A machine has one for each of its clients and unseen cameras."""
+
+    name: str
+    samples: int
+    validates: bool
+    tests: bool
+    groups: list[str]
+    fingerprint: str
+
+    @classmethod
+    def of(cls, site: Site) -> "Holding":
+        samples = 0 if site.train is None else site.samples
+        scores = site.validate is not None, site.test is not None
+        return cls(site.name, samples, *scores, list(site.groups), site.fingerprint)
+
+    def without_data(self) -> Site:
+        train, validate, test = (() if has else None for has in (self.samples, self.validates, self.tests))
+        return Site(self.name, train, self.samples, validate, test, tuple(self.groups), self.fingerprint)
+
+
+@dataclass
+class Roster:
+    """Checkpoints hold its ``record``, so a restarted server need not wait for every site.
+
+    Attributes:
+        record: The run's name, and by site its offer, holdings and remarks.
+        owners, holdings: By site id. Clients come first, and names are in natural order, as in a simulation.
+    """
+
+    settings: dict[str, Any]
+    terms: dict[str, Any]
+    record: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        held = [(site, Holding(*row)) for site, entry in self.record["sites"].items() for row in entry["holdings"]]
+        held.sort(key=lambda pair: (not pair[1].samples, natural_key(pair[1].name)))
+        self.owners, self.holdings = [site for site, _ in held], [holding for _, holding in held]
+        first: dict[str, str] = {}
+        for site, holding in held:
+            other = first.setdefault(holding.name, site)
+            require(other == site, f"Sites {other} and {site} both hold {holding.name}. Give each its own name.")
+        self.key = fingerprint([self.settings, self.terms, self.record])
+        """A site that has been introduced under another key must be introduced again."""
+
+    def introduction(self, site: str) -> Envelope:
+        ids = {self.holdings[i].name: i for i, owner in enumerate(self.owners) if owner == site}
+        known = self.record["sites"][site]
+        return {"settings": self.settings, "terms": self.terms, "run": self.record["run"], "ids": ids, "known": known}
+
+
+def gather(
+    attendance: Attendance, data: LightningDataModule | None, settings: dict[str, Any], record: dict[str, Any] | None
+) -> Roster:
+    """Agree terms with the sites. Those in an earlier ``record`` are not asked again."""
+    record = record or {"run": f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", "sites": {}}
+    gone = record["sites"].keys() - set(attendance.sites)
+    require(not gone, f"This run began with the site {listing(sorted(gone))}, which is no longer among the sites.")
+    new = [site for site in attendance.sites if site not in record["sites"]]
+
+    def ask(request: Envelope, key: str, kind: type) -> dict[str, Envelope]:
+        answers = attendance.ask({site: {"settings": settings, **request} for site in new}, everyone=True)
+        for site in new:
+            require(isinstance(answers[site].get(key), kind), f"Site {site} did not send its {key} in a readable form.")
+        return answers
+
+    entries = {**record["sites"], **ask({"ask": "offer"}, "offer", dict)}
+    entries = {site: entries[site] for site in sorted(entries, key=natural_key)}
+    offers = {site: entry["offer"] for site, entry in entries.items()}
+    try:
+        terms = data.agree(offers) if isinstance(data, FederatedDataModule) else {"description": {}}
+        for site, answer in ask({"ask": "holdings", "terms": terms}, "holdings", list).items():
+            entries[site] = entries[site] | answer
+        return Roster(settings, terms, {"run": record["run"], "sites": entries})
+    except (KeyError, TypeError) as error:
+        raise FedCVError(f"What the sites said of their data cannot be used: {error!r}.") from error

@@ -1,0 +1,62 @@
+"""The command in processes of its own. They are forked, which spares each the imports."""
+
+import logging
+import multiprocessing
+import os
+import sys
+import time
+from pathlib import Path
+
+from fedcv.cli import main
+
+PATIENCE = 30
+
+
+class Command:
+    """``prepare`` runs first, in the new process."""
+
+    def __init__(self, folder, *arguments, prepare=None):
+        self.folder, self._arguments = Path(folder).absolute(), [str(argument) for argument in arguments]
+        self.folder.mkdir(exist_ok=True)
+        self.start(prepare)
+
+    def start(self, prepare=None):
+        (self.folder / "log").write_text("")
+        self.process = multiprocessing.get_context("fork").Process(target=self._run, args=(prepare,), daemon=True)
+        self.process.start()
+
+    def _run(self, prepare):
+        os.chdir(self.folder)
+        sys.stdout = sys.stderr = Path("log").open("w", buffering=1)  # noqa: SIM115
+        logging.getLogger().handlers.clear()  # those of pytest
+        if prepare:
+            prepare()
+        sys.exit(main(self._arguments))
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not (condition in self.log if isinstance(condition, str) else condition()):
+            assert time.monotonic() < deadline, self.log
+            assert self.process.is_alive() or (condition in self.log if isinstance(condition, str) else condition()), (
+                self.log
+            )
+            time.sleep(0.01)
+
+    def status(self):
+        self.process.join(PATIENCE)
+        assert "Traceback" not in self.log and self.process.exitcode is not None, self.log
+        return self.process.exitcode
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+def stop_all():
+    for process in multiprocessing.active_children():
+        process.kill()
+        process.join()
