@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedcv import limits
+
 _HEAD_SCALE = 0.1
 
 
 def mlp(*widths: int) -> nn.Sequential:
+    limits.PARAMETERS.check("model.hidden", sum(inputs * outputs for inputs, outputs in pairwise(widths)))
     layers = [layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.ReLU(inplace=True))]
     return nn.Sequential(*layers[:-1])
 

@@ -12,10 +12,9 @@ from torchmetrics import Metric
 from fedclust import metrics, prediction
 from fedclust.batches import Batch
 from fedclust.readers.dataset import Layout
+from fedcv import limits
 from fedcv.errors import require
 from fedcv.module import ClientModule
-
-_MAX_CLUSTERS = 1000
 
 
 class Scaler(nn.Module):
@@ -46,8 +45,8 @@ class ClusterClient(ClientModule):
     def __init__(self, num_clusters: int | None, temperature: float, loss_weights: dict[str, float] | None) -> None:
         super().__init__(loss_weights)
         require(
-            num_clusters is None or 2 <= num_clusters <= _MAX_CLUSTERS,
-            f"model.num_clusters must be from 2 to {_MAX_CLUSTERS}, not {num_clusters}.",
+            num_clusters is None or 2 <= num_clusters <= limits.CLUSTERS.most,
+            f"model.num_clusters must be from 2 to {limits.CLUSTERS.most}, not {num_clusters}.",
         )
         self.num_clusters, self.temperature = num_clusters or 0, temperature
 
@@ -56,7 +55,7 @@ class ClusterClient(ClientModule):
         classes = len(data["classes"])
         require(self.num_clusters or classes > 1, "The data has no labels to count: set --model.num_clusters.")
         require(
-            classes <= _MAX_CLUSTERS,
+            classes <= limits.CLUSTERS.most,
             f"The labels have {classes} values. If they are not classes, set data.labels none.",
         )
         self.num_clusters = clusters = self.num_clusters or classes

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
+from fedcv import limits
 from fedcv.errors import FedCVError, listing, require, suggestion
 from fedcv.files import replacing
 
@@ -23,13 +24,12 @@ _BYTE_ORDER_MARKS = (
 _DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50
 TABLE_SUFFIXES = (".csv", ".tsv")
-_MAX_BYTES = 10**9
 
 
 def read_text(path: Path) -> str:
     """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
     try:
-        require(path.stat().st_size <= _MAX_BYTES, f"{path} is larger than 1 GB, the limit for a text file.")
+        limits.TEXT_BYTES.check(str(path), path.stat().st_size)
         raw = path.read_bytes()
     except OSError as error:
         raise FedCVError(f"Cannot read {path}: {error.strerror}.") from error

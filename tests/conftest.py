@@ -10,6 +10,10 @@ from tests.processes import stop_all
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=2, help="Random kills in each test of tests/cli/test_kills.py.")
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, request):
     """Each test has its own working folder and cache, and no seed left by another."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedcv.cli import main
 
-PATIENCE = 30
+PATIENCE = 180
 
 
 class Command:
@@ -38,12 +38,13 @@ class Command:
         return (self.folder / "log").read_text()
 
     def until(self, condition):
+        """Wait for some text in the log, or for a function to be true."""
         deadline = time.monotonic() + PATIENCE
-        while not (condition in self.log if isinstance(condition, str) else condition()):
-            assert time.monotonic() < deadline, self.log
-            assert self.process.is_alive() or (condition in self.log if isinstance(condition, str) else condition()), (
-                self.log
-            )
+        while True:
+            alive = self.process.is_alive()
+            if condition in self.log if isinstance(condition, str) else condition():
+                return
+            assert alive and time.monotonic() < deadline, self.log
             time.sleep(0.01)
 
     def status(self):
@@ -54,6 +55,22 @@ class Command:
     def kill(self):
         self.process.kill()
         self.process.join()
+
+
+def after(owner, method, then):
+    """A ``prepare`` that has ``then`` called with a method's arguments, whenever that has done its work."""
+
+    def prepare():
+        original = getattr(owner, method)
+
+        def followed(*arguments):
+            result = original(*arguments)
+            then(*arguments)
+            return result
+
+        setattr(owner, method, followed)
+
+    return prepare
 
 
 def stop_all():

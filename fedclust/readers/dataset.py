@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedcv import limits
 from fedcv.errors import require, require_choice
 from fedcv.tables import natural_key
 
-MAX_VALUES = 2 * 10**9
 NO_LABELS = "none"
 
 
@@ -91,10 +91,7 @@ class MultiView:
 
 
 def require_size(path: Path, values: int) -> None:
-    require(
-        values <= MAX_VALUES,
-        f"{path} holds {values:,} values as dense matrices, and the limit is {MAX_VALUES:,}. Reduce its dimensions.",
-    )
+    limits.VIEW_VALUES.check(str(path), values)
 
 
 def make_view(path: Path, name: str, values: np.ndarray, ids: list[str], present: np.ndarray | None = None) -> View:

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from fedcv.cli.commands import FederatedCLI
 from fedcv.cli.user_code import working_folder_imports
 from fedcv.errors import FedCVError
@@ -22,14 +24,25 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         with _terminate_as_interrupt(), working_folder_imports():
             FederatedCLI(sys.argv[1:] if arguments is None else arguments)
-    except (FedCVError, OSError) as error:
-        if os.environ.get("FEDCV_DEBUG"):
+    except (FedCVError, OSError, MemoryError, RuntimeError) as error:
+        if os.environ.get("FEDCV_DEBUG") or not (message := _explain(error)):
             raise
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        print(f"error: {message}", file=sys.stderr, flush=True)
         return 2 if isinstance(error, FedCVError) else 1
     except KeyboardInterrupt as stop:
         return 128 + (stop.args[0] if stop.args else signal.SIGINT)
     return 0
+
+
+def _explain(error: Exception) -> str | None:
+    """None for a fault in the code, which needs its traceback."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, FedCVError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return "Out of memory. Lower data.batch_size or trainer.stack_clients, or use a smaller model or encoder."
+    return None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Nested tensors and JSON values in one safetensors file. Nothing is pickled."""
 
+import errno
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -30,7 +31,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, 
             safetensors.torch.save_file(apart, partial, metadata)
             partial.chmod(mode)
         except SafetensorError as error:
-            raise FedCVError(f"Cannot write {path}: {error}.") from error
+            raise OSError(errno.EIO, str(error).rpartition("I/O error: ")[2].partition(" (os error")[0]) from error
 
 
 def load_tensors_file(path: Path) -> tuple[Tensors, dict[str, str]]:

@@ -9,6 +9,7 @@ import av
 import numpy as np
 from PIL import Image, ImageOps
 
+from fedcv import limits
 from fedcv.errors import FedCVError, require
 from fedcv.tables import natural_key
 from fedcv.video.manifest import IMAGE_SUFFIXES, Clip
@@ -53,6 +54,7 @@ def read_features(clip: Clip, count: int) -> np.ndarray:
         raise FedCVError("it is not a whole .npy file of numbers") from error
     require(isinstance(array, np.ndarray) and array.dtype.kind in "fiub", "it does not hold an array of real numbers")
     require(array.ndim == 2 and array.size, f"its shape is {array.shape}, not (frames, dimensions)")
+    limits.CLIP_VALUES.check("its width", count * array.shape[1])
     array = array[_segment(clip, len(array))]
     return np.asarray(array[sample_indices(len(array), count)], dtype=np.float32)
 

@@ -1,6 +1,7 @@
 """From clips to latents: decode in parallel, encode in batches, and fill the cache."""
 
 import json
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 from filelock import Timeout
 
+from fedcv import limits
 from fedcv.console import progress, say
 from fedcv.errors import FedCVError, require
 from fedcv.video.cache import LatentCache, clip_key, lot_of
@@ -53,6 +55,9 @@ def load_latents(
     """The clips' latents, from the cache where possible. Unreadable clips are reported together, or left out."""
     kinds = {is_features(clip): clip for clip in clips}
     require(len(kinds) == 1, f"A manifest cannot mix features and footage: {kinds.get(True)} and {kinds.get(False)}.")
+    limits.FRAMES.check("data.feature_frames", feature_frames)
+    limits.FRAMES.check("data.encoder", encoder.frames)
+    limits.CLIP_PIXELS.check("data.encoder", encoder.frames * math.prod(encoder.size))
     settings = {"encoder": None, "frames": feature_frames} if True in kinds else encoder_settings(encoder)
     cache, keys = LatentCache(cache_dir, settings), {}
     faults: dict[Clip, str] = {}

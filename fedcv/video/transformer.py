@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedcv import limits
 from fedcv.errors import require, require_choice, require_positive, require_rate
 
 Norm = Literal["layer", "rms", "batch", "group"]
@@ -52,6 +53,8 @@ def check_architecture(width: int, depth: int, heads: int, mlp_ratio: float, dro
     require_rate("model", dropout=dropout)
     require_choice("model", "norm", norm, _NORMS)
     require(width % heads == 0, f"model: width ({width}) must be a multiple of heads ({heads}).")
+    limits.BLOCKS.check("model.depth", depth)
+    limits.PARAMETERS.check("model.width and model.depth", depth * (4 + 2 * mlp_ratio) * width**2)
 
 
 class _Block(nn.Module):

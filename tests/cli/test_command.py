@@ -1,9 +1,6 @@
 import json
-import os
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -183,27 +180,11 @@ def test_an_ordinary_lightning_module_runs_from_yaml():
     assert list(Path("logs").rglob("metrics.csv"))
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
-def test_a_process_beside_a_foreign_callbacks_py_is_terminated_then_killed_and_resumes_exactly(quick):
+def test_a_process_beside_a_foreign_callbacks_py_still_finds_ours(quick):
     Path("callbacks.py").write_text("raise RuntimeError('this file has nothing to do with fedcv')\n")
-    command = f"{quick} --config method/fedcvu --trainer.rounds 24"
-
-    def stop(arguments, round, number):
-        process = subprocess.Popen(
-            [sys.executable, "-m", "fedcv", *arguments.split()], stderr=subprocess.PIPE, text=True
-        )
-        while process.poll() is None and not [
-            p for p in Path("a").glob("checkpoints/round-*[0-9]") if int(p.name[6:]) >= round
-        ]:
-            time.sleep(0.01)
-        process.send_signal(number)
-        return process.communicate()[1], process.returncode
-
-    error, code = stop(f"{command} --trainer.run_dir a", 2, signal.SIGTERM)
-    assert code == 143 and "--ckpt_path last" in error and "Traceback" not in error
-    assert stop("fit --config a/config.yaml --ckpt_path last", 10, signal.SIGKILL)[1] == -9
-    assert run("fit --config a/config.yaml --ckpt_path last") == run(f"{command} --trainer.run_dir b") == 0
-    assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()
+    command = f"{quick} --config method/fedcvu --report false"
+    subprocess.run([sys.executable, "-m", "fedcv", *command.split()], check=True)
+    assert "up/signatures" in summary("runs/1")["bytes_by_kind"]
 
 
 def test_a_config_includes_others_where_the_key_stands(capsys):

@@ -17,6 +17,7 @@ from fedcv.deploy.versions import Versions
 from fedcv.engine.checkpoint import find_checkpoint, read_server_state
 from fedcv.engine.server import Server
 from tests.deploy.sites import CASES, SITES, Deployed, weights
+from tests.processes import after
 
 TOLERANCE = 1e-6
 
@@ -51,20 +52,7 @@ def test_real_sites_end_where_the_simulation_does(case):
 
 
 def die_after(owner, method, when):
-    """Has the process kill itself once the method has done its work."""
-
-    def prepare():
-        original = getattr(owner, method)
-
-        def dying(self, *arguments):
-            result = original(self, *arguments)
-            if when(self, *arguments):
-                os.kill(os.getpid(), signal.SIGKILL)
-            return result
-
-        setattr(owner, method, dying)
-
-    return prepare
+    return after(owner, method, lambda *arguments: when(*arguments) and os.kill(os.getpid(), signal.SIGKILL))
 
 
 def test_killing_a_site_and_then_the_server_loses_no_round_and_keeps_scaffolds_invariant():
@@ -120,8 +108,9 @@ def test_only_sites_with_a_valid_key_and_the_same_settings_get_in():
         assert unsigned.status_code == 401
 
     assert [command.status() for command in (server, *[deployed.join(site) for site in SITES])[::-1]] == [0] * 4
-    assert main(["report", "server/run"]) == 0
-    assert main(["serve", "--config", "server/run/config.yaml", "--address", deployed.address, "--keys", "keys/server"])
+    assert main(["report", "server/run"]) == 0 and Path("server/run/report/index.html").exists()
+    server.start()
+    assert server.status() == 2 and "holds a finished run" in server.log
 
 
 def test_a_plain_connection_works_when_asked_for_and_sigterm_stops_the_server_cleanly():
