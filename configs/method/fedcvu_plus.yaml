@@ -1,8 +1,10 @@
-# FedCVU with blocks that take turns, momentum on the server, and two bits a value in both directions.
+# FedCVU with blocks that take turns, and two bits a value in both directions. Clients take steps of half the size,
+# so that they drift less, and the server's step makes up for it.
 trainer:
+  lr_scale: 0.5
   callbacks+:
     - class_path: callbacks.fedopt.FedAvgM
-      init_args: {momentum: 0.7}
+      init_args: {lr: 2, momentum: 0.3}
     - class_path: callbacks.quantize.Quantize
       init_args: {bits: 2}
     - class_path: callbacks.vs_norm.VSNorm

@@ -145,8 +145,8 @@ class LocalLoop:
         if kept := client.state.get(_OPTIMIZER):
             _restore_optimizer(optimizer, kept)
         if scheduler is not None:
-            if self._plan.lr_schedule != "constant" or self._plan.warmup_rounds:
-                refuse("A module's scheduler beside trainer.lr_schedule or warmup_rounds", "keep one of them")
+            if self._plan.lr_schedule != "constant" or self._plan.warmup_rounds or self._plan.lr_scale != 1:
+                refuse("A module's scheduler beside trainer.lr_schedule, lr_scale or warmup_rounds", "keep one of them")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 for _ in range(self.trainer.global_step if interval == "step" else self.trainer.current_epoch):

@@ -65,6 +65,7 @@ class Plan:
     keep_optimizer_state: bool
     pooled: bool
     stack_clients: int | None = None
+    lr_scale: float = 1.0
 
     @property
     def rounds(self) -> int:
@@ -81,6 +82,9 @@ class Plan:
 
     def lr_factor(self, round: int, step: int, steps: int) -> float:
         """The learning rate's multiplier at one of a client's steps. Each phase has a schedule of its own."""
+        return self.lr_scale * self._scheduled(round, step, steps)
+
+    def _scheduled(self, round: int, step: int, steps: int) -> float:
         phase, before = self.locate(round)
         elapsed = before + step / steps
         if elapsed < self.warmup_rounds:

@@ -48,6 +48,7 @@ class Trainer:
         phases: Stretches of rounds with their own local work. If set, rounds stretches or shortens them,
             and local_epochs or local_steps replaces their local work.
         lr_schedule: Scales the module's learning rate across all rounds.
+        lr_scale: Multiplies the module's learning rate, whatever that is.
         warmup_rounds: Rounds over which the learning rate first rises from 0.
         accumulate_grad_batches: Batches in one optimiser step.
         gradient_clip_val: The largest norm that a step's gradient may have.
@@ -85,6 +86,7 @@ class Trainer:
         pooled: bool = False,
         phases: list[Phase] | None = None,
         lr_schedule: Literal["constant", "cosine"] = "constant",
+        lr_scale: float = 1.0,
         warmup_rounds: float = 0.0,
         accumulate_grad_batches: int = 1,
         gradient_clip_val: float | None = None,
@@ -113,6 +115,7 @@ class Trainer:
             accumulate_grad_batches=accumulate_grad_batches,
             gradient_clip_val=gradient_clip_val,
             evaluate_every=evaluate_every,
+            lr_scale=lr_scale,
             patience=patience,
             checkpoint_every=checkpoint_every,
             keep_checkpoints=keep_checkpoints,
@@ -137,6 +140,7 @@ class Trainer:
             accumulate_grad_batches=accumulate_grad_batches,
             gradient_clip_val=gradient_clip_val,
             lr_schedule=lr_schedule,
+            lr_scale=lr_scale,
             warmup_rounds=warmup_rounds,
             keep_optimizer_state=keep_optimizer_state or pooled,
             pooled=pooled,

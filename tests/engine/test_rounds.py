@@ -63,6 +63,9 @@ def test_the_schedule_spans_rounds(monkeypatch):
     monkeypatch.setattr(RateLog, "rates", [])
     fit(RateLog(lr=1), Quadratics([1]), rounds=3, local_epochs=2, lr_schedule="cosine", warmup_rounds=1)
     assert RateLog.rates == pytest.approx([0.5, 1, *((1 + math.cos(math.pi * k / 4)) / 2 for k in range(4))])
+    RateLog.rates.clear()
+    fit(RateLog(lr=1), Quadratics([1]), rounds=2, lr_schedule="cosine", lr_scale=0.5, keep_optimizer_state=True)
+    assert RateLog.rates == pytest.approx([0.5, 0.25])
 
 
 def test_partial_participation_is_seeded_and_reaches_everyone():

@@ -72,7 +72,7 @@ class SuperNode:
             raise FedCVError(
                 f"The server at {self._address} refused this site: "
                 + (
-                    "the two machines' clocks differ by minutes."
+                    "the two machines' clocks differ too much."
                     if status == 401
                     else "it does not know its key, or another process has used it in the last 20 seconds."
                 )
