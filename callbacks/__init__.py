@@ -8,6 +8,7 @@ from callbacks.feddyn import FedDyn
 from callbacks.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from callbacks.fedprox import FedProx
 from callbacks.kmeans import FederatedKMeans
+from callbacks.labels_first import LabelsFirst
 from callbacks.mixed_views import MixedViews
 from callbacks.moe import MixtureOfExperts
 from callbacks.moon import MOON
@@ -32,6 +33,7 @@ __all__ = [
     "FedProx",
     "FedYogi",
     "FederatedKMeans",
+    "LabelsFirst",
     "MixedViews",
     "MixtureOfExperts",
     "Quantize",

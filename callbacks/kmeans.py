@@ -7,7 +7,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedclust import ClusterClient, kmeans
+from fedclust import kmeans
+from fedclust.client import ClusterClient
 from fedclust.scenarios import MIN_GROUP
 from fedcv import Callback, Client, Server, Tensors
 from fedcv.errors import require, require_choice, require_positive

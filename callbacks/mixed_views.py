@@ -9,7 +9,7 @@ from torch import Tensor
 from callbacks.feddyn import FedDyn
 from callbacks.scaffold import Scaffold
 from callbacks.sla import SLA
-from fedclust import ClusterClient
+from fedclust.client import ClusterClient
 from fedclust.scenarios import MIN_GROUP
 from fedcv import Callback, Client, Server, Tensors
 from fedcv.errors import require

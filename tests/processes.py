@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedcv.cli import main
 
-PATIENCE = 180
+PATIENCE = 120
 
 
 class Command:

@@ -96,7 +96,10 @@ def _reword(message: str) -> str:
     near = difflib.get_close_matches(unknown[1].rpartition(".")[2], options, n=1)
     hint = f" Did you mean --{options[near[0]]}?" if near else ""
     if unknown[1] in options:
-        hint = " It belongs to another class. Note that --trainer.callbacks.NAME reaches only the last callback."
+        hint = (
+            " It belongs to another class, or comes before the --config that chooses its class. Note that "
+            "--trainer.callbacks.NAME reaches only the last callback."
+        )
     return f"There is no option {unknown[1]}.{hint}"
 
 

@@ -7,7 +7,6 @@ from fedcv.video.pretrained import ImageEncoder, VideoVAE
 from fedcv.video.reid import ReIDClient
 from fedcv.video.reid_data import ReIDDataModule
 from fedcv.video.synthetic import SyntheticClips
-from fedcv.video.transformer import VideoTransformer
 
 __all__ = [
     "ActionClient",
@@ -19,6 +18,5 @@ __all__ = [
     "ReIDClient",
     "ReIDDataModule",
     "SyntheticClips",
-    "VideoTransformer",
     "VideoVAE",
 ]

@@ -55,9 +55,11 @@ def load_latents(
     """The clips' latents, from the cache where possible. Unreadable clips are reported together, or left out."""
     kinds = {is_features(clip): clip for clip in clips}
     require(len(kinds) == 1, f"A manifest cannot mix features and footage: {kinds.get(True)} and {kinds.get(False)}.")
-    limits.FRAMES.check("data.feature_frames", feature_frames)
-    limits.FRAMES.check("data.encoder", encoder.frames)
-    limits.CLIP_PIXELS.check("data.encoder", encoder.frames * math.prod(encoder.size))
+    if True in kinds:
+        limits.FRAMES.check("data.feature_frames", feature_frames)
+    else:
+        limits.FRAMES.check("data.encoder", encoder.frames)
+        limits.CLIP_PIXELS.check("data.encoder", encoder.frames * math.prod(encoder.size))
     settings = {"encoder": None, "frames": feature_frames} if True in kinds else encoder_settings(encoder)
     cache, keys = LatentCache(cache_dir, settings), {}
     faults: dict[Clip, str] = {}

@@ -15,7 +15,7 @@ from callbacks._signatures import Consensus, CountSketch
 from callbacks.sla import fill
 from fedcv import FedCVError
 from fedcv._toy import ToyModel
-from fedcv.video import VideoTransformer
+from fedcv.video.transformer import VideoTransformer
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit
 
 

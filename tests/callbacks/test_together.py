@@ -17,6 +17,7 @@ FOR_ONE_TASK = {
     "Calibrate",
     "Consensus",
     "FederatedKMeans",
+    "LabelsFirst",
     "MixedViews",
     "MixtureOfExperts",
     "SocialLearning",

@@ -66,13 +66,17 @@ def test_views_that_cannot_be_clustered(views, options, message, capsys):
         ("--model.width 1000000", "parameters are too many"),
         ("--model.depth 1000000", "blocks are too many"),
         ("--data.feature_frames 1000000000", "frames of a clip are too many"),
-        ("--data.encoder fedcv.video.MotionEncoder --data.encoder.size [90000,90000]", "pixels in a clip's"),
+        (
+            "--data.path v.csv --data.encoder fedcv.video.MotionEncoder --data.encoder.size [9999,9999]",
+            "pixels in a clip's",
+        ),
         ("--data.path huge.csv", "bytes of text are too many"),
         ("--data.num_clients 1000000000000", "only 54 training clips"),
         ("--data.only_cameras 7", "there is no camera 7"),
     ],
 )
 def test_sizes_beyond_the_limits_are_refused_before_they_are_allocated(manifest, options, message, capsys):
+    Path("v.csv").write_text(manifest.read_text().replace(".npy", ".mp4"))
     with Path("huge.csv").open("wb") as sparse:
         sparse.truncate(2 * 10**9)
     assert message in refused(f"{CLIPS} {options}", capsys)

@@ -6,8 +6,9 @@ import torch
 from torch.nn import functional as F
 
 import fedcv
-from callbacks import CVAlign
+from callbacks import CVAlign, LabelsFirst, Quantize
 from fedcv import FedCVError, losses
+from fedcv.testing import check_callback
 from fedcv.video import ActionClient, FlowEncoder, MotionEncoder, ReIDDataModule
 from fedcv.video.augment import crop_in_time, mirror_half
 from tests.helpers import assert_same_weights, fit
@@ -100,6 +101,20 @@ def test_labelled_and_unlabelled_clients_are_stacked_together(manifest):
         trainer = fedcv.Trainer(rounds=2, wire="fp32", accelerator="cpu", stack_clients=size, callbacks=[CVAlign()])
         assert not trainer.fit(models[-1], data(manifest, unlabelled_cameras=2, num_clients=4))["unstacked"]
     assert_same_weights(*models, 1e-5)
+
+
+def test_labels_first_delays_a_client_without_labels_and_weighs_each_by_its_labels(manifest):
+    empty_labels(manifest, lambda camera, subject: camera == "2" or (camera, subject) == ("1", "p1"))
+
+    def change_by_one(sent):
+        sent.reply["update"]["head.bias"].fill_(sent.site)
+
+    run = fit(small(), data(manifest), rounds=4, callbacks=[LabelsFirst(start=0.5, weight=0.25)], tamper=change_by_one)
+    assert [(sent.round, sent.site) for sent in run.trained()] == [(1, 0), (2, 0), (3, 0), (3, 1), (4, 0), (4, 1)]
+    start = run.trained()[0].message["weights"]["head.bias"].float()
+    # Client 0 has 12 clips with a label and 6 without, and client 1 has 18 without.
+    assert (run.model.head.bias - start).tolist() == pytest.approx([2 * 4.5 / (12 + 1.5 + 4.5)] * 3, abs=1e-2)
+    check_callback(LabelsFirst(), Quantize(), model=small(), datamodule=data(manifest), rounds=3, evaluate_every=3)
 
 
 def test_what_needs_labels_or_a_mirror_says_so(manifest):
