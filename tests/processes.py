@@ -22,7 +22,7 @@ class Command:
 
     def start(self, prepare=None):
         (self.folder / "log").write_text("")
-        self.process = multiprocessing.get_context("fork").Process(target=self._run, args=(prepare,), daemon=True)
+        self.process = multiprocessing.get_context("fork").Process(target=self._run, args=(prepare,))
         self.process.start()
 
     def _run(self, prepare):

@@ -86,12 +86,18 @@ class FederatedCLI(LightningCLI):
         ]
         self._subcommand_parsers["test"].add_argument("--json", action="store_true", help="Print one JSON object.")
 
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        """Options take a while to add, so only the command that is given gets them."""
+        if subcommand in self._arguments:
+            return super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        return Parser(**kwargs)
+
     def _site_parser(self, name: str) -> Parser:
         usage = f"fedcv {name} --address HOST:PORT --keys DIR --config DATA [--config METHOD ...] [options]"
         self._subcommand_parsers[name] = parser = Parser(description=deployment.DESCRIPTIONS[name], usage=usage)
         for option, how in deployment.OPTIONS[name].items():
             parser.add_argument(f"--{option}", **how)
-        if name in self._arguments:  # they take a while to add
+        if name in self._arguments:
             self._add_arguments(parser)
         return parser
 

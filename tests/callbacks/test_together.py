@@ -24,6 +24,8 @@ FOR_ONE_TASK = {
     "SpectralContrast",
 }
 NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK)
+# The two that are left out differ from FedAdam in one formula, which is checked against Flower.
+KINDS = [name for name in NAMES if name not in ("FedAdagrad", "FedYogi")]
 OPTIMIZERS = ["FedAdagrad", "FedAdam", "FedAvgM", "FedYogi"]
 REFUSED = {("FedBN", "VSNorm"), ("FedDyn", "SLA"), ("FedDyn", "Scaffold")}
 REFUSED |= set(combinations(sorted([*OPTIMIZERS, "FedDyn"]), 2))
@@ -38,7 +40,7 @@ class AdamWModel(ToyModel):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", KINDS)
 def test_every_callback_passes_check_callback(name):
     check_callback(make(name), rounds=3, evaluate_every=3)
 
@@ -65,7 +67,7 @@ def test_every_algorithm_learns_with_partial_participation_and_unequal_clients(n
     assert run.summary["metrics"]["unseen/top1"] >= 0.75  # of three classes
 
 
-@pytest.mark.parametrize(("one", "other"), list(combinations(NAMES, 2)))
+@pytest.mark.parametrize(("one", "other"), sorted({*combinations(KINDS, 2), *REFUSED}))
 def test_every_pair_runs_or_is_refused_with_a_reason(one, other):
     pair = [make(one), make(other)]
     if (one, other) in REFUSED:

@@ -13,7 +13,7 @@ from fedclust import MultiViewDataModule
 from fedcv._toy import ToyData, ToyModel
 from fedcv.engine.storage import save_tree
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
-from tests.callbacks.test_together import NAMES, make
+from tests.callbacks.test_together import KINDS, make
 from tests.clust.test_federation import fast_recipe, h2_recipe
 
 
@@ -51,7 +51,7 @@ def clustering(recipe):
 
 CASES = {
     "FedAvg": toy,
-    **{name: lambda name=name: toy(make(name)) for name in NAMES},
+    **{name: lambda name=name: toy(make(name)) for name in KINDS},
     "all": lambda: toy(VSNorm(frozen=True), CVAlign(), SLA(staleness=1), Scaffold(), FedAdam(), Quantize()),
     "schedule": partial(toy, local_steps=3, accumulate_grad_batches=2, gradient_clip_val=0.5, lr_schedule="cosine"),
     "action": partial(video, False),

@@ -61,7 +61,7 @@ def _commands():
         def _run_subcommand(self, subcommand):
             pass
 
-    parsers = Idle(["serve", "join"]).parser._subcommands_action.choices
+    parsers = Idle(["fit", "test", "serve", "join"]).parser._subcommands_action.choices
     return {name: sorted(flag for one in p._actions for flag in one.option_strings) for name, p in parsers.items()}
 
 

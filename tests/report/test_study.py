@@ -1,6 +1,3 @@
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +6,7 @@ import yaml
 from fedcv.cli.configs import shipped_configs
 from fedcv.study.design import design_study
 from tests.cli.test_command import run
+from tests.processes import Command
 from tests.report.test_page import table
 
 STUDY = """
@@ -83,13 +81,9 @@ def test_a_killed_study_resumes_without_repeating_and_a_failure_is_recorded(mani
     Path("study.yaml").write_text(STUDY)
     Path("mine.yaml").write_text("include: method/fedprox")
     command = "compare study.yaml --data.path clips --trainer.rounds 12 --jobs 1"
-    first = subprocess.Popen([sys.executable, "-m", "fedcv", *command.split()])
-    try:
-        while len(list(Path().glob("runs/study/*/*/metrics.csv"))) < 2 and first.poll() is None:
-            time.sleep(0.01)
-    finally:
-        first.kill()
-    first.wait()
+    first = Command(".", *command.split())
+    first.until(lambda: len(list(Path().glob("runs/study/*/*/metrics.csv"))) >= 2)
+    first.kill()
     finished = {path: path.stat().st_mtime_ns for path in Path("runs/study").rglob("summary.json")}
     assert 1 <= len(finished) < 4
 

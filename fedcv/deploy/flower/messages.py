@@ -23,5 +23,5 @@ def unwrap(message_id: str, objects: dict[str, bytes]) -> bytes:
     try:
         message = inflate_object_from_contents(message_id, objects)
         return message.content.array_records[_NAME][_NAME].data  # type: ignore[attr-defined]
-    except (KeyError, ValueError, TypeError, AttributeError):
+    except Exception:  # Flower and protobuf each have their own types for bytes that they cannot read
         return b""

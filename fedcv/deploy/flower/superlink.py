@@ -14,6 +14,7 @@ from typing import Any
 import uvicorn
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from flwr.app import Message, MessageType, Metadata
+from flwr.app.message import make_message
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
 from flwr.server.superlink.linkstate import LinkState
 from flwr.supercore.constant import NOOP_FEDERATION_ID, NodeStatus, TaskType
@@ -86,13 +87,13 @@ class SuperLink:
     def _send(self, site: str, sealed: bytes) -> str:
         ends = SUPERLINK_NODE_ID, self._nodes[site]
         metadata = Metadata(self._run, "", *ends, "", "", time.time(), _LIFETIME, MessageType.QUERY)
-        message = Message(content=wrap(sealed), metadata=metadata)
+        message = make_message(metadata, wrap(sealed))
         objects = take_apart(message)
         with no_object_id_recompute():
             missing = self._objects.preregister(self._run, get_object_tree(message))
         for key in missing:
             self._objects.put(key, objects[key])
-        return self._state.store_message_ins(Message(content=wrap(b""), metadata=metadata)) or ""
+        return self._state.store_message_ins(make_message(metadata, wrap(b""))) or ""
 
     def _answer(self, request: _Request) -> bytes | None:
         """The answer, once all of it has come. If it never can, the request is made ready to be sent again."""
