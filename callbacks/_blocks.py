@@ -1,6 +1,7 @@
 """Finding the blocks of any model."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -9,7 +10,7 @@ from fedcv.engine.weights import model_tensors
 from fedcv.errors import listing, require
 
 
-def find_blocks(model: nn.Module, patterns: list[str] | None = None) -> dict[str, list[str]]:
+def find_blocks(model: nn.Module, patterns: Sequence[str] | None = None) -> dict[str, list[str]]:
     """By block, in the order of their definition, the names of its tensors.
 
     The blocks are the modules that match ``patterns``. Without those they are the repeated composite modules of the
@@ -27,7 +28,7 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _matching(modules: dict[str, nn.Module], patterns: list[str]) -> list[str]:
+def _matching(modules: dict[str, nn.Module], patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
         require(
             any(fnmatchcase(path, pattern) for path in modules),

@@ -34,7 +34,8 @@ class SLA(Callback):
         sharpness: How fast the weight rises with agreement (α).
         gate_threshold: A block with a smaller weight is gated (η).
         sketch_width: The numbers in a block's signature. None sends the exact direction, at its full size.
-        blocks: Patterns for the blocks' module names, such as encoder.layers.*. By default they are found.
+        blocks: Patterns for the blocks' module names, such as encoder.layers.*. By default they are the module's
+            own block_patterns, or else are found.
     """
 
     saved = ("agreement", "salience", "last_selected")
@@ -66,7 +67,7 @@ class SLA(Callback):
         _to_bytes("cap", 1 if cap is None else cap, 0)
 
     def setup(self, model: LightningModule) -> None:
-        self.blocks = find_blocks(model, self.patterns)
+        self.blocks = find_blocks(model, self.patterns or getattr(model, "block_patterns", None))
         require(self.blocks, f"SLA finds no blocks in {type(model).__name__}. Name its modules in SLA's blocks.")
         self.agreement = dict.fromkeys(self.blocks, 0.0)
         self.salience = dict.fromkeys(self.blocks, 0.0)

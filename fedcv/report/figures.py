@@ -27,6 +27,8 @@ _COLOURS = (
     "#8c564b",
     "#7f3fbf",
     "#8a8a00",
+    "#B2182B",
+    "#808080",
 )
 _DASHES, _MARKERS = ("-", "--", "-.", ":"), "os^DvP*X<>h"
 _STYLE = {

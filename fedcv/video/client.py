@@ -37,6 +37,9 @@ class ClipClient(ClientModule):
         loss_weights: Weights by term, such as cross_entropy or a callback's cv_align. The default is 1.
     """
 
+    block_patterns = ("backbone.blocks.*",)
+    """For SLA. Beside a wide encoder's layers, the Transformer's blocks would be too small to be found."""
+
     def __init__(
         self,
         width: int = 48,

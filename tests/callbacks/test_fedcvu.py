@@ -15,6 +15,7 @@ from callbacks._signatures import Consensus, CountSketch
 from callbacks.sla import fill
 from fedcv import FedCVError
 from fedcv._toy import ToyModel
+from fedcv.video import ReIDClient
 from fedcv.video.transformer import VideoTransformer
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit
 
@@ -281,3 +282,10 @@ def test_blocks_are_found_in_any_model():
     assert find_blocks(ToyModel())["blocks.1"] == [
         f"blocks.1.{a}.{b}" for a in ("norm", "linear") for b in ("weight", "bias")
     ]
+
+
+def test_a_block_is_the_transformers_however_wide_the_encoder():
+    model, sla = ReIDClient(width=8, depth=3), SLA()
+    model.build({"classes": ["a", "b"], "latent_shape": [2, 512], "protocol": "torchreid"})
+    sla.setup(model)
+    assert list(sla.blocks) == [f"backbone.blocks.{number}" for number in range(3)]
