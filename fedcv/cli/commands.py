@@ -182,6 +182,7 @@ class FederatedCLI(LightningCLI):
                 again = f"fedcv fit --config {shlex.quote(str(config))} --ckpt_path last"
                 if serves:
                     again = f"the same command, with --trainer.run_dir {shlex.quote(str(trainer.run_dir))}"
+                    again += " and without --trainer.overwrite" * self._options.trainer.overwrite
                 say(f"Stopped. To continue: {again}")
             raise
         print(_table(summary["metrics"]))
@@ -206,7 +207,7 @@ class FederatedCLI(LightningCLI):
     def _config_text(self, **chosen: Any) -> str:
         options = _for_the_record(self._options)
         options.trainer.update(Namespace(**chosen))
-        return self._parser("fit").dump(options, format="yaml", skip_unset=False, skip_validation=True)
+        return self._parser(self.subcommand).dump(options, format="yaml", skip_unset=False, skip_validation=True)
 
 
 def _new_run_dir() -> Path:

@@ -108,6 +108,7 @@ def test_only_sites_with_a_valid_key_and_the_same_settings_get_in():
         assert unsigned.status_code == 401
 
     assert [command.status() for command in (server, *[deployed.join(site) for site in SITES])[::-1]] == [0] * 4
+    assert "Scaffold" in Path("server/run/config.yaml").read_text()
     assert main(["report", "server/run"]) == 0 and Path("server/run/report/index.html").exists()
     server.start()
     assert server.status() == 2 and "holds a finished run" in server.log
