@@ -3,7 +3,6 @@ title: The parts of FedCVU+ on NIXMAS
 options: --config nixmas --trainer.evaluate_every 2 --trainer.checkpoint_every 10
 methods:
   FedCVU+: --config method/fedcvu_plus
-  No staleness: --config method/fedcvu_plus --trainer.callbacks.staleness 0
   No server step: >
     --config method/quantize --trainer.callbacks.bits 2 --config method/fedcvu --trainer.callbacks.staleness 1
     --trainer.callbacks.sketch_width 256 --trainer.callbacks.weak_weight 0
