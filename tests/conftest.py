@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,10 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=2, help="Random kills in each test of tests/cli/test_kills.py.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that PyTorch has imported
 
 
 @pytest.fixture(autouse=True)

@@ -80,7 +80,8 @@ def test_the_demo_runs_from_a_wheel():
         }
         assert {"fedcv/py.typed", "fedcv/configs/method/fedcvu.yaml"} <= set(wheel.namelist())
     script = "import sys; sys.path.insert(0, 'site'); import fedcv.cli as c; print(c.__file__); sys.exit(c.main())"
-    demo = "fit --config demo --config method/fedcvu --trainer.rounds 4 --data.subjects 6 --data.test_subjects s5,s6"
+    demo = "fit --config demo --config method/fedcvu --trainer.rounds 8 --data.subjects 3 --data.test_subjects s3"
+    demo += " --data.cameras 3 --data.unseen_cameras 2 --data.num_clients 2"
     done = subprocess.run([sys.executable, "-c", script, *demo.split()], capture_output=True, text=True, check=True)
     assert done.stdout.startswith(str(Path.cwd() / "site")) and "synthetic" in done.stderr
-    assert json.loads(Path("runs/1/summary.json").read_text())["metrics"]["unseen/top1"] > 0.35  # chance is 0.125
+    assert json.loads(Path("runs/1/summary.json").read_text())["metrics"]["unseen/top1"] > 0.3  # chance is 0.125

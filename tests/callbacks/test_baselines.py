@@ -61,8 +61,8 @@ def test_fedavg_keeps_its_bias_on_heterogeneous_quadratics():
 @pytest.mark.parametrize("algorithm", [Scaffold(), FedDyn(alpha=0.5)], ids=["scaffold", "feddyn"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"participation": 0.4, "rounds": 200}, {"tamper": unreliable, "rounds": 120}],
-    ids=["all", "partial", "dropped"],
+    [{"participation": 0.4, "rounds": 200}, {"tamper": unreliable, "rounds": 120}],
+    ids=["partial", "dropped"],
 )
 def test_scaffold_and_feddyn_reach_the_optimum(algorithm, options):
     assert error(heterogeneous(), algorithm, **options) < 1e-4

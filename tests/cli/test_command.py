@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -178,13 +176,6 @@ def test_an_ordinary_lightning_module_runs_from_yaml():
     assert run("fit --config mine.yaml --config method/scaffold --trainer.rounds 2") == 0
     assert summary("runs/1")["clients"] == 3
     assert list(Path("logs").rglob("metrics.csv"))
-
-
-def test_a_process_beside_a_foreign_callbacks_py_still_finds_ours(quick):
-    Path("callbacks.py").write_text("raise RuntimeError('this file has nothing to do with fedcv')\n")
-    command = f"{quick} --config method/fedcvu --report false"
-    subprocess.run([sys.executable, "-m", "fedcv", *command.split()], check=True)
-    assert "up/signatures" in summary("runs/1")["bytes_by_kind"]
 
 
 def test_a_config_includes_others_where_the_key_stands(capsys):

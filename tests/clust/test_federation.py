@@ -216,10 +216,10 @@ def test_other_set_ups(recipe, options, npz):
 
 def test_without_the_experts_a_run_is_the_same_until_the_gate_phase(npz):
     def without():
-        model, callbacks, phases = h2_recipe()
+        model, callbacks, phases = h2_recipe(1)
         return model, callbacks[:-1], phases[:-1]
 
-    whole, short = (cluster(recipe, npz) for recipe in (h2_recipe, without))
+    whole, short = (cluster(recipe, npz) for recipe in (lambda: h2_recipe(1), without))
     assert whole.history[3] | {"seconds": 0} == short.history[3] | {"seconds": 0}
 
 

@@ -19,7 +19,7 @@ CASES = {
     "reid": f"--config reid {VIDEO} --data.test_subjects 4-7 --data.batch_size 8 {FEDCVU}",
     "scaffold": "--config clips --config method/scaffold --model.width 8 --model.depth 1 --data.feature_frames 4 "
     "--data.test_subjects s2 --trainer.rounds 5 --trainer.evaluate_every 5",
-    "clustering": "--config multiview --model.hidden [8] --trainer.rounds 4",
+    "clustering": "--config multiview --model.hidden [8] --trainer.rounds 3",
 }
 
 
@@ -73,9 +73,9 @@ def weights(folder):
 class Deployed:
     """A case's data, keys and commands. The server's folder has no data, and a site's has only its own."""
 
-    def __init__(self, case, *options, insecure=False):
+    def __init__(self, case, *options):
         (write_views if case == "clustering" else write_clips)()
-        self.options, self._insecure = [*CASES[case].split(), *options], insecure
+        self.options = [*CASES[case].split(), *options]
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.address = f"127.0.0.1:{probe.getsockname()[1]}"
         self._shared = ["--address", self.address, *self.options, *["--send_embeddings"] * (case == "reid")]
@@ -85,10 +85,10 @@ class Deployed:
         assert main(["fit", *self.options, "--data.path", "whole", "--trainer.run_dir", "simulated"]) == 0
 
     def serve(self, *options, prepare=None):
-        access = ["--insecure", "--sites", ",".join(SITES)] if self._insecure else ["--keys", "../keys/server"]
+        access = ["--keys", "../keys/server"]
         return Command("server", "serve", *self._shared, *access, "--trainer.run_dir", "run", *options, prepare=prepare)
 
     def join(self, site, *options, prepare=None):
-        access = ["--insecure", "--name", site] if self._insecure else ["--keys", f"../keys/{site}"]
+        access = ["--keys", f"../keys/{site}"]
         own = ["--data.path", "data", *(["--data.cache_dir", "cache"] if "multiview" not in self.options else [])]
         return Command(site, "join", *self._shared, *access, *own, *options, prepare=prepare)

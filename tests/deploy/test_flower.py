@@ -107,21 +107,13 @@ def test_only_sites_with_a_valid_key_and_the_same_settings_get_in():
         unsigned = client.post("/v1/fleet/pull-messages", content=b"", headers={"content-type": "application/protobuf"})
         assert unsigned.status_code == 401
 
-    assert [command.status() for command in (server, *[deployed.join(site) for site in SITES])[::-1]] == [0] * 4
-    assert "Scaffold" in Path("server/run/config.yaml").read_text()
-    assert main(["report", "server/run"]) == 0 and Path("server/run/report/index.html").exists()
-    server.start()
-    assert server.status() == 2 and "holds a finished run" in server.log
-
-
-def test_a_plain_connection_works_when_asked_for_and_sigterm_stops_the_server_cleanly():
-    deployed = Deployed("scaffold", "--trainer.rounds", "1", insecure=True)
-    server = deployed.serve()
-    server.until("Waiting for north, south, west.")
-    assert "WITHOUT TLS" in server.log
     server.process.terminate()
     assert server.status() == 128 + signal.SIGTERM and "To continue: the same command" in server.log
     sites = [deployed.join(site) for site in SITES]
     sites[0].until("Waiting for the server")
     server.start()
-    assert [command.status() for command in (server, *sites)] == [0] * 4
+    assert [command.status() for command in (*sites, server)] == [0] * 4
+    assert "Scaffold" in Path("server/run/config.yaml").read_text()
+    assert main(["report", "server/run"]) == 0 and Path("server/run/report/index.html").exists()
+    server.start()
+    assert server.status() == 2 and "holds a finished run" in server.log

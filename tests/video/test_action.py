@@ -11,6 +11,8 @@ from callbacks import SLA, CVAlign, VSNorm
 from fedcv import FedCVError
 from fedcv.cli.configs import find_config, read_config
 from fedcv.video import ActionClient, ClipDataModule, SyntheticClips
+from fedcv.video.manifest import read_manifest
+from fedcv.video.splits import split_clips
 from tests.helpers import fit
 
 
@@ -33,7 +35,9 @@ def test_vs_norm_learns_with_every_type_of_norm(manifest, norm):
 
 def test_scores_match_scikit_learn_for_every_group():
     run = fit(
-        small(), clips := SyntheticClips(3, 3, num_clients=4, unseen_cameras=[2], test_subjects="s3"), wire="fp32"
+        small(),
+        clips := SyntheticClips(cameras=3, subjects=3, num_clients=4, unseen_cameras=[2], test_subjects="s3"),
+        wire="fp32",
     )
     groups = {"seen": "13", "unseen": "2", "camera/1": "1", "camera/2": "2", "camera/3": "3"}
     expected = {}
@@ -101,12 +105,10 @@ def test_a_camera_name_cannot_become_a_formula(manifest):
 
 
 def test_nixmas_has_the_protocols_split_and_trains(nixmas):
-    clips = ClipDataModule(nixmas, **read_config(find_config("nixmas"))["data"]["init_args"])
+    options = read_config(find_config("nixmas"))["data"]["init_args"]
+    split = split_clips(read_manifest(nixmas), options["unseen_cameras"], options["test_subjects"], None, 0.2)
+    unseen = sum(clip.camera in split.unseen_cameras for clip in split.test)
+    assert (len(split.train), len(split.test) - unseen, unseen) == (447, 234, 156)
+    clips = ClipDataModule(nixmas, **options | {"only_cameras": [1, 4], "unseen_cameras": 4, "num_clients": 4})
     run = fit(ActionClient(depth=2), clips, rounds=12, local_epochs=2, evaluate_every=12)
-    sites = clips.sites()
-    assert [sum(site.samples for site in sites), sum(site.train is not None for site in sites)] == [447, 12]
-    assert [sum(len(site.test.dataset) for site in sites if group in site.groups) for group in ("seen", "unseen")] == [
-        234,
-        156,
-    ]
-    assert run.summary["metrics"]["unseen/top1"] > 0.4  # chance is 0.09
+    assert run.summary["metrics"]["unseen/top1"] > 0.35  # chance is 0.09

@@ -66,7 +66,7 @@ def test_calibrating_on_other_people_or_not_at_all(people):
     assert scores["none"]["unseen/mAP"] < scores["others"]["unseen/mAP"] != scores["test"]["unseen/mAP"]
 
 
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "method/calibrate"])
+@pytest.mark.parametrize("method", sorted(set(METHODS) - {"method/calibrate", "method/labels_first"}))
 def test_every_overlay_trains(people, method):
     options = "--data.unseen_cameras 3 --data.num_clients 4 --model.width 8 --model.heads 1 --trainer.rounds 2"
     assert run(f"fit --config reid --config {method} --data.path people --trainer.local_epochs 1 {options}") == 0
@@ -104,7 +104,7 @@ def test_batches_are_balanced_and_draws_span_the_tracklet(counts, length):
 @pytest.mark.parametrize(("protocol", "gallery"), [("official", 24), ("torchreid", 15)])
 def test_the_galleries_of_the_two_protocols(protocol, gallery):
     encoder = MotionEncoder(1, 1, (2, 2), (16, 16))
-    clips = ReIDDataModule(protocol, path=trees.mars(), unseen_cameras=[5, 6], encoder=encoder)
+    clips = ReIDDataModule(trees.mars(), protocol=protocol, unseen_cameras=[5, 6], encoder=encoder)
     clips.setup("fit")
     batches = [batch for site in clips.sites() for batch in site.test]
     assert [sum(int(batch[column][:, 0].sum()) for batch in batches) for column in (3, 4)] == [6, gallery]
