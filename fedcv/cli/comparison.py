@@ -11,12 +11,12 @@ from jsonargparse import Namespace
 from fedcv.cli.configs import find_config, read_config, read_configs, shipped_configs
 from fedcv.cli.parser import Parser
 from fedcv.console import say
+from fedcv.digests import digest
 from fedcv.errors import FedCVError, listing, require, require_positive
 from fedcv.report.build import CONVERGED_WITHIN, build_report
 from fedcv.report.formats import as_text
 from fedcv.study.design import Case, design_study
 from fedcv.study.runner import Runner
-from fedcv.video.cache import digest
 
 _MOST_JOBS = 8
 FIT_OPTIONS = ("--config", "-c", "--data", "--model", "--trainer")

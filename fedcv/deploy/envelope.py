@@ -1,6 +1,5 @@
 """Requests and answers as bytes: safetensors, with the structure as JSON in one more tensor. Nothing is pickled."""
 
-import hashlib
 import json
 from typing import Any
 
@@ -40,8 +39,3 @@ def unseal(sealed: bytes) -> Envelope:
     if not isinstance(envelope, dict):
         raise ValueError("it cannot be read")
     return envelope
-
-
-def fingerprint(values: Any) -> str:
-    """Of JSON values."""
-    return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=12).hexdigest()

@@ -12,9 +12,10 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from fedcv.console import say
-from fedcv.deploy.envelope import Envelope, fingerprint
+from fedcv.deploy.envelope import Envelope
 from fedcv.deploy.roster import Holding
 from fedcv.deploy.versions import Versions
+from fedcv.digests import digest
 from fedcv.engine.assembly import Assembly
 from fedcv.engine.callback import Callback
 from fedcv.engine.message import SCORES, TRAIN, Tensors
@@ -166,4 +167,4 @@ class Host:
 
 
 def _differs(one: dict[str, Any], other: dict[str, Any], key: str) -> bool:
-    return fingerprint(one.get(key)) != fingerprint(other.get(key))
+    return digest(one.get(key)) != digest(other.get(key))

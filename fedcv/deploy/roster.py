@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from lightning.pytorch import LightningDataModule
 
 from fedcv.deploy.attendance import Attendance
-from fedcv.deploy.envelope import Envelope, fingerprint
+from fedcv.deploy.envelope import Envelope
+from fedcv.digests import digest
 from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.errors import FedCVError, listing, require
 from fedcv.tables import natural_key
@@ -56,7 +57,7 @@ class Roster:
         for site, holding in held:
             other = first.setdefault(holding.name, site)
             require(other == site, f"Sites {other} and {site} both hold {holding.name}. Give each its own name.")
-        self.key = fingerprint([self.settings, self.terms, self.record])
+        self.key = digest([self.settings, self.terms, self.record])
         """A site that has been introduced under another key must be introduced again."""
 
     def introduction(self, site: str) -> Envelope:

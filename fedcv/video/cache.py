@@ -4,7 +4,6 @@ Each encoder setting has a folder of shards. A shard is a .npy of latents, which
 lists each row's clip and checksum. The .json is written last, and shards never change, so readers need no lock.
 """
 
-import hashlib
 import json
 import logging
 import os
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from fedcv.digests import digest
 from fedcv.files import PARTIAL, replacing, write_text
 from fedcv.video.decode import frame_files
 from fedcv.video.manifest import Clip
@@ -28,12 +28,6 @@ def default_cache_dir() -> Path:
     if chosen := os.environ.get("FEDCV_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedcv"
-
-
-def digest(content: Any) -> str:
-    """A short hash of an array, or of JSON values."""
-    raw = content.tobytes() if isinstance(content, np.ndarray) else json.dumps(content, sort_keys=True).encode()
-    return hashlib.blake2b(raw, digest_size=12).hexdigest()
 
 
 def clip_key(clip: Clip) -> str:

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fedcv.console import say
+from fedcv.digests import digest
 from fedcv.engine.message import Tensors
 from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.errors import listing, require, require_choice, require_positive, require_rate
-from fedcv.video.cache import default_cache_dir, digest
+from fedcv.video.cache import default_cache_dir
 from fedcv.video.camera_norm import measure, merge
 from fedcv.video.details import Observed, action_details, make_up
 from fedcv.video.encoders import Encoder, FlowEncoder
