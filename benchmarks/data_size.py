@@ -20,7 +20,7 @@ import torch
 from fedclust.readers import read_multiview
 from fedclust.readers.dataset import Layout
 from fedcv.cli import main
-from fedcv.video.manifest import read_manifest
+from fedcv.video.io.manifest import read_manifest
 
 
 def copy_clips(data: Path, folder: Path, times: int) -> list[str]:

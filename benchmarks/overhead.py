@@ -15,9 +15,9 @@ import torch
 from lightning.fabric import Fabric
 
 from fedcv.cli import main
-from fedcv.engine.federation import Federation
-from fedcv.engine.local import LocalLoop
-from fedcv.engine.server import Server
+from fedcv.engine.client.step import Step
+from fedcv.engine.server.round import Rounds
+from fedcv.run.federation import Federation
 
 seconds: Counter[tuple[int, str]] = Counter()
 rounds: list[float] = []
@@ -37,8 +37,8 @@ def timed(owner: type, method: str, part: str) -> None:
 
 
 if __name__ == "__main__":
-    timed(Server, "run_round", "round")
-    timed(LocalLoop, "loss", "work")
+    timed(Rounds, "run", "round")
+    timed(Step, "loss", "work")
     timed(Fabric, "backward", "work")
     timed(torch.optim.AdamW, "step", "work")
     timed(Federation, "score", "score")

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from fedcv import Callback, Client, Server, Tensors
+from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require
 from fedcv.video.camera_norm import CameraNorm, measure, merge
 
@@ -21,7 +21,8 @@ class Calibrate(Callback):
 
     saved = ("norms",)
     provides = ("camera calibration",)
-    order = -25  # other callbacks must know what stays local, and must see the fitted model
+    single_replies = ("camera_norm",)
+    order = Stage.LOCAL_TENSORS - 5  # other callbacks must know what stays local, and must see the fitted model
 
     def setup(self, model: LightningModule) -> None:
         require(

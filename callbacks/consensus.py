@@ -7,10 +7,10 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from callbacks._experts import require_autoencoders, views_held, views_of
+from callbacks.support import require_autoencoders, views_held, views_of
 from fedclust import AutoencoderClient
 from fedclust.h2 import CONTRAST, LEADER, PRETRAIN
-from fedcv import Callback, Client, Message, Server, losses
+from fedcv import Callback, Client, Message, Server, Stage, losses
 from fedcv.errors import require_choice, require_positive
 
 _LEAST_WEIGHT = 1e-3
@@ -30,7 +30,8 @@ class Consensus(Callback):
 
     terms = ("model_contrast",)
     needs = ("scaled views",)
-    order = -15  # it reads the global model before a callback loads a client's own
+    single_replies = ("information",)
+    order = Stage.DEFAULT - 15  # it reads the global model before a callback loads a client's own
 
     def __init__(self, temperature: float = 0.7, pretrain_on: Literal["all", "first"] = "all") -> None:
         require_positive("Consensus", temperature=temperature)

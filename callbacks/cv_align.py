@@ -6,9 +6,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv import Callback, Client, Message, Server, losses
+from fedcv import Callback, Client, Server, losses, require_embedding
 from fedcv.errors import require_positive, require_rate
-from fedcv.module import require_embedding
 
 
 class CVAlign(Callback):
@@ -26,6 +25,8 @@ class CVAlign(Callback):
 
     saved = ("prototypes", "known")
     terms = ("cv_align",)
+    single_replies = ()
+    any_device = True
 
     def __init__(self, momentum: float = 0.5, temperature: float = 0.2) -> None:
         require_rate("CVAlign", momentum=momentum)
@@ -34,13 +35,12 @@ class CVAlign(Callback):
 
     def setup(self, model: LightningModule) -> None:
         require_embedding(model, "CVAlign", "num_classes", "embedding_dim")
-        self.prototypes = torch.zeros(model.num_classes, model.embedding_dim)  # type: ignore[call-overload]
-        self.known = torch.zeros(len(self.prototypes), dtype=torch.bool)
+        self.prototypes = torch.zeros(model.num_classes, model.embedding_dim, device=model.device)  # type: ignore[call-overload]
+        self.known = self.prototypes.new_zeros(len(self.prototypes), dtype=torch.bool)
 
     def on_round_start(self, server: Server) -> None:
-        self._totals = _no_statistics(self.prototypes)
         server.send("prototypes", {"values": self.prototypes, "known": self.known})
-        server.expect("class_statistics", self._totals)
+        server.expect("class_statistics", _no_statistics(self.prototypes))
 
     def on_train_start(self, client: Client) -> None:
         client.scratch["class_statistics"] = _no_statistics(client.received["prototypes"]["values"])
@@ -59,13 +59,10 @@ class CVAlign(Callback):
     def on_train_end(self, client: Client) -> None:
         client.send("class_statistics", client.scratch["class_statistics"])
 
-    def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
-        for name, total in self._totals.items():
-            total += reply["class_statistics"][name]
-
     def on_round_end(self, server: Server) -> None:
-        counts = self._totals["counts"]
-        means = self._totals["sums"] / counts.clamp(min=1)[:, None]
+        totals = server.sum("class_statistics")
+        counts = totals["counts"]
+        means = totals["sums"] / counts.clamp(min=1)[:, None]
         kept = torch.where(counts > 0, self.momentum * self.known, 1.0)[:, None]
         self.prototypes = kept * self.prototypes + (1 - kept) * means
         self.known = self.known | (counts > 0)

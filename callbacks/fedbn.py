@@ -5,7 +5,8 @@ from typing import Literal
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from callbacks.vs_norm import VSNorm, tensors_of
+from callbacks.support import tensors_of
+from callbacks.vs_norm import VSNorm
 from fedcv import Callback
 from fedcv.errors import require
 
@@ -17,6 +18,9 @@ class FedBN(VSNorm):
         all_norms: Keep every type of norm local, for models such as Transformers that have no BatchNorm.
         unseen: The norms of the global model: the clients' sample-weighted "mean", or the "initial" values.
     """
+
+    single_replies = ()
+    any_device = True
 
     def __init__(self, all_norms: bool = False, unseen: Literal["mean", "initial"] = "mean") -> None:
         super().__init__(unseen)

@@ -6,12 +6,11 @@ from lightning.pytorch import LightningModule
 from callbacks.fedopt import ServerOptimizer
 from callbacks.scaffold import Scaffold
 from callbacks.sla import SLA
-from fedcv import Callback, Client, Message, Server, Tensors
-from fedcv.engine.means import RunningMean
+from fedcv import Aggregator, Callback, Client, Server, Tensors
 from fedcv.errors import require_positive
 
 
-class FedDyn(Callback):
+class FedDyn(Aggregator):
     """Bends each client's loss until its optimum is the federation's.
 
     A client's gradient is g − qᵢ + α (w − x), and afterwards qᵢ −= α (yᵢ − x). The server keeps h, the mean of all
@@ -24,6 +23,8 @@ class FedDyn(Callback):
     """
 
     saved = ("mean_dual",)
+    single_replies = ()
+    any_device = True
 
     def __init__(self, alpha: float = 0.01) -> None:
         require_positive("FedDyn", alpha=alpha)
@@ -39,7 +40,9 @@ class FedDyn(Callback):
         return None
 
     def setup(self, model: LightningModule) -> None:
-        self.mean_dual = {name: torch.zeros(parameter.shape) for name, parameter in model.named_parameters()}
+        self.mean_dual = {
+            name: torch.zeros(parameter.shape, device=parameter.device) for name, parameter in model.named_parameters()
+        }
 
     def on_train_start(self, client: Client) -> None:
         for name in client.parameters.keys() - client.state["dual"].keys():
@@ -54,13 +57,9 @@ class FedDyn(Callback):
         for name, change in client.update.items():
             client.state["dual"][name].sub_(change, alpha=self.alpha)
 
-    def on_round_start(self, server: Server) -> None:
-        self._changes = RunningMean()
-
-    def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
-        self._changes.add(reply["update"])
-
-    def on_server_update(self, server: Server, update: Tensors) -> None:
-        for name, change in self._changes.result().items():
+    def aggregate(self, server: Server) -> Tensors:
+        update = server.mean("update", weighted=False)
+        for name, change in update.items():
             self.mean_dual[name].sub_(change, alpha=self.alpha * len(server.accepted) / len(server.samples))
             update[name] = change - self.mean_dual[name] / self.alpha
+        return update | server.mean("buffers")

@@ -7,15 +7,19 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv import Callback, Server, Tensors
+from fedcv import Callback, Server, Stage, Tensors
 from fedcv.errors import require_positive, require_rate
+
+__all__ = ["ServerOptimizer"]
 
 
 class ServerOptimizer(Callback):
     """Turns Δ into the step that the global model takes. Moments start at 0."""
 
     saved = ("first", "second")
-    order = 10  # after any callback that changes how Δ is formed
+    single_replies = ()
+    any_device = True
+    order = Stage.SERVER_OPTIMIZER  # after any callback that changes how Δ is formed
 
     def conflict(self, other: Callback) -> str | None:
         return "the server has one optimiser" if isinstance(other, ServerOptimizer) else None

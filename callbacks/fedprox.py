@@ -13,6 +13,8 @@ class FedProx(Callback):
         mu: The strength of the pull.
     """
 
+    single_replies = ()
+
     def __init__(self, mu: float = 0.01) -> None:
         require_non_negative("FedProx", mu=mu)
         self.mu = mu

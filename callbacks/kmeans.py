@@ -7,10 +7,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedclust import kmeans
-from fedclust.client import ClusterClient
-from fedclust.scenarios import MIN_GROUP
-from fedcv import Callback, Client, Server, Tensors
+from fedclust import MIN_GROUP, ClusterClient, kmeans
+from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require, require_choice, require_positive
 
 _RESTARTS = 20
@@ -35,7 +33,8 @@ class FederatedKMeans(Callback):
 
     provides = ("cluster centres",)
     needs = ("scaled views",)
-    order = 20  # it clusters what the other callbacks have left
+    single_replies = ("group_sums",)
+    order = Stage.FINAL_MODEL  # it clusters what the other callbacks have left
 
     def __init__(
         self,
@@ -75,27 +74,22 @@ class FederatedKMeans(Callback):
     def _fit(self, server: Server) -> None:
         """All starts [S, K, d] take their steps together, and the one with the highest sum of cosines wins."""
         old = server.weights["centres"]
-        groups = self._ask(server, "groups", 2 * len(old), None)
+        like = {"group_sums": kmeans.no_sums(2 * len(old), old.shape[1])}
+        groups = [reply["group_sums"] for _, reply in server.exchange("kmeans/groups", like, with_weights=True)]
         if self.init == "groups":
             starts = [self._start(groups, len(old), 1 if number else _RESTARTS) for number in range(self.starts)]
         else:
             starts = [old if old.any() else F.normalize(torch.randn_like(old), dim=1)]
         centres = torch.cat(starts)
         for _ in range(self.steps):
-            replies = self._ask(server, "lloyd", len(centres), centres.unflatten(0, (len(starts), -1)))
-            zeros = kmeans.no_sums(*centres.shape)
-            totals = {name: sum((reply[name] for reply in replies), zero) for name, zero in zeros.items()}
+            send = {"centres": {"values": centres.unflatten(0, (len(starts), -1))}}
+            server.exchange("kmeans/lloyd", {"cluster_sums": kmeans.no_sums(*centres.shape)}, send=send)
+            totals = server.sum("cluster_sums")
             centres, before = kmeans.moved(centres, totals), centres
             if (centres - before).norm(dim=1).max() < _SETTLED:
                 break
         best = centres.split(len(old))[totals["sums"].norm(dim=1).view(len(starts), -1).sum(1).argmax()]
         server.put({"centres": kmeans.renumbered(best, old) if old.any() else best})
-
-    def _ask(self, server: Server, step: str, count: int, centres: Tensor | None) -> list[Tensors]:
-        like = {"cluster_sums": kmeans.no_sums(count, server.weights["centres"].shape[1])}
-        send = None if centres is None else {"centres": {"values": centres}}
-        replies = server.exchange(f"kmeans/{step}", like, send=send, with_weights=centres is None)
-        return [reply["cluster_sums"] for _, reply in replies]
 
     def _start(self, groups: list[Tensors], count: int, restarts: int) -> Tensor:
         require(groups, "No client answered the request for cluster sums.")
@@ -115,7 +109,7 @@ class FederatedKMeans(Callback):
             kept["embeddings"] = torch.cat([model.eval().embed(batch)[0].float() for batch in client.batches()])
             groups = 2 * model.num_clusters
             found = kmeans.summarise(kept["embeddings"], groups) if self.init == "groups" else None
-            client.send("cluster_sums", found or kmeans.no_sums(groups, model.embedding_dim), exact=True)
+            client.send("group_sums", found or kmeans.no_sums(groups, model.embedding_dim), exact=True)
         elif client.exchange == "kmeans/lloyd":
             embeddings = kept.get("embeddings", model.centres[:0])
             nearest = [(embeddings @ centres.T).argmax(1) for centres in client.received["centres"]["values"]]

@@ -3,7 +3,7 @@
 import torch
 from lightning.pytorch import LightningModule
 
-from fedcv import Callback, Client, Message, Server
+from fedcv import Callback, Client, Server, Stage
 from fedcv.errors import require, require_rate
 from fedcv.video import ActionClient
 
@@ -20,7 +20,9 @@ class LabelsFirst(Callback):
     """
 
     saved = ("labelled",)
-    order = -30  # other callbacks must know who trains
+    single_replies = ("labelled",)
+    any_device = True
+    order = Stage.SITES  # other callbacks must know who trains
 
     def __init__(self, start: float = 0.4, weight: float = 0.25) -> None:
         require_rate("LabelsFirst", start=start)
@@ -31,17 +33,21 @@ class LabelsFirst(Callback):
         require(isinstance(model, ActionClient), "LabelsFirst is for action recognition: use it with --config clips.")
         self.labelled: dict[int, int] = {}
 
-    def on_round_start(self, server: Server) -> None:
+    def on_eligibility(self, server: Server) -> None:
         unknown, like = server.samples.keys() - self.labelled.keys(), {"labelled": {"count": torch.tensor(0)}}
         for client_id, reply in server.exchange("labelled", like, unknown) if unknown else ():
             self.labelled[client_id] = min(max(int(reply["labelled"]["count"]), 0), server.samples[client_id])
-        started = server.round > self.start * server.plan.rounds
-        for client_id in (client_id for client_id, count in self.labelled.items() if not count):
-            server.assign(client_id, server.weights if started else (), reads=server.weights)
+        without = [client_id for client_id, count in self.labelled.items() if not count]
+        if server.round <= self.start * server.plan.rounds:
+            server.exclude(without)
+            return
+        for client_id in without:  # a checkpoint of fedcv 0.1.0 holds them back with an empty part
+            server.assign(client_id, server.weights)
 
-    def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
-        share = self.labelled.get(client_id, 0) / server.samples[client_id]
-        server.weigh(share + self.weight * (1 - share))
+    def on_round_start(self, server: Server) -> None:
+        for client_id, samples in server.samples.items():
+            share = self.labelled.get(client_id, 0) / samples
+            server.weigh(share + self.weight * (1 - share), client_id)
 
     def on_request(self, client: Client) -> None:
         if client.exchange == "labelled":

@@ -9,17 +9,16 @@ from torch import Tensor
 from callbacks.feddyn import FedDyn
 from callbacks.scaffold import Scaffold
 from callbacks.sla import SLA
-from fedclust.client import ClusterClient
-from fedclust.scenarios import MIN_GROUP
-from fedcv import Callback, Client, Server, Tensors
+from fedclust import MIN_GROUP, ClusterClient
+from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require
 
 
 class MixedViews(Callback):
     """Standardises each view for the whole federation, and gives each client just the layers for its own views.
 
-    Once, a client reports for each view how many samples it has, and their mean [D] and variance [D]. Minima, maxima
-    and the statistics of very few samples would give samples away, and are not sent.
+    Once, each client says which views it has, and the server sums each view's count, values [D] and squared deviations
+    [D]. Minima, maxima and the statistics of very few samples would give samples away, and are not sent.
 
     Args:
         equalise: How a view's features are scaled. At 0 they all get one scale, and keep their relative sizes. At 1
@@ -28,7 +27,8 @@ class MixedViews(Callback):
 
     saved = ("views",)
     provides = ("scaled views",)
-    order = -30  # other callbacks must know who holds what
+    single_replies = ("views",)
+    order = Stage.SITES  # other callbacks must know who holds what
 
     def __init__(self, equalise: float = 0.0) -> None:
         require(0 <= equalise <= 1, f"MixedViews: equalise must be from 0 to 1, not {equalise}.")
@@ -63,17 +63,17 @@ class MixedViews(Callback):
 
     def _survey(self, server: Server, model: ClusterClient, clients: set[int]) -> None:
         """A client that missed the first survey joins later, under the statistics that the model has trained with."""
-        first, like = not self.views, _no_statistics(model.widths)
-        pooled = {name: tensor.double() for name, tensor in like.items()}
-        for client_id, reply in server.exchange("survey", {"statistics": like}, clients):
-            found = reply["statistics"]
-            self.views[client_id] = found["counts"].nonzero().flatten().tolist()
-            for view, count in enumerate(found["counts"].tolist()):
-                if count >= MIN_GROUP:
-                    _merge(pooled, view, count, found[f"mean.{view}"], found[f"variance.{view}"])
-        for view in range(len(model.widths)) if first else ():
-            scale = self._scale(pooled[f"variance.{view}"])
-            server.put({f"scalers.{view}.mean": pooled[f"mean.{view}"], f"scalers.{view}.scale": scale})
+        first = not self.views
+        like = {"views": {"held": torch.zeros(len(model.widths), dtype=torch.bool)}}
+        sums = {"statistics": _no_sums(model.widths)}
+        for client_id, reply in server.exchange("survey", like | sums, clients):
+            self.views[client_id] = reply["views"]["held"].nonzero().flatten().tolist()
+        if first and self.views:
+            # A second pass about the mean, because E[x²] − E[x]² would lose a small variance to rounding.
+            means = _means(server.sum("statistics"))
+            server.exchange("survey/spread", sums, self.views, {"statistics": means}, exact=True)
+            for view, variance in _means(server.sum("statistics")).items():
+                server.put({f"scalers.{view}.mean": means[view], f"scalers.{view}.scale": self._scale(variance)})
 
     def _scale(self, variance: Tensor) -> Tensor:
         """Divisors that leave the view a mean variance of 1. A constant feature is divided like the median one."""
@@ -84,25 +84,40 @@ class MixedViews(Callback):
         return scale * (variance / scale**2).mean().sqrt()
 
     def on_request(self, client: Client) -> None:
-        if client.exchange != "survey":
+        if client.exchange not in ("survey", "survey/spread"):
             return
         assert isinstance(client.model, ClusterClient)
-        pooled = {name: tensor.double() for name, tensor in _no_statistics(client.model.widths).items()}
-        for batch in client.site.train or ():
-            for view, values in batch.views.items():
-                if len(values := values[batch.present[:, view]].double()):
-                    _merge(pooled, view, len(values), values.mean(0), values.var(0, correction=0))
-        for view in (pooled["counts"] < MIN_GROUP).nonzero().flatten().tolist():
-            pooled[f"mean.{view}"].zero_(), pooled[f"variance.{view}"].zero_()
-        sent = {name: tensor.long() if name == "counts" else tensor.float() for name, tensor in pooled.items()}
-        client.send("statistics", sent, exact=True)
+        own, sums = _moments(client, client.model.widths), _no_sums(client.model.widths)
+        for view in (own["counts"] >= MIN_GROUP).nonzero().flatten().tolist():
+            sums["counts"][view] = count = int(own["counts"][view])
+            value = own[f"mean.{view}"]
+            if client.exchange == "survey/spread":
+                value = own[f"variance.{view}"] + (value - client.received["statistics"][str(view)].cpu()) ** 2
+            sums[str(view)] = count * value
+        client.send("statistics", sums, exact=True)
+        if client.exchange == "survey":
+            client.send("views", {"held": own["counts"] > 0})
 
 
-def _no_statistics(widths: list[int]) -> Tensors:
-    moments = {
-        f"{name}.{view}": torch.zeros(width) for view, width in enumerate(widths) for name in ("mean", "variance")
-    }
-    return {"counts": torch.zeros(len(widths), dtype=torch.long), **moments}
+def _no_sums(widths: list[int]) -> Tensors:
+    sums = {str(view): torch.zeros(width, dtype=torch.float64) for view, width in enumerate(widths)}
+    return {"counts": torch.zeros(len(widths), dtype=torch.long), **sums}
+
+
+def _means(sums: Tensors) -> Tensors:
+    return {str(view): sums[str(view)] / max(count, 1) for view, count in enumerate(sums["counts"].tolist())}
+
+
+def _moments(client: Client, widths: list[int]) -> Tensors:
+    """Each view's count, mean and variance. They are rounded to FP32, so that sums of a constant are exact in FP64."""
+    pooled = {"counts": torch.zeros(len(widths), dtype=torch.float64)}
+    for view, width in enumerate(widths):
+        pooled[f"mean.{view}"], pooled[f"variance.{view}"] = torch.zeros(2, width, dtype=torch.float64)
+    for batch in client.site.train or ():
+        for view, values in batch.views.items():
+            if len(values := values[batch.present[:, view]].double()):
+                _merge(pooled, view, len(values), values.mean(0), values.var(0, correction=0))
+    return {name: tensor if name == "counts" else tensor.float().double() for name, tensor in pooled.items()}
 
 
 def _merge(pooled: Tensors, view: int, count: int, mean: Tensor, variance: Tensor) -> None:

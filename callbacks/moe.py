@@ -7,13 +7,14 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from callbacks._experts import EXPERT, expert_like, own_parameters, require_autoencoders, views_held, views_of
+from callbacks.support import EXPERT, expert_like, own_parameters, require_autoencoders, views_held, views_of
 from fedclust import AutoencoderClient
 from fedclust.h2 import CONTRAST, EXPERTS, GATE, LEADER
 from fedcv import Callback, Client, Server, Tensors, losses
 from fedcv.errors import require, require_positive
 
 _LAYERS = ("encoders", "inputs")
+_FEATURES = "said"  # the group of a client's state with the experts' h, as checkpoints name it
 
 
 class MixtureOfExperts(Callback):
@@ -32,6 +33,7 @@ class MixtureOfExperts(Callback):
     saved = ("experts",)
     terms = ("cross_entropy",)
     needs = ("scaled views", "cluster centres")
+    single_replies = ("expert",)
 
     def __init__(self, top_k: int = 6, confident: float = 0.8) -> None:
         require_positive("MixtureOfExperts", top_k=top_k)
@@ -59,7 +61,7 @@ class MixtureOfExperts(Callback):
                 self.experts |= {f"{client_id}.{name}": t.to(server.plan.wire) for name, t in reply["expert"].items()}
         head = torch.zeros_like(centres) if model.supervised else centres / model.temperature
         server.put({"mixture.head.weight": head, "mixture.head.bias": torch.zeros(len(head))})
-        list(server.exchange("moe/consult", {}, send={"experts": self.experts}, with_weights=True))
+        server.exchange("moe/consult", {}, send={"experts": self.experts}, with_weights=True)
         server.put({"mixture.top_k": torch.tensor(self.top_k)})
 
     def on_global_model(self, server: Server, weights: Tensors) -> None:
@@ -87,8 +89,10 @@ class MixtureOfExperts(Callback):
                 [move_data_to_device(b, model.device) for b in client.site.test or ()] if model.supervised else []
             )
             rows = torch.cat([batch.rows for batch in batches + held_out])
-            said = [model.consult(model.experts, batch) for batch in batches + held_out]
-            client.state["said"] = {name: torch.cat([part[name] for part in said])[rows.argsort()] for name in said[0]}
+            found = [model.consult(model.experts, batch) for batch in batches + held_out]
+            client.state[_FEATURES] = {
+                name: torch.cat([part[name] for part in found])[rows.argsort()] for name in found[0]
+            }
             model.experts = {}
             embeddings, labels = map(torch.cat, zip(*(model.embed(batch) for batch in batches), strict=True))
             targets = torch.full_like(rows, -1)
@@ -105,7 +109,7 @@ class MixtureOfExperts(Callback):
 
     def on_score_start(self, client: Client) -> None:
         assert isinstance(client.model, AutoencoderClient)
-        client.model.expert_features = client.state["said"]
+        client.model.expert_features = client.state[_FEATURES]
 
     def on_train_start(self, client: Client) -> None:
         self.on_score_start(client)
@@ -114,5 +118,5 @@ class MixtureOfExperts(Callback):
         if client.phase.name != GATE:
             return {}
         assert isinstance(client.model, AutoencoderClient)
-        logits = client.model.mixture(**{name: tensor[batch.rows] for name, tensor in client.state["said"].items()})
+        logits = client.model.mixture(**{name: tensor[batch.rows] for name, tensor in client.state[_FEATURES].items()})
         return {"cross_entropy": losses.cross_entropy(logits, client.state["moe"]["targets"][batch.rows])}

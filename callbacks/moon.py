@@ -5,10 +5,8 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv import Callback, Client, Tensors, losses
-from fedcv.engine.weights import model_tensors
+from fedcv import Callback, Client, Tensors, losses, model_tensors, require_embedding
 from fedcv.errors import require_non_negative, require_positive
-from fedcv.module import require_embedding
 
 
 class MOON(Callback):
@@ -24,6 +22,7 @@ class MOON(Callback):
     """
 
     terms = ("moon",)
+    single_replies = ()
 
     def __init__(self, mu: float = 1.0, temperature: float = 0.5) -> None:
         require_non_negative("MOON", mu=mu)

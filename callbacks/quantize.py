@@ -6,12 +6,11 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from callbacks._packing import Packing
+from callbacks.support import Packing
 from fedcv import Client, Codec, Message, Server, Tensors
-from fedcv.engine.message import WEIGHTS
 from fedcv.errors import require, require_choice, require_positive
 
-_STEPS = "weight_steps"
+_WEIGHTS, _STEPS = "weights", "weight_steps"
 
 
 class Quantize(Codec):
@@ -19,8 +18,9 @@ class Quantize(Codec):
 
     Up, a client adds its residual to its update, sends that quantised, and keeps the new residual. Down, the server
     keeps the model that up-to-date clients hold, and sends the quantised step from it to the true one. A client that
-    sat out gets the steps that it missed, or the whole model if that is smaller. Buffers, and what other callbacks
-    send, travel as usual. Each client keeps a residual and its copy of the model.
+    sat out gets the steps that it missed, or the whole model if that is smaller. A tensor that a callback has ``put``
+    is sent whole. Buffers, and what other callbacks send, travel as usual.
+    Each client keeps a residual and its copy of the model.
 
     Args:
         bits: Bits for each value.
@@ -28,6 +28,7 @@ class Quantize(Codec):
     """
 
     saved = ("reference", "steps", "versions", "held")
+    single_replies = ()
 
     def __init__(self, bits: Literal[1, 2, 4, 8] = 8, group_size: int = 128) -> None:
         require_choice("Quantize", "bits", bits, (1, 2, 4, 8))
@@ -43,20 +44,21 @@ class Quantize(Codec):
 
     # The server half
 
-    def on_round_start(self, server: Server) -> None:
-        for name in server.parameters.keys() - server.local - self.reference.keys():
-            self.reference[name] = server.parameters[name].to(server.plan.wire, copy=True)
-            self.steps[name], self.versions[name] = [], 0
-
     def encode_message(self, server: Server, client_id: int, message: Message) -> None:
         held, whole, steps = self.held.get(client_id, {}), {}, {}
-        for name in message[WEIGHTS]:
+        for name in message[_WEIGHTS]:
+            if self.versions.get(name) != server.version(name):  # it is new, or has changed by more than a step
+                self.reference[name] = server.parameters[name].to(server.plan.wire, copy=True)
+                self.steps[name], self.versions[name] = [], server.version(name)
             missed = self.versions[name] - held[name] if name in held else 0
             if 0 < missed <= len(self.steps[name]):
                 steps[name] = torch.stack(self.steps[name][-missed:])
             else:
                 whole[name] = self.reference[name]
-        message[WEIGHTS], message[_STEPS] = whole, steps
+        message[_WEIGHTS], message[_STEPS] = whole, steps
+
+    def update_bytes(self, parameter: Tensor) -> int:
+        return self.packing.bytes_for(parameter.numel())
 
     def decode_update(self, server: Server, encoded: Tensors) -> Tensors:
         shared = server.shared
@@ -64,12 +66,12 @@ class Quantize(Codec):
             raise ValueError(f"update holds {min(unknown)}, which the server does not expect")
         return self.packing.unpack(encoded, shared)
 
-    def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
-        held = server.held_by(client_id)
-        self.held[client_id] = {name: version for name, version in self.versions.items() if name in held}
-
     def on_round_end(self, server: Server) -> None:
-        shared = server.shared if server.accepted else {}
+        for client_id in server.accepted:
+            held = server.held_by(client_id)
+            self.held[client_id] = {name: version for name, version in self.versions.items() if name in held}
+        shared = {n: w for n, w in server.shared.items() if self.versions.get(n) == server.version(n) - 1}
+        shared = shared if server.accepted else {}
         steps = self.packing.pack({name: weight - self.reference[name] for name, weight in shared.items()})
         self.reference |= self._advance(self.reference, steps)
         for name, step in steps.items():
@@ -80,13 +82,13 @@ class Quantize(Codec):
     # The client half
 
     def decode_message(self, client: Client, message: Message) -> None:
-        held, weights = client.state["quantize_model"], dict(message[WEIGHTS])
+        held, weights = client.state["quantize_model"], dict(message[_WEIGHTS])
         missed = message.pop(_STEPS, {})
         weights |= {name: held[name].cpu() for name in missed}
         for number in range(max(map(len, missed.values()), default=0)):
             weights |= self._advance(weights, {n: steps[number] for n, steps in missed.items() if number < len(steps)})
         held.update(weights)
-        message[WEIGHTS] = weights
+        message[_WEIGHTS] = weights
 
     def encode_update(self, client: Client) -> Tensors:
         residuals = client.state["quantize_residual"]

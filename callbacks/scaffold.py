@@ -3,7 +3,7 @@
 import torch
 from lightning.pytorch import LightningModule
 
-from fedcv import Callback, Client, Server, Tensors
+from fedcv import Callback, Client, Server, Stage, Tensors
 
 
 class Scaffold(Callback):
@@ -16,13 +16,16 @@ class Scaffold(Callback):
     """
 
     saved = ("control",)
-    order = -10  # it reads gradients before other callbacks add to them
+    single_replies = ()
+    any_device = True
+    order = Stage.RAW_GRADIENTS  # it reads gradients before other callbacks add to them
 
     def setup(self, model: LightningModule) -> None:
-        self.control = {name: torch.zeros(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.control = {name: torch.zeros(p.shape, device=p.device) for name, p in trained.items()}
 
     def on_round_start(self, server: Server) -> None:
-        control = {name: c for name, c in self.control.items() if name not in server.withheld}
+        control = {name: self.control.setdefault(name, torch.zeros_like(p)) for name, p in server.shared.items()}
         server.send("control", control)
         server.expect("control", control)
 

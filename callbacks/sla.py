@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from lightning.pytorch import LightningModule
 
-from callbacks._blocks import find_blocks
-from callbacks._signatures import Consensus, CountSketch, signature
-from fedcv import Callback, Client, FedCVError, Message, Server
+from callbacks.support import BlockAgreement, CountSketch, find_blocks, signature
+from fedcv import Callback, Client, FedCVError, Message, Server, Stage
 from fedcv.errors import require, require_non_negative, require_positive
 
 _UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
@@ -23,7 +22,7 @@ class SLA(Callback):
 
     Args:
         budget: The bytes of selected blocks that a client uploads in a round (B): a fraction of the model, or a size
-            such as 20MB. Weakly synchronised blocks come on top.
+            such as 20MB. They are counted as the run's codec sends them. Weakly synchronised blocks come on top.
         cap: A hard limit, in the same form, on all weights and signatures that a client uploads in a round.
         staleness: Added to a block's priority, which is at most 1, for each round since it was selected. At 0, as
             published, a block can stay gated for good. At 1 or more, blocks take turns.
@@ -39,7 +38,8 @@ class SLA(Callback):
     """
 
     saved = ("agreement", "salience", "last_selected")
-    order = -15  # after VS-Norm, and before callbacks that must know what is gated
+    single_replies = ("signatures",)
+    order = Stage.SHARED_TENSORS  # after VS-Norm, and before callbacks that must know what is gated
 
     def __init__(
         self,
@@ -77,13 +77,13 @@ class SLA(Callback):
     # The server half
 
     def on_round_start(self, server: Server) -> None:
-        self._consensus: dict[str, Consensus] = {}
+        self._tallies: dict[str, BlockAgreement] = {}
         signature_bytes = 0
-        for block, names in self._signed(server.parameters.keys() - server.local).items():
+        for block, names in self._signed(server.parameters.keys() - server.local - server.frozen).items():
             width = self._sketch.width_for(sum(server.parameters[name].numel() for name in names))
             signature_bytes += (width + 1) * server.plan.wire.itemsize
             if self._decides(server.round):
-                self._consensus[block] = Consensus(width)
+                self._tallies[block] = BlockAgreement(width)
                 server.expect(
                     "signatures", {f"{block}/direction": torch.empty(width), f"{block}/norm": torch.empty(())}
                 )
@@ -96,16 +96,16 @@ class SLA(Callback):
                 server.damp(self.blocks[block], weight)  # equation 13: (1 − w) θ + w · mean θᶜ = θ + w · mean change
 
     def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
-        for block, consensus in self._consensus.items():
-            consensus.add(reply["signatures"][f"{block}/direction"], reply["signatures"][f"{block}/norm"])
+        for block, tally in self._tallies.items():
+            tally.add(reply["signatures"][f"{block}/direction"], reply["signatures"][f"{block}/norm"])
 
     def on_round_end(self, server: Server) -> None:
         if not server.accepted:
             return
         self.last_selected |= dict.fromkeys(self._selected, server.round)
-        for block, consensus in self._consensus.items():
-            self.agreement[block], self.salience[block] = consensus.agreement, consensus.salience
-            server.log(f"sla/agreement/{block}", consensus.agreement)
+        for block, tally in self._tallies.items():
+            self.agreement[block], self.salience[block] = tally.agreement, tally.salience
+            server.log(f"sla/agreement/{block}", tally.agreement)
 
     def soft_weight(self, agreement: float) -> float:
         """An unselected block's weight: λ σ(α (κ − τ_κ)) from equation 12, or 0 if that is below the gate."""
@@ -122,11 +122,7 @@ class SLA(Callback):
 
     def _choose(self, server: Server, signature_bytes: int) -> dict[str, float]:
         """Every block's weight for this round."""
-        sizes = {
-            name: tensor.numel() * server.plan.wire.itemsize if name in server.parameters else tensor.nbytes
-            for name, tensor in server.weights.items()
-            if name not in server.local
-        }
+        sizes = {name: server.upload_bytes(name) for name in server.weights if name not in server.local}
         costs = {block: sum(sizes.get(name, 0) for name in names) for block, names in self.blocks.items()}
         order, model_bytes = list(costs), sum(sizes.values())
         mandatory = [block for i, block in enumerate(order) if min(i, len(order) - 1 - i) < self.mandatory]
@@ -155,7 +151,7 @@ class SLA(Callback):
         if not self._decides(client.round):
             return
         live = {name: p.detach() for name, p in client.model.named_parameters() if name in client.global_weights}
-        for block, names in self._signed(live).items():
+        for block, names in self._signed(live.keys() - client.frozen).items():
             sizes = [live[name].numel() for name in names]
             change = live[names[0]].new_empty(sum(sizes))
             for name, part in zip(names, change.split(sizes), strict=True):
@@ -169,7 +165,7 @@ class SLA(Callback):
         return (round - 1) % self.decision_interval == 0
 
     def _signed(self, shared: Iterable[str]) -> dict[str, list[str]]:
-        """By block, the parameters that its signature covers: all but the local ones."""
+        """By block, the parameters that its signature covers: all but the local and the frozen ones."""
         shared = set(shared)
         found = {block: [name for name in names if name in shared] for block, names in self.blocks.items()}
         return {block: names for block, names in found.items() if names}

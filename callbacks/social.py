@@ -4,7 +4,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.nn import functional as F
 
-from callbacks._experts import EXPERT, expert_like, own_parameters, require_autoencoders, views_held
+from callbacks.support import EXPERT, expert_like, own_parameters, require_autoencoders, views_held
 from fedclust import AutoencoderClient, kmeans, metrics
 from fedclust.h2 import LEADER
 from fedcv import Callback, Client, Message, Server, Tensors
@@ -24,6 +24,7 @@ class SocialLearning(Callback):
     """
 
     needs = ("scaled views", "cluster centres")
+    single_replies = ("standing", "leader")
 
     def __init__(self, rate: float = 0.2) -> None:
         require(0 <= rate <= 1, f"SocialLearning: rate must be from 0 to 1, not {rate}.")
@@ -50,13 +51,11 @@ class SocialLearning(Callback):
         for leader in sorted(followers, key=lambda client_id: float(self._standing[client_id]["score"])):
             views = views_held(server, leader)
             kinds = ("encoders", "decoders", "inputs", *(("heads",) if model.is_multi_view(views) else ()))
-            for _, reply in list(
-                server.exchange("social/lead", {"leader": expert_like(model, views, kinds)}, [leader])
-            ):
+            for _, reply in server.exchange("social/lead", {"leader": expert_like(model, views, kinds)}, [leader]):
                 for follower in followers[leader]:
                     shared = expert_like(model, views_held(server, follower), kinds).keys() & reply["leader"].keys()
                     sent = {name: reply["leader"][name] for name in sorted(shared)}
-                    list(server.exchange("social/follow", {}, [follower], {"leader": sent}))
+                    server.exchange("social/follow", {}, [follower], {"leader": sent})
         if self._standing:
             server.log("followers", sum(map(len, followers.values())))
 

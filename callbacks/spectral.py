@@ -7,9 +7,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedclust import SpectralClient
-from fedclust.scenarios import MIN_GROUP
-from fedcv import Callback, Client, Message, Server, Tensors, losses
+from fedclust import MIN_GROUP, SpectralClient
+from fedcv import Callback, Client, Server, Tensors, losses
 from fedcv.errors import require, require_positive
 
 
@@ -29,6 +28,8 @@ class SpectralContrast(Callback):
     saved = ("moments",)
     terms = ("spectral",)
     provides = ("contrast between views",)
+    single_replies = ()
+    any_device = True
 
     def __init__(self, repulsion: float = 0.5, alone: float = 0.25) -> None:
         require_positive("SpectralContrast", repulsion=repulsion, alone=alone)
@@ -41,16 +42,15 @@ class SpectralContrast(Callback):
         assert isinstance(model, SpectralClient)
         self._views, self._width = len(model.widths), model.embedding_dim
         self._strength = self.repulsion * model.num_clusters / 2
-        self.moments = self._no_sums()
+        self.moments = self._no_sums(model.device)
 
-    def _no_sums(self, device: torch.device | str = "cpu") -> Tensors:
+    def _no_sums(self, device: torch.device) -> Tensors:
         """For each view, Σ [h, 1] [h, 1]ᵀ, which holds the count and both moments."""
         return {"sums": torch.zeros(self._views, self._width + 1, self._width + 1, device=device)}
 
     def on_round_start(self, server: Server) -> None:
-        self._totals = self._no_sums()
         server.send("moments", self.moments, exact=True)
-        server.expect("moments", self._totals)
+        server.expect("moments", self.moments)
 
     def on_train_start(self, client: Client) -> None:
         client.scratch["moments"] = self._no_sums(client.model.device)
@@ -87,11 +87,8 @@ class SpectralContrast(Callback):
         sums = client.scratch["moments"]["sums"] / max(1, client.steps)
         client.send("moments", {"sums": sums * (_count(sums) >= MIN_GROUP)}, exact=True)
 
-    def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
-        self._totals["sums"] += reply["moments"]["sums"]
-
     def on_round_end(self, server: Server) -> None:
-        fresh = self._totals["sums"]
+        fresh = server.sum("moments")["sums"]
         self.moments = {"sums": torch.where(_count(fresh) > 0, fresh, self.moments["sums"])}
 
 

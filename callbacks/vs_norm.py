@@ -1,24 +1,18 @@
 """View-specific normalisation, from FedCVU (Zhang et al.)."""
 
+from itertools import compress
 from typing import Literal
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from fedcv import Callback, Client, Server, Tensors
-from fedcv.engine.means import RunningMean
-from fedcv.engine.weights import model_tensors
+from callbacks.support import tensors_of
+from fedcv import Callback, Client, Server, Stage, Tensors, model_tensors
 from fedcv.errors import require, require_choice
 
 NORM_TYPES = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 """The first covers every BatchNorm and InstanceNorm."""
-
-
-def tensors_of(model: nn.Module, types: tuple[type[nn.Module], ...]) -> list[str]:
-    """The names of the parameters and buffers in layers of these types, whatever the layers are called."""
-    layers = [layer for layer in model.modules() if isinstance(layer, types)]
-    owned = {id(tensor) for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
-    return [name for name, tensor in model_tensors(model).items() if id(tensor) in owned]
 
 
 class VSNorm(Callback):
@@ -33,7 +27,9 @@ class VSNorm(Callback):
     """
 
     saved = ("trained",)
-    order = -20  # other callbacks must know what stays local
+    single_replies = ()
+    any_device = True
+    order = Stage.LOCAL_TENSORS  # other callbacks must know what stays local
 
     def __init__(
         self,
@@ -69,15 +65,16 @@ class VSNorm(Callback):
     def on_global_model(self, server: Server, weights: Tensors) -> None:
         if self.unseen == "initial":
             return
-        mean = RunningMean()
-        like = {name: weights[name] for name in self.names}
-        for client_id, reply in server.exchange("norms", {"norms": like}, self.trained):
-            mean.add(reply["norms"], server.samples[client_id])
-        for name, value in mean.result().items():
+        like = {name: weights[name] for name in self.names if name not in server.frozen}
+        wanted = {"norms": {"wanted": torch.tensor([name in like for name in self.names])}}
+        server.exchange("norms", {"norms": like}, self.trained, wanted if len(like) < len(self.names) else None)
+        for name, value in server.mean("norms").items():
             weights[name] = (value if like[name].is_floating_point() else value.round()).to(like[name].dtype)
 
     def on_request(self, client: Client) -> None:
         if client.exchange == "norms":
-            tensors = model_tensors(client.model)
+            tensors, names = model_tensors(client.model), self.names
+            if "norms" in client.received:
+                names = list(compress(names, client.received["norms"]["wanted"].tolist()))
             # Scales stay near 1, where BF16's step of 0.008 would erase most of what was learnt.
-            client.send("norms", {name: tensors[name] for name in self.names}, exact=True)
+            client.send("norms", {name: tensors[name] for name in names}, exact=True)

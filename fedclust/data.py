@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 
+from fedclust.agreement import agree_on_views
 from fedclust.batches import Batch, Batches, select
 from fedclust.client import ClusterClient
 from fedclust.details import cluster_details
@@ -18,12 +19,11 @@ from fedclust.readers import read_multiview
 from fedclust.readers.dataset import Layout, MultiView, View
 from fedclust.readers.folder import SITES_FILE, list_tables
 from fedclust.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites, view_links
-from fedclust.terms import agree_on_views
 from fedcv.console import say
+from fedcv.data.sites import FederatedDataModule, Site
+from fedcv.data.tables import write_table
 from fedcv.engine.message import Tensors
-from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.errors import listing, require, require_positive, require_rate
-from fedcv.tables import write_table
 
 _SCORING_BATCH = 4096
 

@@ -14,6 +14,8 @@ from fedclust.mixture import Mixture
 from fedcv import Tensors, losses
 from fedcv.errors import require, require_choice, require_positive
 
+__all__ = ["CONTRAST", "EXPERTS", "GATE", "LEADER", "PRETRAIN", "AutoencoderClient"]
+
 PRETRAIN, CONTRAST, LEADER, GATE = PHASES = ("pretrain", "contrast", "leader", "gate")
 EXPERTS = "experts."
 """In an exported model, the start of the names of the experts' tensors."""
@@ -178,14 +180,14 @@ class AutoencoderClient(ClusterClient):
         )
 
     def _said(self, batch: Batch) -> Tensors:
-        said = {name: tensor[batch.rows] for name, tensor in self.expert_features.items()}
-        return said or self.consult(self.experts, batch)
+        features = {name: tensor[batch.rows] for name, tensor in self.expert_features.items()}
+        return features or self.consult(self.experts, batch)
 
     def extras(self) -> Tensors:
         return {f"{EXPERTS}{number}.{name}": t for number, expert in self.experts.items() for name, t in expert.items()}
 
     def load_extras(self, tensors: Tensors) -> None:
-        self.experts = {}
+        self.experts, self.expert_features = {}, {}
         for name, tensor in tensors.items():
             number, _, inner = name.removeprefix(EXPERTS).partition(".")
             self.experts.setdefault(int(number), {})[inner] = tensor

@@ -11,6 +11,8 @@ from torch.nn import functional as F
 
 from fedclust.scenarios import MIN_GROUP
 
+__all__ = ["cluster_sums", "fit_kmeans", "moved", "no_sums", "renumbered", "summarise"]
+
 
 def cluster_sums(embeddings: Tensor, clusters: Tensor, count: int) -> dict[str, Tensor]:
     """Each cluster's sum [K, d] and size [K]. One too small to hide its members is reported as empty."""

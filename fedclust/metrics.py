@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torchmetrics import Metric
 
-__all__ = ["AdjustedRandIndex", "Balance", "ClusterAccuracy", "NormalizedMutualInformation", "Purity"]
+__all__ = ["AdjustedRandIndex", "Balance", "ClusterAccuracy", "NormalizedMutualInformation", "Purity", "silhouette"]
 
 
 class _TableMetric(Metric):

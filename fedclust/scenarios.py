@@ -8,8 +8,8 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from fedclust.readers.dataset import MultiView
+from fedcv.data.tables import natural_key, read_table
 from fedcv.errors import FedCVError, listing, require, require_positive, suggestion
-from fedcv.tables import natural_key, read_table
 
 MIN_GROUP = 3
 """No sum leaves a client unless it is over at least this many samples."""

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 from fedcv import losses
-from fedcv.engine.sites import FederatedDataModule, Site
+from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.module import ClientModule
 
 _FEATURES, _CLASSES = 6, 3

@@ -2,6 +2,17 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import NoReturn
+
+__all__ = [
+    "FedCVError",
+    "listing",
+    "require",
+    "require_choice",
+    "require_non_negative",
+    "require_positive",
+    "require_rate",
+]
 
 
 class FedCVError(ValueError):
@@ -11,6 +22,10 @@ class FedCVError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise FedCVError(message)
+
+
+def refuse(feature: str, advice: str) -> NoReturn:
+    raise FedCVError(f"{feature} is not supported in a federation: {advice}.")
 
 
 def require_positive(owner: str, **options: float | None) -> None:

@@ -4,11 +4,11 @@ import importlib
 import os
 from pathlib import Path
 
-from fedcv.engine.model_file import load_model_file, save_model_file
-from fedcv.engine.run_folder import RunFolder
 from fedcv.engine.weights import load_tensors, model_tensors
 from fedcv.errors import FedCVError, require
 from fedcv.module import ClientModule
+from fedcv.storage.model_file import load_model_file, save_model_file
+from fedcv.storage.run_folder import RunFolder
 
 _OUR_PACKAGES = ("fedcv", "fedclust")
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-__all__ = ["contrastive", "cross_entropy", "cv_align", "leader", "model_contrast", "triplet"]
+__all__ = ["contrastive", "cross_entropy", "cv_align", "leader", "model_contrast", "spectral", "triplet"]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:

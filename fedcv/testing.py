@@ -1,10 +1,11 @@
 """Checks for the author of a callback."""
 
 import copy
+import hashlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,14 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from fedcv._toy import ToyData, ToyModel
 from fedcv.engine.callback import Callback
+from fedcv.engine.client.interface import Client
+from fedcv.engine.client.snapshot import names_in
+from fedcv.engine.link import Call, Link
 from fedcv.engine.message import Message
-from fedcv.engine.resident import Call
-from fedcv.engine.trainer import Trainer
+from fedcv.engine.processes.worker import InProcessLink
 from fedcv.engine.weights import model_tensors
-from fedcv.engine.worker import Link, LocalSites
+from fedcv.run.modules import copy_of, parts_of
+from fedcv.run.trainer import Trainer
 
 __all__ = ["check_callback"]
 
@@ -52,12 +56,12 @@ def check_callback(
 
     def outcome(link: type[_Plain], folder: Path | None = None, resume: Path | None = None) -> dict[str, Any]:
         class Checked(Trainer):
-            def _connect(self, local: LocalSites) -> Link:
+            def _connect(self, local: InProcessLink) -> Link:
                 return link(local, self.callbacks, lambda: statics.append(_static_state(callbacks)))
 
         trainer, trained = (
             Checked(callbacks=copy.deepcopy(list(callbacks)), run_dir=folder, **options),
-            copy.deepcopy(module),
+            copy_of(module),
         )
         summary = trainer.fit(trained, data, resume)
         found = {**model_tensors(trained), **summary["metrics"], "the traffic": summary["bytes_per_client"]}
@@ -94,9 +98,9 @@ _SEND = "Use server.send and client.send."
 class _Plain:
     """Passes messages on as bytes, as a network would."""
 
-    def __init__(self, local: LocalSites, server_halves: list[Callback], observe: Callable[[], None]) -> None:
+    def __init__(self, local: InProcessLink, server_halves: list[Callback], observe: Callable[[], None]) -> None:
         self._local, self._observe = local, observe
-        self.settle = local.settle
+        self.settle, local.worker.loop.entropy = local.settle, _known_entropy
 
     def deliver(self, call: Call, messages: _Messages) -> Iterator[tuple[int, Message]]:
         for site_id, message in messages:
@@ -119,7 +123,7 @@ class _Reversed(_Plain):
 class _Forgetful(_Plain):
     """Every visit meets newly set-up callbacks, as in a process that has just started."""
 
-    def __init__(self, local: LocalSites, server_halves: list[Callback], observe: Callable[[], None]) -> None:
+    def __init__(self, local: InProcessLink, server_halves: list[Callback], observe: Callable[[], None]) -> None:
         super().__init__(local, server_halves, observe)
         self._fresh = [self._copy(vars(callback)) for callback in local.worker.resident.callbacks]
 
@@ -130,16 +134,13 @@ class _Forgetful(_Plain):
 
     def _copy(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """References to the resident model, taken in ``setup``, stay references to it."""
-        model = self._local.worker.resident.model
-        return copy.deepcopy(
-            attributes, {id(part): part for part in (*model.modules(), *model.parameters(), *model.buffers())}
-        )
+        return copy.deepcopy(attributes, parts_of(self._local.worker.resident.model))
 
 
 class _OneObject(_Plain):
     """Each half can see what the other has stored on ``self`` since ``setup``."""
 
-    def __init__(self, local: LocalSites, server_halves: list[Callback], observe: Callable[[], None]) -> None:
+    def __init__(self, local: InProcessLink, server_halves: list[Callback], observe: Callable[[], None]) -> None:
         super().__init__(local, server_halves, observe)
         self._pairs = list(zip(local.worker.resident.callbacks, server_halves, strict=True))
 
@@ -154,6 +155,11 @@ class _OneObject(_Plain):
         return reply
 
 
+def _known_entropy(client: Client, count: int) -> bytes:
+    """Secret draws must repeat here, or no two runs could be compared."""
+    return hashlib.shake_128(repr((client.round, client.exchange, client.id)).encode()).digest(count)
+
+
 def _is_part_of_a_model(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
         return any(map(_is_part_of_a_model, value.values() if isinstance(value, Mapping) else value))
@@ -163,7 +169,7 @@ def _is_part_of_a_model(value: Any) -> bool:
 def _through_bytes(message: Message) -> Message:
     copies = {}
     for kind, tensors in message.items():
-        loaded = safetensors.torch.load(safetensors.torch.save({n: t.contiguous() for n, t in tensors.items()}))
+        loaded = safetensors.torch.load(safetensors.torch.save({n: t.cpu().contiguous() for n, t in tensors.items()}))
         copies[kind] = {name: loaded[name] for name in tensors}
     return copies
 
@@ -196,11 +202,7 @@ def _static_state(callbacks: Iterable[Callback]) -> dict[str, Any]:
         for name, value in vars(owner).items():
             if isinstance(value, FunctionType):
                 scope = value.__globals__
-                state |= {used: _freeze(scope[used]) for used in _names(value.__code__) if used in scope}
+                state |= {used: _freeze(scope[used]) for used in names_in(value.__code__) if used in scope}
             elif not name.startswith("__"):
                 state[f"{owner.__name__}.{name}"] = _freeze(value)
     return state
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

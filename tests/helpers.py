@@ -79,7 +79,7 @@ class Tapped(fedcv.Trainer):
         return [sent for sent in self.sent if sent.exchange == "train" and round in (None, sent.round)]
 
     def state(self, client_id):
-        return self.local.store.get(client_id)
+        return self.local.states.get(client_id)
 
 
 def fit(model=None, data=None, ckpt_path=None, **options):

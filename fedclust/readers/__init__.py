@@ -8,8 +8,8 @@ import numpy as np
 from fedclust.readers.arrays import read_arrays
 from fedclust.readers.dataset import Layout, MultiView
 from fedclust.readers.folder import list_tables, read_folder
+from fedcv.data.tables import TABLE_SUFFIXES
 from fedcv.errors import listing, require
-from fedcv.tables import TABLE_SUFFIXES
 
 CONTAINERS = (".mat", ".npz")
 

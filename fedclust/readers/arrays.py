@@ -10,8 +10,8 @@ import scipy.sparse
 
 from fedclust.readers.containers import Variables, read_variables
 from fedclust.readers.dataset import NO_LABELS, Layout, MultiView, make_view, require_size
+from fedcv.data.tables import natural_key
 from fedcv.errors import FedCVError, listing, require, suggestion
-from fedcv.tables import natural_key
 
 _LABELS = r"y|gt|gnd|g?truth|groundtruth|(true|gt|real|class|data|y)?(labels?|lab|lbls?)|ytrue|class(es|id)?|targets?"
 _IDS = r"(sample)?ids?"

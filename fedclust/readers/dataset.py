@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from fedcv import limits
+from fedcv.data.tables import natural_key
 from fedcv.errors import require, require_choice
-from fedcv.tables import natural_key
 
 NO_LABELS = "none"
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from fedclust.readers.dataset import NO_LABELS, Layout, MultiView, make_view, require_size
 from fedclust.readers.sheet import Sheet, read_sheet
+from fedcv.data.tables import find_tables
 from fedcv.errors import listing, require, suggestion
-from fedcv.tables import find_tables
 
 SITES_FILE = "sites"
 _LABEL_FILES = ("labels", "label", "y", "gt", "truth", "classes", "target", "targets")

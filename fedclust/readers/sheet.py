@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedcv.data.tables import HEADER_WITHIN, read_number, read_text, split_rows
 from fedcv.errors import FedCVError, require
-from fedcv.tables import HEADER_WITHIN, read_number, read_text, split_rows
 
 ROLES = {
     "id": r"(sample|subject|patient|record|row)?ids?|sample|index|unnamed:0",

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,15 @@ from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from fedcv import __version__
 from fedcv.cli import comparison, deployment, inspection, prediction
-from fedcv.cli.configs import load_yaml, shipped_configs
 from fedcv.cli.parser import ConfigAction, Parser, as_mistake
 from fedcv.console import format_bytes, say
-from fedcv.engine.run_folder import RunFolder
-from fedcv.engine.trainer import Trainer
 from fedcv.errors import FedCVError, require
 from fedcv.report import write_report
+from fedcv.run.configs import load_yaml, shipped_configs
+from fedcv.run.trainer import Trainer
+from fedcv.storage.run_folder import RunFolder
+from fedcv.version import __version__
 
 _EXAMPLES = """
 Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.
@@ -153,26 +152,26 @@ class FederatedCLI(LightningCLI):
         elif subcommand in ("fit", "serve"):
             self._fit(self._made.trainer)
         elif subcommand == "join":
-            made = self._made
-            deployment.join(made.trainer, made.model, made.get("data"), self._shared_settings(), self._options)
+            deployment.join(self._made, load_yaml(self._config_text()), self._options)
         else:
             scores = self._made.trainer.test(self._made.model, self._made.get("data"), self._options.ckpt_path)
-            if self._made.trainer._is_first():
+            if self._made.trainer.is_global_zero:
                 print(json.dumps(scores) if self._options.json else _table(scores))
 
     def _fit(self, trainer: Trainer) -> None:
         serves = self.subcommand == "serve"
-        if not serves and not trainer._is_first():
+        if not serves and not trainer.is_global_zero:
             trainer.fit(self._made.model, self._made.get("data"))
             return
         if self._picks_folder:
             trainer.run_dir = _new_run_dir()
             self._options.trainer.run_dir = str(trainer.run_dir)
-        trainer._config = self._config_text
-        start = self._server_start(RunFolder(trainer.run_dir or Path())) if serves else self._options.ckpt_path
+        trainer.config_text = self._config_text
         try:
-            with deployment.serving(trainer, self._shared_settings(), self._options) if serves else nullcontext():
-                summary = trainer.fit(self._made.model, self._made.get("data"), start)
+            if serves:
+                summary = deployment.serve(self._made, load_yaml(self._config_text()), self._options)
+            else:
+                summary = trainer.fit(self._made.model, self._made.get("data"), self._options.ckpt_path)
         except FedCVError:
             if self._picks_folder and trainer.run_dir and not RunFolder(trainer.run_dir).holds_results():
                 shutil.rmtree(trainer.run_dir)  # it was made a moment ago, for a run that never started
@@ -192,17 +191,6 @@ class FederatedCLI(LightningCLI):
         print(f"{summary['rounds']} rounds, {traffic} a client. The run is in {trainer.run_dir}.")
         if self._options.report and trainer.run_dir:
             print(f"Its report is {write_report(trainer.run_dir)}.")
-
-    def _server_start(self, folder: RunFolder) -> str | None:
-        """A server goes on with an unfinished run, so that a supervisor can restart it with the same command."""
-        if self._options.trainer.overwrite or not folder.holds_results():
-            return None
-        advice = "Choose another --trainer.run_dir, or replace it with --trainer.overwrite true"
-        require(not folder.summary.exists(), f"{folder.path} holds a finished run. {advice}.")
-        return "last"
-
-    def _shared_settings(self) -> dict[str, Any]:
-        return deployment.shared_settings(load_yaml(self._config_text()), self._made.get("data"), self._options)
 
     def _config_text(self, **chosen: Any) -> str:
         options = _for_the_record(self._options)

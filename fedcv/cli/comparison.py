@@ -1,21 +1,18 @@
 """``fedcv compare`` and ``fedcv report``."""
 
 import os
-from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
 
-from fedcv.cli.configs import find_config, read_config, read_configs, shipped_configs
 from fedcv.cli.parser import Parser
 from fedcv.console import say
-from fedcv.digests import digest
 from fedcv.errors import FedCVError, listing, require, require_positive
 from fedcv.report.build import CONVERGED_WITHIN, build_report
 from fedcv.report.formats import as_text
-from fedcv.study.design import Case, design_study
+from fedcv.run.configs import find_config, read_config, shipped_configs
+from fedcv.study.design import STUDY_FILE, Design, design_study
 from fedcv.study.runner import Runner
 
 _MOST_JOBS = 8
@@ -34,7 +31,9 @@ def compare_parser() -> Parser:
     parser.add_argument("--root", type=str | None, help="The folder that {root} stands for in the study's options.")
     parser.add_argument("--jobs", type=int | None, help=f"Runs at a time. By default one a core, up to {_MOST_JOBS}.")
     parser.add_argument("--threads", type=int, default=1, help="Threads for each run.")
-    parser.add_argument("--overwrite", action="store_true", help="Repeat finished runs whose options have changed.")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="Repeat finished runs whose options, or shipped configs, have changed."
+    )
     parser.add_argument("--dry_run", action="store_true", help="List the runs, and start none.")
     return parser
 
@@ -66,22 +65,11 @@ def compare(options: Namespace) -> None:
         print("\n".join(f"{case.row} ({case.repeat}): fedcv fit {' '.join(case.arguments)}" for case in design.cases))
         return
 
-    @cache
-    def contents(config: str) -> str | None:
-        try:
-            return digest([repr(part) for _, part in read_configs(find_config(config))])
-        except FedCVError:
-            return None  # the run will fail, and say why
-
-    def identify(case: Case) -> Any:
-        words = [part for word in case.arguments for part in word.split("=", word.startswith("-"))]
-        return [words, [contents(name) for flag, name in pairwise(words) if flag in ("--config", "-c")]]
-
     folder = Path(options.output or f"runs/{path.stem}").expanduser()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     jobs = options.jobs or max(1, min(_MOST_JOBS, cores // options.threads))
     try:
-        failed = Runner(design, folder, identify, options.overwrite).run(jobs, options.threads)
+        failed = Runner(design, folder, options.overwrite).run(jobs, options.threads)
     except KeyboardInterrupt:
         say("Stopped. The same command continues the study.")
         raise
@@ -111,5 +99,7 @@ def report(options: Namespace) -> None:
 
 
 def _show(paths: list[Any], **options: Any) -> None:
+    studies = [Path(path).expanduser() for path in paths if (Path(path).expanduser() / STUDY_FILE).exists()]
+    note = Design.load(studies[0]).recipe_note() if studies else ""
     page, tables = build_report(*paths, **options)
-    print("\n\n".join([*map(as_text, tables), f"The report is {page}."]))
+    print("\n\n".join([*map(as_text, tables), *filter(None, [note]), f"The report is {page}."]))

@@ -11,11 +11,11 @@ from typing import Any
 from jsonargparse import Namespace
 
 from fedcv.cli.parser import Parser
+from fedcv.data.tables import HEADER_WITHIN, find_tables, read_text
 from fedcv.errors import listing, require
-from fedcv.tables import HEADER_WITHIN, find_tables, read_text
-from fedcv.video.decode import is_features, is_frames
-from fedcv.video.layouts import read_clips
-from fedcv.video.manifest import distinct, require_sources
+from fedcv.video.io.decode import is_features, is_frames
+from fedcv.video.io.layouts import read_clips
+from fedcv.video.io.manifest import distinct, require_sources
 
 LAYOUT_OPTIONS: dict[str, tuple[Any, str]] = {
     "views": (list[str] | str | None, "The variables or CSV files that are views, joined by commas."),

@@ -13,12 +13,12 @@ from jsonargparse import ActionConfigFile, set_loader
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
-from fedcv.cli.configs import find_config, load_yaml, read_configs
+from fedcv.data.partition import Partitioner
 from fedcv.engine.callback import Callback
-from fedcv.engine.partition import Partitioner
-from fedcv.engine.run_folder import RunFolder
-from fedcv.engine.trainer import Trainer
 from fedcv.errors import FedCVError
+from fedcv.run.configs import find_config, load_yaml, read_configs
+from fedcv.run.trainer import Trainer
+from fedcv.storage.run_folder import RunFolder
 from fedcv.video import Encoder
 
 _OWNERS: dict[str, type] = {

@@ -11,9 +11,9 @@ from jsonargparse import Namespace
 from fedcv.cli.inspection import LAYOUT_OPTIONS, add_options, given_options
 from fedcv.cli.parser import Parser
 from fedcv.console import say
+from fedcv.data.tables import print_table, write_table
 from fedcv.errors import require
 from fedcv.loading import load_model, save_model
-from fedcv.tables import print_table, write_table
 from fedcv.video.client import ClipClient
 
 _CALIBRATED = "calibrated.safetensors"

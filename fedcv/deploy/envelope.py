@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fedcv.engine.storage import from_outline, to_outline
+from fedcv.storage.tensors import from_outline, to_outline
 
 Envelope = dict[str, Any]
 _OUTLINE = "outline"

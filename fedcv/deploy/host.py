@@ -1,34 +1,36 @@
 """A real site: it answers the server's requests from its own data, and keeps its clients' state on its own disk."""
 
-import copy
 import re
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from fedcv.console import say
+from fedcv.data.partition import central_site, loader_of
+from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.deploy.envelope import Envelope
 from fedcv.deploy.roster import Holding
 from fedcv.deploy.versions import Versions
-from fedcv.digests import digest
-from fedcv.engine.assembly import Assembly
 from fedcv.engine.callback import Callback
-from fedcv.engine.message import SCORES, TRAIN, Tensors
-from fedcv.engine.model_file import save_model_file
-from fedcv.engine.partition import central_site, loader_of
+from fedcv.engine.client.lightning_api import uncompiled
+from fedcv.engine.link import Call, Job
+from fedcv.engine.message import SCORES, TRAIN, Tensors, to_wire
 from fedcv.engine.plan import Plan
-from fedcv.engine.resident import Call, Job
-from fedcv.engine.run_folder import RunFolder
 from fedcv.engine.scores import without_samples
 from fedcv.engine.seeds import reseed
-from fedcv.engine.sites import FederatedDataModule, Site
-from fedcv.engine.weights import load_tensors
-from fedcv.errors import FedCVError, listing, require
+from fedcv.engine.weights import model_tensors
+from fedcv.errors import FedCVError, listing, refuse, require
+from fedcv.run.modules import copy_of
+from fedcv.run.setup import Setup
+from fedcv.storage.digests import digest
+from fedcv.storage.model_file import save_model_file
+from fedcv.storage.run_folder import RunFolder
 
 
 class Refusal(FedCVError):
@@ -36,7 +38,7 @@ class Refusal(FedCVError):
 
 
 class Host:
-    """Reads its data when it is made, and builds its model once the server has introduced it to the terms.
+    """Reads its data when it is made, and builds its model once the server has told it what all have agreed.
 
     Args:
         settings: All options that must equal the server's.
@@ -55,21 +57,22 @@ class Host:
         folder: Path,
     ) -> None:
         self._name, self._fabric, self._settings, self._root = name, fabric, settings, folder
-        self._assemble = lambda: Assembly(copy.deepcopy(model), data, callbacks, plan)
+        unbuilt = copy_of(model := uncompiled(model))
+        self._set_up_again = lambda: Setup(copy_of(unbuilt), data, callbacks, plan)
         self._federated = data if isinstance(data, FederatedDataModule) else None
-        self._first = self._assembly = assembly = self._assemble()
-        self._key = ""
+        self._first = self._setup = setup = Setup(model, data, callbacks, plan)
+        self._key = self._built_for = ""
         self.folder: Path | None = None
         """That of the run, once there is one."""
-        for holder in assembly.holders:
-            assembly.prepare(holder)
+        for holder in setup.holders:
+            setup.prepare(holder)
         if self._federated:
             reseed(plan.seed, "setup", "fit")
             self._offer = self._federated.offer(name)
         else:
             self._offer = {}
             if data is not None:
-                assembly.set_up(data)
+                setup.set_up(data)
 
     def answer(self, request: Envelope) -> Envelope:
         if "settings" in request:
@@ -80,7 +83,7 @@ class Host:
             case "offer":
                 return {"offer": self._offer}
             case "holdings":
-                return self._adopt(request["terms"])
+                return self._adopt(request["agreement"])
         if request["key"] != self._key:
             if "known" not in request:
                 return {"unprepared": True}
@@ -90,8 +93,8 @@ class Host:
         return self._work(Call(*request["call"]), request["jobs"])
 
     def close(self) -> None:
-        for assembly in {self._first, self._assembly}:
-            assembly.close()
+        for setup in {self._first, self._setup}:
+            setup.close()
 
     def _compare(self, theirs: dict[str, Any]) -> None:
         ours = self._settings
@@ -103,21 +106,26 @@ class Host:
         if differences:
             raise Refusal(f"The settings differ: {'; '.join(differences[:5])}{'; and more' * (len(differences) > 5)}.")
 
-    def _adopt(self, terms: dict[str, Any]) -> Envelope:
+    def _adopt(self, agreement: dict[str, Any]) -> Envelope:
         if self._federated:
-            self._federated.adopt(terms)
-        self._key, self._assembly = "", self._assemble()
-        assembly = self._assembly
-        assembly.set_up(assembly.model)
-        assembly.build()
-        self._sites = assembly.checked(self._federated.sites() if self._federated else [self._whole_site()])
-        self._description = terms["description"]
+            self._federated.adopt(agreement)
+        self._key = ""
+        self._setup.end_work()
+        if self._built_for not in ("", digest(agreement)):
+            self._setup, self._built_for = self._set_up_again(), ""
+        setup = self._setup
+        if not self._built_for:
+            setup.set_up(setup.model)
+            setup.build()
+            self._built_for = digest(agreement)
+        self._sites = setup.checked(self._federated.sites() if self._federated else [self._whole_site()])
+        self._description = agreement["description"]
         remarks = self._federated.remarks() if self._federated else {}
         return {"holdings": [list(Holding.of(site)) for site in self._sites], "remarks": remarks}
 
     def _whole_site(self) -> Site:
         """An ordinary data module is one client, which scores its own model. Without training data it only scores."""
-        source = self._assembly.data or self._assembly.model
+        source = self._setup.data or self._setup.model
         train = loader_of(source, "train_dataloader") if is_overridden("train_dataloader", source) else None
         samples = 0 if train is None else len(getattr(train, "dataset", train))
         return replace(central_site(source), name=self._name, train=train, samples=samples)
@@ -129,16 +137,26 @@ class Host:
             key for key in {**known["offer"], **self._offer} if _differs(known["offer"], self._offer, key)
         ]:
             raise Refusal(changed.format(f"its {listing(differing)}"))
-        now = self._adopt(request["terms"])["holdings"]
+        now = self._adopt(request["agreement"])["holdings"]
         if differing := [row[0] for row in now + known["holdings"] if row not in now or row not in known["holdings"]]:
             raise Refusal(changed.format(listing(dict.fromkeys(differing))))
         require(re.fullmatch(r"[\w-]+", request["run"]), "The server's name for the run cannot be a folder's.")
         self.folder = self._root / request["run"]
         self._versions = Versions(self.folder / "state")
-        self._worker = self._assembly.worker(self._fabric, {request["ids"][site.name]: site for site in self._sites})
-        self._worker.resident.model.on_fit_start()
+        self._start_module()
+        self._worker = self._setup.worker(self._fabric, {request["ids"][site.name]: site for site in self._sites})
+        self._worker.resident.set_frozen(request["frozen"])
         self._key = request["key"]
         say(f"Joined the run. This site's state is in {self.folder}.")
+
+    def _start_module(self) -> None:
+        model = self._setup.model
+        before = to_wire(model_tensors(model), None) if is_overridden("on_fit_start", model) else None
+        self._setup.start(self._fabric)
+        for name, tensor in model_tensors(model).items() if before is not None else ():
+            if before is None or name not in before or not torch.equal(before[name], tensor.cpu()):
+                advice = "the server runs no hook of a site's, so set the first weights in configure_model"
+                refuse(f"Setting {name} in on_fit_start, at a real site,", advice)
 
     def _work(self, call: Call, orders: list[Any]) -> Envelope:
         replies, withheld, pending = {}, False, iter(orders)
@@ -148,18 +166,19 @@ class Host:
                 self._versions.keep_only(i, (version, saved))
                 reply = outcome.reply
                 if SCORES in reply and not self._settings["send_embeddings"]:
-                    reply = reply | {SCORES: without_samples(self._assembly.model, reply[SCORES])}
+                    reply = reply | {SCORES: without_samples(self._setup.model, reply[SCORES])}
                     withheld |= len(reply[SCORES]) < len(outcome.reply[SCORES])
                 replies[i] = [reply, self._versions.save(i, outcome.state_after(job)) if outcome.changes else version]
         if call.exchange == TRAIN:
-            say(f"Round {call.round}/{self._assembly.plan.rounds}")
+            say(f"Round {call.round}/{self._setup.plan.rounds}")
         return {"replies": replies, "withheld": withheld}
 
     def _export(self, weights: Tensors) -> Envelope:
         assert self.folder is not None
-        model = self._assembly.model
-        self._worker.resident.model.on_fit_end()
-        load_tensors(model, weights)
+        model = self._setup.model
+        self._key, self._setup.weights, self._setup.finished = "", weights, True
+        self._setup.end_work()
+        self._setup.weights, self._setup.finished = None, False
         save_model_file(RunFolder(self.folder).model, model, weights, self._description)
         if self._federated:
             self._federated.export(model, self.folder)

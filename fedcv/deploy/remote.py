@@ -10,19 +10,20 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv.deploy.attendance import Attendance
+from fedcv.data.sites import FederatedDataModule
+from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import Envelope
 from fedcv.deploy.roster import Roster, gather
-from fedcv.engine.assembly import Assembly
-from fedcv.engine.checkpoint import read_server_state
-from fedcv.engine.federation import Federation
+from fedcv.engine.link import Call
 from fedcv.engine.message import JOIN, ROSTER, SCORES, SCORING, TEST, TRAIN, Message, Tensors
-from fedcv.engine.resident import Call
-from fedcv.engine.run_folder import RunFolder
 from fedcv.engine.scores import find_score_fault
-from fedcv.engine.sites import FederatedDataModule
-from fedcv.engine.store import StateStore
-from fedcv.errors import FedCVError, listing, require
+from fedcv.errors import FedCVError, listing, refuse, require
+from fedcv.run.federation import Federation
+from fedcv.run.modules import lazy_tensors
+from fedcv.run.setup import Setup
+from fedcv.storage.checkpoint import read_server_state
+from fedcv.storage.client_states import ClientStates
+from fedcv.storage.run_folder import RunFolder
 
 _log = logging.getLogger("fedcv")
 _TYPES = {
@@ -31,7 +32,7 @@ _TYPES = {
 }
 
 
-class RemoteSites:
+class RemoteLink:
     """A ``Link`` to other machines.
 
     A site stores each new state of a client under a new version before it answers. The server keeps only the version
@@ -41,14 +42,16 @@ class RemoteSites:
     Attributes:
         absent: The ids that late sites hold.
         unscored: By scoring exchange, the sites whose scores were missing the last time.
+        frozen: The tensors that a site gets when it is introduced, and in no message.
     """
 
-    def __init__(self, attendance: Attendance, roster: Roster, model: LightningModule) -> None:
-        self._attendance, self._roster, self._model = attendance, roster, model
+    def __init__(self, dispatcher: Dispatcher, roster: Roster, model: LightningModule) -> None:
+        self._dispatcher, self._roster, self._model = dispatcher, roster, model
         self.versions: dict[int, str] = {}
         self.absent: set[int] = set()
         self.unscored: dict[str, set[str]] = {}
         self.withheld = False
+        self.frozen: Tensors = {}
         self._staged: dict[int, str] = {}
         self._round, self._saved = 0, dict[int, str]()
 
@@ -60,9 +63,9 @@ class RemoteSites:
         if call.round != self._round:  # every round ends with a checkpoint
             self._round, self._saved = call.round, dict(self.versions)
         # A callback's own exchanges may build on one another, so a late site comes back between them only if it must.
-        self._attendance.readmit(only_for_quorum=call.exchange not in (TRAIN, *SCORING))
+        self._dispatcher.readmit(only_for_quorum=call.exchange not in (TRAIN, *SCORING))
         self.absent.clear()
-        self.absent.update(i for i, site in enumerate(owners) if site in self._attendance.late)
+        self.absent.update(i for i, site in enumerate(owners) if site in self._dispatcher.late)
 
         order, jobs = [], defaultdict(list)
         for i, message in messages:
@@ -89,7 +92,7 @@ class RemoteSites:
 
     def ask(self, requests: dict[str, Envelope]) -> dict[str, Envelope]:
         keyed = {site: request | {"key": self._roster.key} for site, request in requests.items()}
-        return self._attendance.ask(keyed, self._roster.introduction)
+        return self._dispatcher.ask(keyed, lambda site: self._roster.introduction(site) | {"frozen": self.frozen})
 
     def _read(self, call: Call, site_id: int, answer: Envelope) -> Message | None:
         """The reply, if it is a message at all. The server then checks it as it does a simulated one."""
@@ -119,26 +122,32 @@ class Deployment(Federation):
 
     def __init__(
         self,
-        attendance: Attendance,
+        dispatcher: Dispatcher,
         settings: dict[str, Any],
-        assembly: Assembly,
-        store: StateStore,
+        setup: Setup,
+        client_states: ClientStates,
         checkpoint: Path | None,
     ) -> None:
         saved = None if checkpoint is None else read_server_state(checkpoint)
         require(saved is None or "roster" in saved, f"{checkpoint} is a simulation's. Choose another trainer.run_dir.")
-        self._attendance = attendance
-        self._roster = roster = gather(attendance, assembly.data, settings, saved and saved["roster"])
-        attendance.trainers = {site for site, held in zip(roster.owners, roster.holdings, strict=True) if held.samples}
+        self._dispatcher = dispatcher
+        self._roster = roster = gather(dispatcher, setup.data, settings, saved and saved["roster"])
+        dispatcher.trainers = {site for site, held in zip(roster.owners, roster.holdings, strict=True) if held.samples}
 
-        model, description = assembly.model, roster.terms["description"]
-        if isinstance(assembly.data, FederatedDataModule):
+        model, description = setup.model, roster.agreement["description"]
+        if isinstance(setup.data, FederatedDataModule):
             model.trainer.datamodule = _Described(description)  # type: ignore[attr-defined]
-        assembly.set_up(model)
-        assembly.build()
-        self._remote = remote = RemoteSites(attendance, roster, model)
+        setup.set_up(model)
+        setup.build()
+        if lazy := lazy_tensors(model):
+            refuse(f"The lazy {listing(lazy)}, with real sites,", "the server has no batch to take its shape from")
+        self._remote = remote = RemoteLink(dispatcher, roster, model)
         sites = [holding.without_data() for holding in roster.holdings]
-        super().__init__(assembly, sites, remote, store, description, remote.absent)
+        super().__init__(setup, model, sites, remote, client_states, description, remote.absent)
+
+    def start(self) -> None:
+        super().start()
+        self._remote.frozen = self.rounds.versions.frozen_tensors()
 
     def _evaluate(self, exchange: str, weights: Tensors) -> dict[str, float]:
         """A ranking may have no match while a site is away. That must not end the training."""
@@ -151,8 +160,8 @@ class Deployment(Federation):
     def export(self, weights: Tensors, folder: RunFolder) -> None:
         """Every site gets the final model too."""
         super().export(weights, folder)
-        self._attendance.readmit(only_for_quorum=False)
-        present = [site for site in self._attendance.sites if site not in self._attendance.late]
+        self._dispatcher.readmit(only_for_quorum=False)
+        present = [site for site in self._dispatcher.sites if site not in self._dispatcher.late]
         for _ in present:
             self.server.traffic.count(TEST, "down", {"final_model": weights})
         self._remote.ask({site: {"ask": "export", "weights": weights} for site in present})
@@ -181,3 +190,6 @@ class _Described(FederatedDataModule):
 
     def describe(self) -> dict[str, Any]:
         return self._description
+
+
+RemoteSites = RemoteLink  # its name in fedcv 0.1.0

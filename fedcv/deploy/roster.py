@@ -1,4 +1,4 @@
-"""Who takes part in a deployment, and on what terms."""
+"""Who takes part in a deployment, and what they have agreed."""
 
 import secrets
 import time
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningDataModule
 
-from fedcv.deploy.attendance import Attendance
+from fedcv.data.sites import FederatedDataModule, Site
+from fedcv.data.tables import natural_key
+from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import Envelope
-from fedcv.digests import digest
-from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.errors import FedCVError, listing, require
-from fedcv.tables import natural_key
+from fedcv.storage.digests import digest
 
 
 class Holding(NamedTuple):
@@ -46,7 +46,7 @@ class Roster:
     """
 
     settings: dict[str, Any]
-    terms: dict[str, Any]
+    agreement: dict[str, Any]
     record: dict[str, Any]
 
     def __post_init__(self) -> None:
@@ -57,26 +57,32 @@ class Roster:
         for site, holding in held:
             other = first.setdefault(holding.name, site)
             require(other == site, f"Sites {other} and {site} both hold {holding.name}. Give each its own name.")
-        self.key = digest([self.settings, self.terms, self.record])
+        self.key = digest([self.settings, self.agreement, self.record])
         """A site that has been introduced under another key must be introduced again."""
 
     def introduction(self, site: str) -> Envelope:
         ids = {self.holdings[i].name: i for i, owner in enumerate(self.owners) if owner == site}
         known = self.record["sites"][site]
-        return {"settings": self.settings, "terms": self.terms, "run": self.record["run"], "ids": ids, "known": known}
+        return {
+            "settings": self.settings,
+            "agreement": self.agreement,
+            "run": self.record["run"],
+            "ids": ids,
+            "known": known,
+        }
 
 
 def gather(
-    attendance: Attendance, data: LightningDataModule | None, settings: dict[str, Any], record: dict[str, Any] | None
+    dispatcher: Dispatcher, data: LightningDataModule | None, settings: dict[str, Any], record: dict[str, Any] | None
 ) -> Roster:
-    """Agree terms with the sites. Those in an earlier ``record`` are not asked again."""
+    """Come to an agreement with the sites. Those in an earlier ``record`` are not asked again."""
     record = record or {"run": f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", "sites": {}}
-    gone = record["sites"].keys() - set(attendance.sites)
+    gone = record["sites"].keys() - set(dispatcher.sites)
     require(not gone, f"This run began with the site {listing(sorted(gone))}, which is no longer among the sites.")
-    new = [site for site in attendance.sites if site not in record["sites"]]
+    new = [site for site in dispatcher.sites if site not in record["sites"]]
 
     def ask(request: Envelope, key: str, kind: type) -> dict[str, Envelope]:
-        answers = attendance.ask({site: {"settings": settings, **request} for site in new}, everyone=True)
+        answers = dispatcher.ask({site: {"settings": settings, **request} for site in new}, everyone=True)
         for site in new:
             require(isinstance(answers[site].get(key), kind), f"Site {site} did not send its {key} in a readable form.")
         return answers
@@ -85,9 +91,9 @@ def gather(
     entries = {site: entries[site] for site in sorted(entries, key=natural_key)}
     offers = {site: entry["offer"] for site, entry in entries.items()}
     try:
-        terms = data.agree(offers) if isinstance(data, FederatedDataModule) else {"description": {}}
-        for site, answer in ask({"ask": "holdings", "terms": terms}, "holdings", list).items():
+        agreement = data.agree(offers) if isinstance(data, FederatedDataModule) else {"description": {}}
+        for site, answer in ask({"ask": "holdings", "agreement": agreement}, "holdings", list).items():
             entries[site] = entries[site] | answer
-        return Roster(settings, terms, {"run": record["run"], "sites": entries})
+        return Roster(settings, agreement, {"run": record["run"], "sites": entries})
     except (KeyError, TypeError) as error:
         raise FedCVError(f"What the sites said of their data cannot be used: {error!r}.") from error

@@ -6,9 +6,9 @@ from collections.abc import Container
 from pathlib import Path
 
 from fedcv.engine.message import Message
-from fedcv.engine.storage import load_tree, save_tree
 from fedcv.errors import require
-from fedcv.files import flush, require_format
+from fedcv.storage.files import flush, require_format
+from fedcv.storage.tensors import load_tree, save_tree
 
 FORMAT_VERSION = 1
 

@@ -1,1 +1,1 @@
-"""The round loop. It knows no task and no algorithm."""
+"""The rounds of a federation. This folder has the contracts between its two sides, and knows no task or algorithm."""

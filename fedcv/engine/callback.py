@@ -1,20 +1,49 @@
 """The hooks that an algorithm is written with."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
+from enum import IntEnum
 from itertools import permutations
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv.engine.message import Message, Tensors
+from fedcv.engine.client.interface import Client
+from fedcv.engine.message import BUFFERS, TRAIN, UPDATE, Message, Tensors, from_wire, to_wire
+from fedcv.engine.server.interface import Server
 from fedcv.errors import FedCVError, require
 
-if TYPE_CHECKING:
-    from fedcv.engine.client import Client
-    from fedcv.engine.server import Server
+SERVER_HOOKS = (
+    *("on_eligibility", "on_sample", "on_round_start", "on_reply", "on_server_update", "on_round_end"),
+    "on_global_model",
+)
+CLIENT_HOOKS = (
+    *("on_train_start", "loss_terms", "on_gradients", "on_train_end", "on_update_sent", "on_request", "on_score_start"),
+)
+_CLAIMED_HOOKS = (
+    *(*SERVER_HOOKS, "setup", "aggregate"),
+    *("encode_request", "decode_reply", "encode_message", "decode_message", "encode_update", "decode_update"),
+)
+
+
+class Stage(IntEnum):
+    """Values for ``Callback.order``. Any integer between them will do too."""
+
+    SITES = -30
+    """Learning which client holds what."""
+    LOCAL_TENSORS = -20
+    """Choosing what never leaves a client."""
+    SHARED_TENSORS = -15
+    """Choosing what is uploaded this round."""
+    GRADIENT = -12
+    """Replacing the gradient, as SAM does."""
+    RAW_GRADIENTS = -10
+    """Reading the gradient before others add to it."""
+    DEFAULT = 0
+    SERVER_OPTIMIZER = 10
+    """Turning the aggregated change into the global model's step."""
+    FINAL_MODEL = 20
+    """Working on the model that the others have left."""
 
 
 class Callback:
@@ -36,20 +65,39 @@ class Callback:
     needs: ClassVar[tuple[str, ...]] = ()
     """What another callback must provide. A ``ClientModule`` has this attribute too."""
 
-    order: ClassVar[int] = 0
-    """Hooks run from low order to high, and then as listed.
+    order: ClassVar[int] = Stage.DEFAULT
+    """Hooks run from low order to high, and then as listed."""
 
-    Below −10 is for choosing what is shared, −10 for reading raw gradients, and 10 for server optimisers.
+    single_replies: ClassVar[tuple[str, ...] | None] = None
+    """The kinds that it reads from one client's reply. It sees no others, and the server keeps only their totals.
+
+    ``()`` says that ``server.sum`` and ``server.mean`` are enough. ``None`` says nothing, and shows it every kind.
     """
+
+    any_device: ClassVar[bool] = False
+    """Whether its server half works on ``server.device``. If one callback does not, the server stays on the CPU."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """What a class says of its hooks does not hold for a subclass with hooks of its own."""
+        super().__init_subclass__(**kwargs)
+        if any(name in _CLAIMED_HOOKS for name in vars(cls)):
+            for claim in {"single_replies", "any_device"} - vars(cls).keys():
+                setattr(cls, claim, getattr(Callback, claim))
 
     def setup(self, model: LightningModule) -> None:
         """Both halves, before a run: inspect the model, refuse an unsuitable one, and reset all state."""
 
-    def conflict(self, other: Callback) -> str | None:
+    def conflict(self, other: "Callback") -> str | None:
         """The reason why this callback cannot run beside ``other``, if there is one."""
         return None
 
     # The server half
+
+    def on_eligibility(self, server: Server) -> None:
+        """Say who may not train this round, with ``server.exclude``. Clients are sampled among the rest."""
+
+    def on_sample(self, server: Server) -> None:
+        """Replace ``server.sampled``, which is a uniform draw from ``server.eligible``, or call ``set_local_work``."""
 
     def on_round_start(self, server: Server) -> None:
         """Call ``server.send``, ``expect``, ``withhold`` and ``assign``, or run a ``server.exchange`` first."""
@@ -58,7 +106,7 @@ class Callback:
         """Read one accepted training reply. Replies come in the order of client ids."""
 
     def on_server_update(self, server: Server, update: Tensors) -> None:
-        """Edit the step that the global parameters will take. It starts as the clients' weighted mean change."""
+        """Edit the step that the global parameters will take. It starts as the aggregator's change."""
 
     def on_round_end(self, server: Server) -> None:
         """The global model has taken its step."""
@@ -98,22 +146,66 @@ class Callback:
             setattr(self, name, state[name])
 
 
+class Aggregator(Callback):
+    """The rule that makes one change of the global model from the clients' changes. A run has one.
+
+    It comes before every ``on_server_update``, and so before any server optimiser.
+    """
+
+    def aggregate(self, server: Server) -> Tensors:
+        """The change of each parameter and buffer that was uploaded. One that is left out stays as it is.
+
+        A reply has its parameters' changes under ``"update"``, and its buffers' under ``"buffers"``. The default is
+        their mean, weighted by samples.
+        """
+        return server.mean(UPDATE) | server.mean(BUFFERS)
+
+
 class Codec(Callback):
-    """A callback that also changes how training messages travel. What it encodes is what is metered."""
+    """A callback that also changes how messages travel. What it encodes is what is metered. A run has one.
+
+    Four methods see every request and every reply, in training, scoring and the callbacks' exchanges. By default they
+    hand the training message and the update to four narrower ones, and leave the rest as it is. A reply's
+    ``"scores"`` must keep their names and shapes.
+    """
+
+    def encode_request(self, server: Server, exchange: str, site_id: int, message: Message) -> None:
+        """Server half: replace kinds or tensors in the message to one site. The tensors themselves are shared."""
+        if exchange == TRAIN:
+            self.encode_message(server, site_id, message)
+
+    def decode_request(self, client: Client, message: Message) -> None:
+        """Client half: restore them."""
+        if client.exchange == TRAIN:
+            self.decode_message(client, message)
+
+    def encode_reply(self, client: Client, reply: Message) -> None:
+        """Client half: replace kinds in the whole reply. After training, it holds the result of ``encode_update``."""
+
+    def decode_reply(self, server: Server, exchange: str, site_id: int, reply: Message) -> None:
+        """Server half: restore them, or raise ``ValueError`` to drop the reply. It must change no state."""
+        if exchange == TRAIN:
+            reply[UPDATE] = self.decode_update(server, reply.get(UPDATE, {}))
 
     def encode_message(self, server: Server, client_id: int, message: Message) -> None:
-        """Server half: replace kinds in the message to one client."""
+        """Server half: replace kinds in the training message to one client."""
 
     def decode_message(self, client: Client, message: Message) -> None:
         """Client half: restore those kinds."""
 
     def encode_update(self, client: Client) -> Tensors:
         """Client half: return what travels for ``client.update``, and set that to what the server will decode."""
-        raise NotImplementedError
+        encoded = to_wire(client.update, client.plan.wire)
+        client.update = from_wire(encoded, client.model.device)
+        return encoded
 
     def decode_update(self, server: Server, encoded: Tensors) -> Tensors:
         """Server half: return the update, or raise ``ValueError`` to drop the reply. It must change no state."""
-        raise NotImplementedError
+        return encoded
+
+    def update_bytes(self, parameter: Tensor) -> int | None:
+        """What one parameter's update takes once it is encoded, for budgets. ``None`` stands for the wire's size."""
+        return None
 
 
 def arrange(callbacks: Iterable[Callback]) -> list[Callback]:
@@ -128,8 +220,8 @@ def arrange(callbacks: Iterable[Callback]) -> list[Callback]:
     for one, other in permutations(callbacks, 2):
         names = type(one).__name__, type(other).__name__
         require(type(one) is not type(other), f"trainer.callbacks lists {names[0]} twice.")
-        both_codecs = isinstance(one, Codec) and isinstance(other, Codec)
-        if reason := "a run has one codec" if both_codecs else one.conflict(other):
+        shared = [c.__name__.lower() for c in (Codec, Aggregator) if isinstance(one, c) and isinstance(other, c)]
+        if reason := one.conflict(other) or (shared and f"a run has one {shared[0]}"):
             raise FedCVError(f"{names[0]} cannot be combined with {names[1]}: {reason}.")
     return sorted(callbacks, key=lambda callback: callback.order)
 
@@ -141,3 +233,13 @@ def having(hook: str, callbacks: Iterable[Callback]) -> list[Callback]:
 
 def find_codec(callbacks: Iterable[Callback]) -> Codec | None:
     return next((callback for callback in callbacks if isinstance(callback, Codec)), None)
+
+
+def find_aggregator(callbacks: Iterable[Callback]) -> Aggregator | None:
+    return next((callback for callback in callbacks if isinstance(callback, Aggregator)), None)
+
+
+def needs_cpu(callback: Callback) -> bool:
+    """Whether it has a server half that may have been written for CPU tensors."""
+    serves = isinstance(callback, Codec | Aggregator) or any(having(hook, [callback]) for hook in SERVER_HOOKS)
+    return serves and not callback.any_device

@@ -1,6 +1,6 @@
 """Messages: all that passes between the server and a client."""
 
-import math
+import cmath
 from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
@@ -9,31 +9,36 @@ from torch import Tensor
 
 Tensors = dict[str, Tensor]
 Message = dict[str, Tensors]
-"""Named tensors on the CPU, grouped by kind. Traffic is metered by kind."""
+"""Named tensors, grouped by kind. Traffic is metered by kind."""
 
 # The engine's own exchanges.
 JOIN, TRAIN, VALIDATE, TEST = "join", "train", "validate", "test"
 SCORING = (VALIDATE, TEST)
 # The engine's own kinds.
 WEIGHTS, BUFFERS, UPDATE, MASK, SCORES, ROSTER = "weights", "buffers", "update", "mask", "scores", "roster"
+FROZEN, THAWED, LOCAL_WORK, STALLED = "frozen_weights", "thawed_weights", "local_work", "stalled_training"
 
 WIRES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def to_wire(tensors: Mapping[str, Tensor], wire: torch.dtype | None, copy: bool = True) -> Tensors:
-    """Copy tensors for sending. Floats take the wire's type; with ``wire=None`` all keep their own."""
-    return {
-        name: tensor.detach().to("cpu", wire if wire and tensor.is_floating_point() else tensor.dtype, copy=copy)
-        for name, tensor in tensors.items()
-    }
+    """Copy tensors for sending, on their own device. Floats take the wire's type, unless that is ``None``."""
+    sent = {}
+    for name, tensor in tensors.items():
+        dtype = wire if wire and tensor.dtype.is_floating_point else tensor.dtype
+        kept = not copy and dtype == tensor.dtype and not tensor.requires_grad
+        sent[name] = tensor if kept else tensor.detach().to(dtype, copy=copy)
+    return sent
 
 
 def from_wire(tensors: Mapping[str, Tensor], device: torch.device | str = "cpu", copy: bool = True) -> Tensors:
     """Received tensors on a device, with BF16 widened to FP32. Only their sole owner may go without a copy."""
-    return {
-        name: tensor.to(device, torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype, copy=copy)
-        for name, tensor in tensors.items()
-    }
+    received, device = {}, torch.device(device)
+    for name, tensor in tensors.items():
+        dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+        kept = not copy and dtype == tensor.dtype and tensor.device == device
+        received[name] = tensor if kept else tensor.to(device, dtype, copy=copy)
+    return received
 
 
 def payload_bytes(tensors: Mapping[str, Tensor]) -> int:
@@ -47,12 +52,24 @@ def pack_mask(names: Iterable[str], chosen: Container[str]) -> Tensor:
 
 
 def unpack_mask(names: Iterable[str], bits: Tensor) -> list[str]:
-    return [name for name, bit in zip(names, np.unpackbits(bits.numpy()), strict=False) if bit]
+    return [name for name, bit in zip(names, np.unpackbits(bits.cpu().numpy()), strict=False) if bit]
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def all_finite(tensor: Tensor) -> bool:
+    return first_not_finite([("", tensor)]) is None
+
+
+def first_not_finite(tensors: Iterable[tuple[str, Tensor]]) -> str | None:
+    """The first name whose tensor holds a NaN or an infinity. Unless one does, it waits for the device only once."""
     # A sum carries any NaN or infinity, and needs no mask as large as the tensor. But it can overflow by itself.
-    return not tensor.is_floating_point() or math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+    tensors = [(name, tensor) for name, tensor in tensors if is_continuous(tensor)]
+    if not tensors or cmath.isfinite(torch.stack([tensor.sum() for _, tensor in tensors]).sum().item()):
+        return None
+    return next((name for name, tensor in tensors if not tensor.isfinite().all()), None)
 
 
 def find_fault(reply: Message, expected: Message) -> str | None:
@@ -66,8 +83,12 @@ def find_fault(reply: Message, expected: Message) -> str | None:
         for name, tensor in tensors.items():
             if tensor.shape != like[name].shape:
                 return f"{kind} {name} has shape {tuple(tensor.shape)}, not {tuple(like[name].shape)}"
-            if tensor.is_floating_point() != like[name].is_floating_point():
+            if tensor.dtype != like[name].dtype and _kind_of(tensor.dtype) != _kind_of(like[name].dtype):
                 return f"{kind} {name} has type {tensor.dtype}, not {like[name].dtype}"
-            if not all_finite(tensor):
-                return f"{kind} {name} is not finite"
+        if (infinite := first_not_finite(tensors.items())) is not None:
+            return f"{kind} {infinite} is not finite"
     return None
+
+
+def _kind_of(dtype: torch.dtype) -> tuple[bool, bool]:
+    return dtype.is_floating_point, dtype.is_complex

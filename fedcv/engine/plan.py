@@ -20,6 +20,7 @@ class Phase:
         local_epochs: Passes over a client's data in a round.
         local_steps: Optimiser steps in a round, in place of ``local_epochs``.
         in_turn: Pass one model through the clients, each starting from the result of the one before.
+        train: False makes its rounds consist of the callbacks' exchanges alone.
     """
 
     name: str = "train"
@@ -27,6 +28,7 @@ class Phase:
     local_epochs: int = 1
     local_steps: int | None = None
     in_turn: bool = False
+    train: bool = True
 
     def __post_init__(self) -> None:
         require_positive("trainer", rounds=self.rounds, local_epochs=self.local_epochs, local_steps=self.local_steps)
@@ -70,6 +72,14 @@ class Plan:
     @property
     def rounds(self) -> int:
         return sum(phase.rounds for phase in self.phases)
+
+    @property
+    def trains(self) -> bool:
+        return any(phase.train for phase in self.phases)
+
+    @property
+    def scales_rate(self) -> bool:
+        return self.lr_schedule != "constant" or bool(self.warmup_rounds) or self.lr_scale != 1
 
     def locate(self, round: int) -> tuple[Phase, int]:
         """The phase of a round (counted from 1), and how many of its rounds came before."""

@@ -6,7 +6,8 @@ which is not a mean over sites, is the one that pooled data would give.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,9 +15,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from fedcv.engine.lightning_api import refuse
 from fedcv.engine.message import Tensors, to_wire
-from fedcv.errors import require
+from fedcv.errors import refuse, require
 
 
 class Recorder:
@@ -25,14 +25,16 @@ class Recorder:
     def __init__(self, model: LightningModule) -> None:
         self._paths = {id(module): path for path, module in model.named_modules() if isinstance(module, Metric)}
         self._owned = [module for module in model.modules() if isinstance(module, Metric)]
-        self.reset(0)
+        self.clear(0)
 
-    def reset(self, samples: int) -> None:
+    def clear(self, samples: int) -> None:
         self.weight = samples
         """The number of samples behind what is logged now: the batch's, or the site's between batches."""
         self._sums: dict[str, Any] = defaultdict(float)
         self._weights: dict[str, int] = defaultdict(int)
         self._metrics: dict[str, Metric] = {}
+
+    def reset_metrics(self) -> None:
         for metric in self._owned:
             metric.reset()
 
@@ -52,6 +54,20 @@ class Recorder:
         self._sums[name] += value * weight
         self._weights[name] += weight
 
+    @property
+    def has_metrics(self) -> bool:
+        return bool(self._metrics)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Drop whatever is logged inside."""
+        kept = dict(vars(self))
+        self.clear(self.weight)
+        try:
+            yield
+        finally:
+            vars(self).update(kept)
+
     def take(self) -> tuple[dict[str, Any], dict[str, int]]:
         """Hand over the sums and weights of the plain values so far, and forget them."""
         taken = dict(self._sums), dict(self._weights)
@@ -60,10 +76,7 @@ class Recorder:
         return taken
 
     def tensors(self) -> Tensors:
-        tensors = {
-            value_key(name): torch.tensor([float(total), self._weights[name]], dtype=torch.float32)
-            for name, total in self._sums.items()
-        }
+        tensors = {value_key(name): pair(total, self._weights[name]) for name, total in self._sums.items()}
         for name, metric in self._metrics.items():
             for state, value in metric.metric_state.items():
                 if isinstance(value, list):
@@ -72,6 +85,12 @@ class Recorder:
                     value = torch.cat([torch.atleast_1d(part) for part in value])
                 tensors[json.dumps([name, self._paths[id(metric)], state])] = value
         return to_wire(tensors, None)
+
+
+def pair(total: Tensor | float, weight: float) -> Tensor:
+    """A plain value as it travels. A total on a device stays there."""
+    total = torch.as_tensor(total, dtype=torch.float32)
+    return torch.stack([total, torch.full_like(total, weight)])
 
 
 def value_key(name: str) -> str:
@@ -119,7 +138,7 @@ def merge_scores(model: LightningModule, reports: Iterable[Tensors]) -> dict[str
     for key, parts in gathered.items():
         match json.loads(key):
             case [name]:
-                total, weight = torch.stack(parts).double().sum(0)
+                total, weight = torch.stack(parts).cpu().double().sum(0)
                 scores[name] = float(total / weight)
             case [name, path, state]:
                 states[name, path][state] = parts

@@ -6,12 +6,15 @@ random state, and a client's result does not depend on the order of clients.
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+_WITH_GENERATORS = ("cuda", "mps", "xpu")
+_HEADER_BYTES, _WORDS = 24, 624  # where a CPU generator's state has its Mersenne Twister
 
 
 def derive_seed(*names: object) -> int:
@@ -45,21 +48,21 @@ class Stream:
 
     def __init__(self, *names: object, device: torch.device) -> None:
         self._seed, self._device = derive_seed(*names), device
-        self._torch: list[torch.Tensor] = []
+        self.state: list[torch.Tensor] = []
         self._python: tuple[Any, Any] | None = None
 
     def __enter__(self) -> None:
-        if not self._torch:
-            _seed_torch(self._seed, self._device)
-            return
-        torch.set_rng_state(self._torch[0])
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_rng_state(self._torch[1], self._device)
+        self.rewind(self.state)
 
     def __exit__(self, *_: object) -> None:
-        self._torch = [torch.get_rng_state()]
-        if self._device.type != "cpu":
-            self._torch.append(torch.get_device_module(self._device).get_rng_state(self._device))
+        self.state = torch_state(self._device)
+
+    def rewind(self, state: list[torch.Tensor]) -> None:
+        """Set the generators to an earlier ``state``."""
+        if state:
+            _set_torch_state(state, self._device)
+        else:
+            _seed_torch(self._seed, self._device)
 
     @contextmanager
     def whole(self) -> Iterator[None]:
@@ -72,3 +75,38 @@ class Stream:
         with self:
             yield
         self._python = random.getstate(), np.random.get_state()
+
+
+class RandomState:
+    """The global generators of Python, NumPy and PyTorch as they are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._python, self._numpy = device, random.getstate(), np.random.get_state()
+        self._torch = torch_state(device)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        _set_torch_state(self._torch, self._device)
+
+
+def torch_state(device: torch.device) -> list[torch.Tensor]:
+    own = [torch.get_device_module(device).get_rng_state(device)] if device.type in _WITH_GENERATORS else []
+    return [torch.get_rng_state(), *own]
+
+
+def _set_torch_state(state: list[torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state[0])
+    if state[1:]:
+        torch.get_device_module(device).set_rng_state(state[1], device)
+
+
+def generator_from(entropy: Callable[[int], bytes]) -> torch.Generator:
+    """A CPU generator whose whole state, 624 words of 32 bits, is ``entropy(bytes)``.
+
+    ``manual_seed`` would keep only 32 bits of a seed, and anyone can try all of those.
+    """
+    generator = torch.Generator().manual_seed(0)
+    state, words = generator.get_state(), np.frombuffer(entropy(4 * _WORDS), np.uint32).astype(np.int64)
+    state[_HEADER_BYTES : _HEADER_BYTES + words.nbytes] = torch.from_numpy(words.view(np.uint8))
+    return generator.set_state(state)

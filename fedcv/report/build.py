@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from fedcv.engine.run_folder import REPORT
 from fedcv.errors import listing, require, require_non_negative, suggestion
-from fedcv.files import write_text
 from fedcv.report import figures, tables
 from fedcv.report.formats import Table, as_csv, as_latex, as_markdown
 from fedcv.report.page import Part, render_page
 from fedcv.report.results import Results, Row, load_results
 from fedcv.report.statistics import direction
+from fedcv.storage.files import write_text
+from fedcv.storage.run_folder import REPORT
 from fedcv.study.design import Comparison
 
 CONVERGED_WITHIN = 0.01
@@ -80,6 +80,9 @@ def build_report(
     for comparison in comparisons:
         if rows := {name: results.rows[name] for name in comparison.rows if name in results.rows}:
             parts.append(_compare(comparison, rows, scores, margin))
+            for item in parts[-1].overview:
+                if isinstance(item, Table):
+                    item.note = f"{item.note} {results.design.recipe_note(comparison.rows)}".strip()
             if isinstance(first := parts[-1].overview[0], Table):
                 headline.append(replace(first, title=comparison.title or results.design.title))
     _write_files(folder, results, parts)
@@ -145,6 +148,7 @@ def _write_files(folder: Path, results: Results, parts: list[Part]) -> None:
     runs = [run for row in results.rows.values() for run in row.values()]
     remarks = [f"{topic.capitalize()}: {text}." for run in runs for topic, text in run.summary["remarks"].items()]
     remarks = [*dict.fromkeys(remarks), *(f"{case.row} ({case.repeat}). {why}" for case, why in results.missing)]
+    remarks += filter(None, [results.design.recipe_note()])
     files = {"index.html": render_page(results.design.title, remarks, parts)}
     for part in parts:
         for item in part.overview + part.details:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from fedcv.data.tables import natural_key
 from fedcv.report.results import Row
 from fedcv.report.statistics import mean_curve
 from fedcv.report.tables import scale, title_of
-from fedcv.tables import natural_key
 
 _COLOURS = (
     "#0072b2",

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from html import escape
 
-from fedcv.tables import print_table
+from fedcv.data.tables import print_table
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedcv.engine.run_folder import FORMAT_VERSION, RunFolder
+from fedcv.data.tables import as_text_cell, read_text
 from fedcv.errors import FedCVError, listing, require
-from fedcv.files import read_json
+from fedcv.storage.files import read_json
+from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
 from fedcv.study.design import STUDY_FILE, Case, Comparison, Design
 from fedcv.study.runner import read_record
-from fedcv.tables import as_text_cell, read_text
 
 
 @dataclass(frozen=True)

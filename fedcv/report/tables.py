@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from fedcv.data.tables import natural_key
 from fedcv.report.formats import Cell, Table
 from fedcv.report.results import Result, Row
 from fedcv.report.statistics import Interval, converged_at, direction, paired_interval, resampled_interval
-from fedcv.tables import natural_key
 
 _FRACTIONS = r"(^|[/_])(top\d+|mAP|cmc\d+|acc|accuracy|nmi|ari|purity|agreement)$"
 _SHOWN = {"mAP": "mAP", "acc": "ACC", "nmi": "NMI", "ari": "ARI"}

@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+from collections import Counter
+from collections.abc import Container
 from dataclasses import asdict, dataclass, field
 from itertools import product
 from math import prod
@@ -11,7 +13,7 @@ from typing import Any
 
 from fedcv.engine.seeds import derive_seed
 from fedcv.errors import FedCVError, listing, require, suggestion
-from fedcv.files import read_json, write_text
+from fedcv.storage.files import read_json, write_text
 
 FORMAT_VERSION = 1
 STUDY_FILE = "study.json"
@@ -42,10 +44,26 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Design:
+    """``outdated`` has the folders of the runs that were made with earlier versions of the shipped configs."""
+
     title: str
     cases: list[Case]
     comparisons: list[Comparison]
     scores: list[str] = field(default_factory=list)
+    outdated: list[str] = field(default_factory=list)
+
+    def recipe_note(self, rows: Container[str] | None = None) -> str:
+        """What a reader of these rows must know if any of their runs is outdated."""
+        cases = [case for case in self.cases if rows is None or case.row in rows]
+        outdated = set(self.outdated)
+        old = Counter(case.row for case in cases if case.folder in outdated)
+        if not old:
+            return ""
+        counts = Counter(case.row for case in cases)
+        which = ", ".join(f"{row} ({count} of {counts[row]})" for row, count in old.items())
+        if old == counts:
+            return "All these runs were made with earlier versions of fedcv's configs."
+        return f"Some runs were made with earlier versions of fedcv's configs, so the recipes differ: {which}."
 
     def save(self, folder: Path) -> None:
         write_text(folder / STUDY_FILE, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n")
@@ -54,7 +72,7 @@ class Design:
     def load(cls, folder: Path) -> "Design":
         saved = read_json(folder / STUDY_FILE, FORMAT_VERSION)
         cases, comparisons = [Case(**c) for c in saved["cases"]], [Comparison(**c) for c in saved["comparisons"]]
-        return cls(saved["title"], cases, comparisons, saved["scores"])
+        return cls(saved["title"], cases, comparisons, saved["scores"], saved.get("outdated", []))
 
 
 def design_study(name: str, content: dict[str, Any], extra: list[str], root: str | None) -> Design:

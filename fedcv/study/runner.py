@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from statistics import fmean
@@ -19,10 +19,12 @@ import torch
 from filelock import FileLock, Timeout
 
 from fedcv.console import format_duration, say
-from fedcv.engine.run_folder import RunFolder
 from fedcv.errors import FedCVError, require
-from fedcv.files import read_json, write_text
+from fedcv.storage.checkpoint import list_checkpoints
+from fedcv.storage.files import read_json, write_text
+from fedcv.storage.run_folder import RunFolder
 from fedcv.study.design import FORMAT_VERSION, Case, Design
+from fedcv.study.identity import Identities, Match
 
 RECORD, LOG = "case.json", "fit.log"
 """In a run's folder: what it was started with, how long it took or why it failed; and what it printed."""
@@ -35,13 +37,15 @@ def read_record(folder: Path) -> dict[str, Any]:
 class Runner:
     """Runs a study in a folder.
 
+    A run that was made with an earlier version of a shipped config is kept, or finished under the recipe that it began
+    with, and the study says so.
+
     Args:
-        identify: Gives all that a case's result depends on, as JSON values.
-        overwrite: Repeat finished runs whose options have changed since.
+        overwrite: Repeat those instead, and the finished runs whose options have changed.
     """
 
-    def __init__(self, design: Design, folder: Path, identify: Callable[[Case], Any], overwrite: bool) -> None:
-        self._design, self._folder, self._identify, self._overwrite = design, folder, identify, overwrite
+    def __init__(self, design: Design, folder: Path, overwrite: bool) -> None:
+        self._design, self._folder, self._overwrite, self._identities = design, folder, overwrite, Identities()
         self._seconds: dict[str, list[float]] = defaultdict(list)
         self._running: dict[Any, tuple[Any, Case, float]] = {}
         self._waiting: list[Case] = []
@@ -53,7 +57,11 @@ class Runner:
         try:
             with FileLock(self._folder / ".study-lock", timeout=0):
                 self._waiting = [case for case in self._design.cases if not self._finished(case)]
+                outdated = [case.folder for case in self._design.cases if self._keeps_earlier_recipe(case)]
+                self._design = replace(self._design, outdated=outdated)
                 self._design.save(self._folder)
+                if note := self._design.recipe_note():
+                    say(f"{note} Add --overwrite to repeat them with the present ones.")
                 return self._run_waiting(jobs, threads)
         except Timeout:
             raise FedCVError(f"Another study is using {self._folder}. Give this one its own --output.") from None
@@ -67,7 +75,7 @@ class Runner:
         if not RunFolder(folder).summary.exists():
             return False
         record = read_record(folder)
-        if record.get("identity") != self._identify(case):
+        if self._identities.match(case, record) != Match.SAME and not self._keeps_earlier_recipe(case):
             require(
                 self._overwrite,
                 f"{case.row} ({case.repeat}) has finished in {folder}, but with other options or configs. "
@@ -76,6 +84,19 @@ class Runner:
             return False
         self._seconds[case.row] += [record["seconds"]] if "seconds" in record else []
         return True
+
+    def _keeps_earlier_recipe(self, case: Case) -> bool:
+        run = RunFolder(self._folder / case.folder)
+        has_results = run.summary.exists() or (run.holds_run_config() and bool(list_checkpoints(run.checkpoints)))
+        earlier = has_results and self._identities.match(case, read_record(run.path)) == Match.EARLIER_RECIPE
+        return earlier and not self._overwrite
+
+    def _identity(self, case: Case) -> dict[str, Any]:
+        if case.folder not in self._design.outdated:
+            return self._identities.of(case)
+        return {
+            key: value for key, value in read_record(self._folder / case.folder).items() if key in ("identity", "own")
+        }
 
     def _run_waiting(self, jobs: int, threads: int) -> list[Case]:
         total, failed = len(self._design.cases), []
@@ -96,13 +117,14 @@ class Runner:
         return failed
 
     def _start(self, context: Any, case: Case, threads: int) -> None:
-        folder, identity = self._folder / case.folder, self._identify(case)
+        folder, identity = self._folder / case.folder, self._identity(case)
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):  # a run of a study that was killed may need a moment to end
-            if read_record(folder).get("identity") != identity:
+            if read_record(folder).get("identity") != identity["identity"]:
                 RunFolder(folder).clear()
-        _write_record(folder, identity=identity)
-        arguments = ["fit", *case.arguments, f"--trainer.run_dir={folder}", "--ckpt_path=last", "--report=false"]
+        _write_record(folder, **identity)
+        own = [f"--config={RunFolder(folder).config}"] if case.folder in self._design.outdated else case.arguments
+        arguments = ["fit", *own, f"--trainer.run_dir={folder}", "--ckpt_path=last", "--report=false"]
         process = context.Process(target=_fit, args=(arguments, folder / LOG, threads))
         process.start()
         self._running[process.sentinel] = process, case, time.monotonic()
@@ -111,14 +133,14 @@ class Runner:
         folder = self._folder / case.folder
         if not status:
             self._seconds[case.row].append(seconds)
-            _write_record(folder, identity=self._identify(case), seconds=round(seconds, 1))
+            _write_record(folder, **self._identity(case), seconds=round(seconds, 1))
             return f"took {format_duration(seconds)}."
         reason = f"it was ended by signal {-status}" if status < 0 else f"it ended with status {status}"
         with suppress(OSError, IndexError):
             log = (folder / LOG).read_text(encoding="utf-8", errors="replace").strip()
             last = log.rpartition("\nerror: ")[2] if "\nerror: " in log else log.splitlines()[-1]
             reason = reason if status < 0 else last.removeprefix("error: ")
-        _write_record(folder, identity=self._identify(case), error=reason)
+        _write_record(folder, **self._identity(case), error=reason)
         return f"failed: {reason.rstrip('.')}. See {folder / LOG}."
 
     def _time_left(self, jobs: int) -> str:

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from fedcv.engine.message import Tensors
 
+__all__ = ["CameraNorm", "measure", "merge"]
+
 _VARIANCE_FLOOR = 1e-2
 
 

@@ -12,20 +12,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fedcv.console import say
-from fedcv.digests import digest
+from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.engine.message import Tensors
-from fedcv.engine.sites import FederatedDataModule, Site
 from fedcv.errors import listing, require, require_choice, require_positive, require_rate
-from fedcv.video.cache import default_cache_dir
+from fedcv.storage.digests import digest
+from fedcv.video.agreement import agree_on_clips
 from fedcv.video.camera_norm import measure, merge
 from fedcv.video.details import Observed, action_details, make_up
 from fedcv.video.encoders import Encoder, FlowEncoder
+from fedcv.video.io.cache import default_cache_dir
+from fedcv.video.io.layouts import read_clips
+from fedcv.video.io.manifest import Clip, distinct
+from fedcv.video.io.names import Names, match, resolve
 from fedcv.video.latents import Latents, load_latents
-from fedcv.video.layouts import read_clips
-from fedcv.video.manifest import Clip, distinct
-from fedcv.video.names import Names, match, resolve
 from fedcv.video.splits import Split, deal_clients, gather_lots, hide_labels, refuse_copies, split_clips
-from fedcv.video.terms import agree_on_clips
 
 _log = logging.getLogger("fedcv")
 _SCORING_BATCH = 128

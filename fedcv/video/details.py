@@ -8,7 +8,7 @@ import torch
 
 from fedcv.details import count_pairs, heat_map, scatter
 from fedcv.engine.message import Tensors
-from fedcv.video.manifest import Clip, distinct
+from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.retrieval import Average, Items, rank
 
 Observed = list[tuple[str, list[Clip], Tensors]]

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from fedcv.console import say
 from fedcv.errors import listing, require
-from fedcv.video.cache import default_cache_dir
-from fedcv.video.decode import is_features
 from fedcv.video.encoders import Encoder, FlowEncoder, MotionEncoder
+from fedcv.video.io.cache import default_cache_dir
+from fedcv.video.io.decode import is_features
+from fedcv.video.io.layouts import read_clips
 from fedcv.video.latents import encoder_settings, load_latents
-from fedcv.video.layouts import read_clips
 from fedcv.video.pretrained import ImageEncoder, VideoVAE
 
 _BATCH = 128

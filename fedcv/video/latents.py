@@ -19,10 +19,10 @@ from filelock import Timeout
 from fedcv import limits
 from fedcv.console import progress, say
 from fedcv.errors import FedCVError, require
-from fedcv.video.cache import LatentCache, clip_key, lot_of
-from fedcv.video.decode import is_features, read_features, read_frames
 from fedcv.video.encoders import Encoder
-from fedcv.video.manifest import Clip, require_sources
+from fedcv.video.io.cache import LatentCache, clip_key, lot_of
+from fedcv.video.io.decode import is_features, read_features, read_frames
+from fedcv.video.io.manifest import Clip, require_sources
 
 # A shard is written once it is this large or this old, which bounds memory and the work that a crash can lose.
 _SHARD_BYTES, _SHARD_SECONDS = 256e6, 60.0

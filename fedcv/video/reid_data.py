@@ -14,8 +14,8 @@ from fedcv.engine.seeds import derive_seed
 from fedcv.errors import listing, require, require_choice, require_positive
 from fedcv.video.data import ClipDataModule
 from fedcv.video.details import Observed, reid_details
-from fedcv.video.layouts import JUNK
-from fedcv.video.manifest import Clip, distinct
+from fedcv.video.io.layouts import JUNK
+from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.reid import RANKINGS
 from fedcv.video.retrieval import Average
 from fedcv.video.splits import Split

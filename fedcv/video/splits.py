@@ -9,9 +9,9 @@ from pathlib import Path
 
 from fedcv.engine.seeds import derive_seed
 from fedcv.errors import FedCVError, listing, require
+from fedcv.video.io.manifest import Clip, distinct
+from fedcv.video.io.names import Names, resolve
 from fedcv.video.latents import Latents
-from fedcv.video.manifest import Clip, distinct
-from fedcv.video.names import Names, resolve
 
 NO_LABELS = "No training clip has a label. At least one training camera needs some."
 

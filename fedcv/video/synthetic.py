@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from fedcv.console import progress, say
 from fedcv.errors import require_positive
-from fedcv.files import replacing, write_text
+from fedcv.storage.files import replacing, write_text
 from fedcv.video.data import ClipDataModule
 from fedcv.video.figures import ACTIONS, Camera, perform
 

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
 from callbacks import SLA, CVAlign, VSNorm
-from callbacks._blocks import find_blocks
-from callbacks._signatures import Consensus, CountSketch
 from callbacks.sla import fill
+from callbacks.support.blocks import find_blocks
+from callbacks.support.signatures import BlockAgreement, CountSketch
 from fedcv import FedCVError
 from fedcv._toy import ToyModel
 from fedcv.video import ReIDClient
@@ -159,7 +159,7 @@ def test_equations_9_and_10_agreement_and_salience():
 def test_the_streamed_agreement_is_the_mean_over_pairs(seed):
     directions = nn.functional.normalize(torch.randn(3 + seed, 7, generator=torch.Generator().manual_seed(seed)))
     directions[0] = 0  # a block that did not move
-    consensus = Consensus(7)
+    consensus = BlockAgreement(7)
     for direction in directions:
         consensus.add(direction, tensor(1.0))
     pairs = [float(a @ b) for a, b in combinations(directions, 2)]

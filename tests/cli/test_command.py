@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from fedcv.cli import main
-from fedcv.cli.configs import read_config, shipped_configs
+from fedcv.run.configs import read_config, shipped_configs
 
 CLUSTERING = [name for name in shipped_configs() if name.startswith(("method/h2", "method/fmcsc"))]
 METHODS = [name for name in shipped_configs() if name.startswith("method/") and name not in CLUSTERING]

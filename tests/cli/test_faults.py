@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fedcv.cli import main
-from fedcv.engine.server import Server
+from fedcv.engine.server.round import Rounds
 from fedcv.video.synthetic import write_video
 from tests.processes import Command, after
 
@@ -83,7 +83,7 @@ def test_sizes_beyond_the_limits_are_refused_before_they_are_allocated(manifest,
 
 
 def test_running_out_of_memory_is_explained(manifest, monkeypatch, capsys):
-    monkeypatch.setattr(Server, "run_round", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Rounds, "run", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert main(CLIPS.split()) == 1
     assert "error: Out of memory. Lower data.batch_size" in capsys.readouterr().err
 
@@ -139,7 +139,7 @@ def fill_disk():
 def test_a_run_that_is_stopped_says_how_to_go_on_and_loses_nothing(manifest, fault, status, message):
     def prepare():
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        after(Server, "_update", lambda server: server.round == 2 and fault())()
+        after(Rounds, "run", lambda rounds, _: rounds.server.round == 2 and fault())()
 
     options = f"{CLIPS} --config method/scaffold"
     command = Command(".", *options.split(), "--trainer.run_dir=a", prepare=prepare)
@@ -151,7 +151,9 @@ def test_a_run_that_is_stopped_says_how_to_go_on_and_loses_nothing(manifest, fau
 
 def test_runs_that_start_together_share_a_cache_but_not_a_folder(manifest):
     def pause():
-        after(Server, "_update", lambda server: os.kill(os.getpid(), signal.SIGSTOP) if server.round == 1 else None)()
+        after(
+            Rounds, "run", lambda rounds, _: os.kill(os.getpid(), signal.SIGSTOP) if rounds.server.round == 1 else None
+        )()
 
     options = [*CLIPS.split(), f"--data.path={manifest}"]
     first = Command("one", *options, "--trainer.run_dir=../a", prepare=pause)

@@ -8,7 +8,7 @@ import numpy as np
 import fedcv.deploy.flower.superlink
 import fedcv.deploy.flower.supernode  # noqa: F401
 from fedcv.cli import main
-from fedcv.engine.storage import load_tensors_file
+from fedcv.storage.tensors import load_tensors_file
 from tests.processes import Command
 
 SITES = ("north", "south", "west")

@@ -14,8 +14,8 @@ import torch
 from fedcv.cli import main
 from fedcv.deploy.host import Host
 from fedcv.deploy.versions import Versions
-from fedcv.engine.checkpoint import find_checkpoint, read_server_state
-from fedcv.engine.server import Server
+from fedcv.engine.server.round import Rounds
+from fedcv.storage.checkpoint import find_checkpoint, read_server_state
 from tests.deploy.sites import CASES, SITES, Deployed, weights
 from tests.processes import after
 
@@ -58,7 +58,7 @@ def die_after(owner, method, when):
 def test_killing_a_site_and_then_the_server_loses_no_round_and_keeps_scaffolds_invariant():
     deployed = Deployed("scaffold")
     # Both die with the round's new state on the sites' disks, and with nothing of it in a checkpoint.
-    in_round_4 = die_after(Server, "_update", lambda server: server.round == 4)
+    in_round_4 = die_after(Rounds, "run", lambda rounds, _: rounds.server.round == 4)
     server = deployed.serve("--timeout", 3, "--quorum", 0.6, prepare=in_round_4)
     west = deployed.join("west", prepare=die_after(Host, "_work", lambda host, call, jobs: call.round == 2))
     others = [deployed.join(site) for site in SITES[:2]]

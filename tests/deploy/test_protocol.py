@@ -16,13 +16,14 @@ from fedclust import MultiViewDataModule
 from fedcv import FedCVError
 from fedcv._toy import ToyData, ToyModel
 from fedcv.cli import main
-from fedcv.deploy.attendance import Attendance
+from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import seal, unseal
 from fedcv.deploy.host import Host, Refusal
 from fedcv.deploy.remote import Deployment
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
 from tests.clust.test_federation import h2_recipe
 from tests.deploy.sites import SITES, write_clips, write_views
+from tests.engine.extensions import PHASES, every_extension
 from tests.helpers import assert_same_weights, fit
 
 OPTIONS = {"rounds": 5, "seed": 0, "accelerator": "cpu", "enable_progress_bar": False}
@@ -60,11 +61,11 @@ def deploy(model, datas, make_options=dict, fault=None, server_data=None, quorum
     hosts = {}
     for site, data in datas.items():
         own, trainer = party()
-        hosts[site] = Host(site, own, data, trainer.callbacks, trainer._plan, trainer._fabric, SETTINGS, Path(site))
+        hosts[site] = Host(site, own, data, trainer.callbacks, trainer.plan, trainer.fabric, SETTINGS, Path(site))
     own, trainer = party()
     trainer.model, trainer.wires = own, Wires(hosts, fault)
-    trainer._deploy = partial(Deployment, Attendance(trainer.wires, 0.05, quorum), SETTINGS)
-    trainer.summary = trainer.fit(own, server_data or fedcv.FederatedDataModule(), ckpt_path)
+    federate = partial(Deployment, Dispatcher(trainer.wires, 0.05, quorum), SETTINGS)
+    trainer.summary = trainer.fit_with(federate, own, server_data or fedcv.FederatedDataModule(), ckpt_path)
     return trainer
 
 
@@ -125,7 +126,7 @@ def test_a_round_waits_for_its_quorum_and_a_site_that_stays_away_costs_one_time_
     assert run.summary["remarks"] == {"missing": "the last scores lack those of c"}
 
     monkeypatch.setattr(Wires, "post", post)
-    monkeypatch.setattr("fedcv.deploy.attendance.say", say)
+    monkeypatch.setattr("fedcv.deploy.dispatcher.say", say)
     with pytest.raises(Waited, match="Waiting for c"):
         deploy(ToyModel, parts(), fault=gone, quorum=0.7)
 
@@ -348,3 +349,23 @@ def test_a_missing_flower_names_the_extra(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "fedcv.deploy.flower")
     assert main(["keys", "k", "--host", "127.0.0.1"]) == 2
     assert "pip install 'fedcv[flower]'" in capsys.readouterr().err
+
+
+def test_every_extension_point_works_on_real_sites_as_in_a_simulation():
+    options = {"phases": PHASES, "rounds": 4, "participation": 0.6}
+    run = deploy(ToyModel, parts(), lambda: {"callbacks": every_extension()}, **options)
+    simulated = fit(callbacks=every_extension(), **OPTIONS | options)
+    assert_same_weights(run.model, simulated.model)
+    assert all(run.summary[key] == simulated.summary[key] for key in ("metrics", "bytes_by_kind"))
+
+
+def test_a_site_trains_on_the_servers_frozen_tensors_whatever_its_own_were():
+    shifts = iter([1, 2, 3, 4, 0, 0])
+
+    def model():
+        (made := ToyModel()).stem[0].requires_grad_(False).weight.add_(next(shifts))
+        return made
+
+    run = deploy(model, parts())
+    assert_same_weights(run.model, fit(model(), **OPTIONS).model)
+    assert sum("frozen" in request for _, request, _ in run.wires.log) == len(parts())

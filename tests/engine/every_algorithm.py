@@ -11,10 +11,11 @@ import fedcv
 from callbacks import SLA, Calibrate, CVAlign, FedAdam, Quantize, Scaffold, VSNorm
 from fedclust import MultiViewDataModule
 from fedcv._toy import ToyData, ToyModel
-from fedcv.engine.storage import save_tree
+from fedcv.storage.tensors import save_tree
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
 from tests.callbacks.test_together import KINDS, make
 from tests.clust.test_federation import fast_recipe, h2_recipe
+from tests.engine.extensions import PHASES, every_extension
 
 
 def write_data():
@@ -32,6 +33,12 @@ def toy(*callbacks, **options):
     """The clients take one step or two, and those that take two have last batches of different sizes."""
     data = ToyData((8, 8, 6, 12, 12, 14, 20), batch_size=8)
     return ToyModel(), data, {"callbacks": list(callbacks), "rounds": 3, "participation": 0.8, **options}
+
+
+def frozen():
+    model, data, options = toy(FedAdam())
+    model.stem.requires_grad_(False)
+    return model, data, options
 
 
 def video(reid):
@@ -54,6 +61,8 @@ CASES = {
     **{name: lambda name=name: toy(make(name)) for name in KINDS},
     "all": lambda: toy(VSNorm(frozen=True), CVAlign(), SLA(staleness=1), Scaffold(), FedAdam(), Quantize()),
     "schedule": partial(toy, local_steps=3, accumulate_grad_batches=2, gradient_clip_val=0.5, lr_schedule="cosine"),
+    "extensions": lambda: toy(*every_extension(), phases=PHASES, rounds=4),
+    "frozen": frozen,
     "action": partial(video, False),
     "reid": partial(video, True),
     "h2_fast": partial(clustering, fast_recipe),

@@ -13,8 +13,8 @@ import fedcv
 from callbacks import SLA, CVAlign, VSNorm
 from fedcv import FedCVError
 from fedcv._toy import ToyData, ToyModel
-from fedcv.engine.run_folder import RunFolder
-from fedcv.engine.storage import load_tree, save_tree
+from fedcv.storage.run_folder import RunFolder
+from fedcv.storage.tensors import load_tree, save_tree
 from tests.helpers import Tapped, assert_same_weights, fit
 
 SMALL = (4, 6)

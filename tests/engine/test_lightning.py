@@ -165,7 +165,7 @@ def weighted(self):
         ({"configure_optimizers": plateau}, {}, {}, "ReduceLROnPlateau"),
         ({"configure_optimizers": by_epoch}, {}, {"lr_schedule": "cosine"}, "keep one of them"),
         ({"on_train_start": lambda self: self.trainer.callback_metrics}, {}, {}, "self.trainer.callback_metrics"),
-        ({"on_train_start": lambda self: self.optimizers()}, {}, {}, "self.trainer.strategy"),
+        ({"on_train_start": lambda self: self.trainer.strategy}, {}, {}, "self.trainer.strategy"),
         ({"on_train_start": lambda self: setattr(self.trainer, "should_stop", True)}, {}, {}, "should_stop"),
         ({"on_train_start": lambda self: self.logger.log_metrics({})}, {}, {}, "self.logger"),
         ({"on_train_start": lambda self: self.log("x", 1, reduce_fx="sum")}, {}, {}, "reduce_fx"),

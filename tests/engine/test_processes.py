@@ -13,8 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedcv.engine.ranks import balance
-from fedcv.engine.storage import load_tree
+from fedcv.engine.processes.ranks import balance
+from fedcv.storage.tensors import load_tree
 from tests.cli.test_command import run, summary
 from tests.engine.every_algorithm import CASES, train, write_data
 

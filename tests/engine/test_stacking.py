@@ -16,7 +16,7 @@ from torchmetrics import MeanMetric
 
 import fedcv
 from fedcv._toy import ToyData
-from fedcv.engine.loaders import TensorBatches, quickened
+from fedcv.data.loaders import TensorBatches, fast_loader
 from tests.cli.test_command import run, summary
 from tests.engine.every_algorithm import CASES, train, write_data
 from tests.helpers import assert_same_weights
@@ -111,13 +111,13 @@ def test_adamw_and_bf16_are_stacked():
     [
         (Net(lambda net, x: x * random.random()), "Python or NumPy"),
         (Net(lambda net, x: F.dropout(x) * np.random.rand()), "Python or NumPy"),
-        (Net(count), "self.count"),
-        (Net(lambda net, x: net.notes.append(1) or x / len(net.notes)), "self.notes"),
+        (Net(count), "Net.count changes"),
+        (Net(lambda net, x: net.notes.append(1) or x / len(net.notes)), "Net.notes changes"),
         (Net(lambda net, x: x * x.sum().item()), "float that differs"),
         (Net(lambda net, x: x + x[x > 0].mean()), "depends on a client's data"),
         (Net(lambda net, x: x + torch.zeros(6).add_(x[0].detach())), "all of them share"),
         (Net(lambda net, x: x + net.held[0].sum()), "reference of its own"),
-        (Net(lambda net, x: net.mean.update(1.0) or x), "torchmetrics"),
+        (Net(lambda net, x: net.mean.update(1.0) or x), "MeanMetric"),
         (Net(optimizer=torch.optim.Adafactor), "Adafactor"),
     ],
 )
@@ -148,7 +148,9 @@ class Replaces(fedcv.Callback):
         return {"more": client.scratch["sum"]["loss"] * client.outputs["loss"]}
 
 
-@pytest.mark.parametrize(("callback", "reason"), [(OnSelf, "self.weight"), (ById, "client.id"), (Replaces, "replaces")])
+@pytest.mark.parametrize(
+    ("callback", "reason"), [(OnSelf, "OnSelf.weight changes"), (ById, "client.id"), (Replaces, "replaces")]
+)
 def test_a_callback_that_cannot_be_stacked_falls_back(callback, reason):
     assert reason in compare(Net(), 0, callbacks=[callback()])
 
@@ -168,11 +170,11 @@ def test_the_default_is_chosen_from_the_model_and_recorded(manifest, width, chos
 
 @pytest.mark.parametrize("width", [2, 2**14])
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "drop_last": True}])
-def test_a_quickened_loader_gives_the_same_batches_and_draws(width, options):
+def test_a_fast_loader_gives_the_same_batches_and_draws(width, options):
     data = TensorDataset(torch.randn(20, width), torch.arange(20))
     loader, passes = DataLoader(Subset(Subset(data, range(2, 20)), [9, 1, 4, 5, 17, 0, 3]), 3, **options), []
-    assert isinstance(quickened(loader), TensorBatches)
-    for each in (loader, quickened(loader)):
+    assert isinstance(fast_loader(loader), TensorBatches)
+    for each in (loader, fast_loader(loader)):
         torch.manual_seed(0)
         passes.append([len(each), *each, *each, torch.rand(())])
     torch.testing.assert_close(*passes, rtol=0, atol=0)

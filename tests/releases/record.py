@@ -19,12 +19,13 @@ from jsonargparse import Namespace
 import fedcv
 from fedcv.cli import main
 from fedcv.cli.commands import FederatedCLI
-from fedcv.cli.configs import shipped_configs
+from fedcv.run.configs import shipped_configs
 from tests.processes import Command
 
 PACKAGES = (
     *("fedcv", "fedcv.video", "fedcv.video.retrieval", "fedcv.losses", "fedcv.report", "fedcv.testing"),
-    *("fedclust", "fedclust.metrics", "callbacks"),
+    *("fedcv.errors", "fedcv.video.camera_norm", "fedclust", "fedclust.h2", "fedclust.kmeans", "fedclust.metrics"),
+    *("callbacks", "callbacks.fedopt", "callbacks.support"),
 )
 _CLIPS = "--data.path clips.csv --data.cache_dir cache --data.feature_frames 2 --model.width 4 --model.depth 2"
 _ACTION = f"--config clips {_CLIPS} --data.unseen_cameras 3 --data.test_subjects s2 --trainer.rounds 2"
@@ -48,7 +49,14 @@ def surface():
         module = importlib.import_module(package)
         for name in module.__all__:
             found = getattr(module, name)
-            made_by_users = name not in ("Client", "FedCVError", "Message", "Server", "Tensors")
+            made_by_users = callable(found) and name not in (
+                "Client",
+                "FedCVError",
+                "Message",
+                "Server",
+                "Stage",
+                "Tensors",
+            )
             names[f"{package}.{name}"] = list(inspect.signature(found).parameters) if made_by_users else []
     return {"names": names, "commands": _commands(), "configs": [*shipped_configs(), *shipped_configs(studies=True)]}
 

@@ -12,7 +12,7 @@ import fedcv
 import fedcv.deploy.flower.superlink
 import fedcv.deploy.flower.supernode
 from fedcv.cli import main
-from fedcv.video.cache import LatentCache
+from fedcv.video.io.cache import LatentCache
 from tests.releases.record import RUNS, deploy, surface
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))

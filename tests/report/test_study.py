@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fedcv.cli.configs import shipped_configs
+from fedcv.run.configs import shipped_configs
 from fedcv.study.design import design_study
 from tests.cli.test_command import run
 from tests.processes import Command

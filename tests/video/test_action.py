@@ -9,9 +9,9 @@ from sklearn.metrics import top_k_accuracy_score
 
 from callbacks import SLA, CVAlign, VSNorm
 from fedcv import FedCVError
-from fedcv.cli.configs import find_config, read_config
+from fedcv.run.configs import find_config, read_config
 from fedcv.video import ActionClient, ClipDataModule, SyntheticClips
-from fedcv.video.manifest import read_manifest
+from fedcv.video.io.manifest import read_manifest
 from fedcv.video.splits import split_clips
 from tests.helpers import fit
 

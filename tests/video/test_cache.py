@@ -7,7 +7,7 @@ import pytest
 
 from fedcv import FedCVError
 from fedcv.video import MotionEncoder, latents
-from fedcv.video.manifest import Clip, read_manifest
+from fedcv.video.io.manifest import Clip, read_manifest
 from fedcv.video.synthetic import write_video
 
 

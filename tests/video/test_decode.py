@@ -10,8 +10,8 @@ from PIL import Image
 
 from fedcv import FedCVError
 from fedcv.video import MotionEncoder
-from fedcv.video.decode import read_features, read_frames, sample_indices
-from fedcv.video.manifest import Clip
+from fedcv.video.io.decode import read_features, read_frames, sample_indices
+from fedcv.video.io.manifest import Clip
 
 
 def write(name, levels, codec="libx264", stamps=None, size=(32, 32), rotation=0, **options):

@@ -9,8 +9,8 @@ import scipy.io
 
 from fedcv import FedCVError
 from fedcv.video import ClipDataModule
-from fedcv.video.decode import frame_files, read_frames
-from fedcv.video.layouts import read_clips
+from fedcv.video.io.decode import frame_files, read_frames
+from fedcv.video.io.layouts import read_clips
 from tests.cli.test_command import run, summary
 from tests.clust.test_command import rows
 from tests.video import trees

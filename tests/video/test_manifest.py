@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from fedcv import FedCVError
-from fedcv.video.manifest import read_manifest
+from fedcv.video.io.manifest import read_manifest
 
 CLEAN = "path,camera,label,start,end\nday 1/café.mp4,01,NA,1.5,90\nb.mp4,2,007,,\n"
 VARIANTS = {

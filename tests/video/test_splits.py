@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fedcv import FedCVError
-from fedcv.video.manifest import Clip
+from fedcv.video.io.manifest import Clip
 from fedcv.video.splits import deal_clients, split_clips
 
 CLIPS = [

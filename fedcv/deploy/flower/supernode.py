@@ -26,10 +26,10 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedcv.console import say
+from fedcv.data.tables import read_text
 from fedcv.deploy.flower.messages import take_apart, unwrap, wrap
 from fedcv.errors import FedCVError
-from fedcv.files import write_text
-from fedcv.tables import read_text
+from fedcv.storage.files import write_text
 
 _HEARTBEAT = 10.0
 _SECONDS_TO_GO_OFFLINE = 2 * _HEARTBEAT + 5

@@ -1,0 +1,68 @@
+"""Block signatures, and the statistics that the server takes from them (FedCVU's equations 7 to 10)."""
+
+import torch
+from torch import Tensor
+
+_FOLD = 65_521  # a prime, so that it lines up with no layer's rows
+
+
+class CountSketch:
+    """A seeded linear map to ``width`` numbers that keeps inner products, with an error near 1/√width.
+
+    Every coordinate is added, with a random sign, to one random bucket. Short vectors are left as they are. In long
+    ones, coordinates 65,521 apart share their bucket, which spares most of the scattered additions.
+    """
+
+    def __init__(self, width: int | None) -> None:
+        self._width = width
+        self._hashes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def width_for(self, length: int) -> int:
+        return min(length, self._width or length)
+
+    def __call__(self, vector: Tensor, seed: int) -> Tensor:
+        length, width = len(vector), self.width_for(len(vector))
+        if width == length:
+            return vector
+        if length not in self._hashes:
+            generator = torch.Generator().manual_seed(seed)
+            buckets = torch.randint(width, (min(length, _FOLD),), generator=generator)
+            self._hashes[length] = buckets, torch.randint(2, (length,), generator=generator).float() * 2 - 1
+        buckets, signs = self._hashes[length]
+        folded = torch.zeros(len(buckets))
+        for values, flips in zip(vector.cpu().split(_FOLD), signs.split(_FOLD), strict=True):
+            folded[: len(values)].addcmul_(values, flips)
+        return torch.zeros(width).index_add_(0, buckets, folded)
+
+
+def signature(change: Tensor, sketched: Tensor) -> tuple[Tensor, Tensor]:
+    """The direction ĝ = g / ‖g‖ (equation 7), as a unit sketch, and the norm r = ‖g‖ (equation 8)."""
+    return torch.nn.functional.normalize(sketched, dim=0, eps=1e-30), change.norm()
+
+
+class BlockAgreement:
+    """One block's agreement and salience, from running sums over clients."""
+
+    def __init__(self, width: int) -> None:
+        self.clients = 0
+        self._directions, self._changes = torch.zeros(2, width, dtype=torch.float64)
+        self._squares = 0.0
+
+    def add(self, direction: Tensor, norm: Tensor) -> None:
+        direction = direction.double()
+        self.clients += 1
+        self._directions += direction
+        self._changes += float(norm) * direction
+        self._squares += float(direction.square().sum())  # 1, but for rounding, or 0 for a block that did not move
+
+    @property
+    def agreement(self) -> float:
+        """Equation 9, the mean cosine over pairs, as (‖Σĝ‖² − Σ‖ĝ‖²) / (C(C − 1)). A lone client agrees with itself."""
+        if self.clients < 2:
+            return 1.0
+        return (float(self._directions.square().sum()) - self._squares) / (self.clients * (self.clients - 1))
+
+    @property
+    def salience(self) -> float:
+        """Equation 10: ‖Σ r ĝ‖ / C."""
+        return float(self._changes.norm()) / self.clients

@@ -1,0 +1,1 @@
+"""Sites, partitioners, loaders and tables."""

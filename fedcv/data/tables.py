@@ -1,0 +1,153 @@
+"""Text files and tables, however an editor or a spreadsheet saved them."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import TextIO
+
+from fedcv import limits
+from fedcv.errors import FedCVError, listing, require, suggestion
+from fedcv.storage.files import replacing
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_DELIMITERS = ",;\t|"
+HEADER_WITHIN = 50
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
+    try:
+        limits.TEXT_BYTES.check(str(path), path.stat().st_size)
+        raw = path.read_bytes()
+    except OSError as error:
+        raise FedCVError(f"Cannot read {path}: {error.strerror}.") from error
+    require(not raw.startswith(b"PK\x03\x04"), f"{path} is a workbook or an archive. Save it as CSV.")
+    encodings = [name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)][:1]
+    if not encodings and 4 * raw[:200].count(0) > len(raw[:200]):
+        encodings = ["utf-16-le" if raw[1:200:2].count(0) > raw[:200:2].count(0) else "utf-16-be"]
+    for encoding in encodings or ["utf-8", "cp1252"]:
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a")
+    raise FedCVError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
+
+
+def read_table(path: Path, required: Collection[str], optional: Collection[str]) -> list[tuple[int, dict[str, str]]]:
+    """The rows under the header that has the required columns, as (line number, cells by column).
+
+    The delimiter is whichever gives such a header, and anything above it is a title. Column names ignore case, cells
+    lose their outer spaces, and empty rows are skipped. Cells stay text, so ``01`` and ``NA`` are kept as written.
+    """
+    rows, header = _find_header(path, read_text(path), required)
+    known = [*required, *optional]
+    for name in known:
+        require(header.count(name) <= 1, f"{path} has two columns named {name}.")
+    for name in set(header) - set(known):
+        for absent in set(optional) - set(header):
+            require(name != f"{absent}s", f"{path} has a column {name}. Did you mean {absent}?")
+    width = max(index for index, name in enumerate(header) if name) + 1
+    table = []
+    for line, cells in rows:
+        if not any(cells) or [cell.casefold() for cell in cells] == header:
+            continue
+        if cells[0].startswith("#") and not any(cells[1:]):
+            continue
+        require(
+            not any(cells[len(header) :]),
+            f"{path}, line {line}: {len(cells)} cells under {width} columns. Quote a cell that holds the delimiter.",
+        )
+        named = dict(zip(header, cells, strict=False))
+        table.append((line, {name: named.get(name, "") for name in known if name in header}))
+    return table
+
+
+def read_number(text: str, where: str) -> float:
+    """A number with a decimal point or a decimal comma."""
+    require(
+        not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text),
+        f"{where}: {text} could be {text.replace(',', '')} or {text.replace(',', '.')}. Write one of those.",
+    )
+    require(re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", text), f"{where}: {text!r} is not a number.")
+    return float(text.replace(",", "."))
+
+
+def as_text_cell(text: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a CSV, whole or not at all, in which text stays text."""
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        print_table(file, header, rows)
+
+
+def print_table(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    for row in chain([header], rows):
+        writer.writerow(as_text_cell(cell) if isinstance(cell, str) else cell for cell in row)
+
+
+def natural_key(name: str) -> tuple[list[str | int], str]:
+    """Sorts cam2 before cam10."""
+    return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", name))], name
+
+
+def spelling_key(name: str) -> str:
+    """Equal for names that are likely one and the same: Walk and walk, or 1 and 1.0. But a and A may be two classes."""
+    key = re.sub(r"^(\d+)\.0+$", r"\1", name)
+    return key if len(key) == 1 else key.casefold()
+
+
+def find_tables(path: Path) -> list[Path]:
+    """The CSV and TSV files in a folder, or the one that ``path`` is, without hidden files and Excel's locks."""
+    files = sorted(path.iterdir(), key=lambda file: natural_key(file.name)) if path.is_dir() else [path]
+    return [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and not file.name.startswith((".", "~$"))]
+
+
+def split_rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and trimmed cells. Unless ``strict``, a misplaced quote is let pass."""
+    # Spaces between a closing quote and the delimiter are padding, which the csv module would refuse.
+    text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 0
+    try:
+        for cells in reader:
+            yield line + 1, [unicodedata.normalize("NFC", cell.strip().strip("\ufeff\u200b")) for cell in cells]
+            line = reader.line_num
+    except csv.Error as error:
+        if strict:
+            raise FedCVError(f"{path}, line {line + 1}: a quote is misplaced or never closed ({error}).") from error
+
+
+def _find_header(path: Path, text: str, required: Collection[str]) -> tuple[Iterator[tuple[int, list[str]]], list[str]]:
+    top = "\n".join(text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN])
+    nearest: list[str] = []
+    for delimiter in _DELIMITERS:
+        for line, cells in split_rows(path, top, delimiter, strict=False):
+            header = [cell.casefold() for cell in cells]
+            if set(required) <= set(header):
+                below = text.split("\n", line)[line:]
+                return split_rows(path, "\n" * line + "".join(below), delimiter, strict=True), header
+            nearest = max(nearest, header, key=lambda names: (len(set(required) & set(names)), bool(names)))
+    require(nearest, f"{path} is empty.")
+    missing = next(name for name in required if name not in nearest)
+    hint = suggestion(missing, nearest).replace("Did you mean", "Is it")
+    raise FedCVError(
+        f"{path} has no column {missing}.{hint} It needs a header with {listing(required)}, and has {listing(nearest)}."
+    )

@@ -1,0 +1,118 @@
+"""Asking sites that may be slow or gone: the time-out, the quorum, and the return of late sites."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+from fedcv.console import format_duration, say
+from fedcv.deploy.envelope import Envelope, seal, unseal
+from fedcv.errors import listing
+
+_log = logging.getLogger("fedcv")
+_SECONDS_BETWEEN_REMINDERS = 60.0
+
+
+class Channel(Protocol):
+    """Carries one request at a time to each site. A request that is lost with its site is delivered again."""
+
+    sites: list[str]
+
+    def post(self, site: str, request: bytes) -> None:
+        """It replaces any request that the site has yet to answer."""
+
+    def collect(self) -> dict[str, bytes]:
+        """The answers that have come since the last call."""
+
+
+class Dispatcher:
+    """A site that misses a time-out is late. It is asked nothing but whether it is there, until it is readmitted.
+
+    Attributes:
+        trainers: The sites that count towards the quorum.
+    """
+
+    def __init__(self, channel: Channel, timeout: float, quorum: float) -> None:
+        self.sites, self._channel, self._timeout, self._quorum = channel.sites, channel, timeout, quorum
+        self.trainers: set[str] = set()
+        self.late: set[str] = set()
+        self._back: set[str] = set()
+
+    def readmit(self, only_for_quorum: bool) -> None:
+        self._take({})
+        if not only_for_quorum or not self._quorate(self.late):
+            for site in sorted(self._back):
+                say(f"Site {site} is back.")
+            self.late, self._back = self.late - self._back, set()
+
+    def ask(
+        self, requests: dict[str, Envelope], introduce: Callable[[str], Envelope] | None = None, everyone: bool = False
+    ) -> dict[str, Envelope]:
+        """The sites' answers. One that cannot be read is empty.
+
+        Args:
+            introduce: Gives what must be added to a request for a site that has only just started.
+            everyone: Wait for all, however long it takes.
+        """
+        for site, request in requests.items():
+            self._channel.post(site, seal(request))
+        waiting, answers, introduced = dict(requests), {}, set()
+        started = time.monotonic()
+        reminder = started + (0 if everyone else self._timeout)
+        while True:
+            for site, answer in self._take(waiting).items():
+                if "stopped" in answer:  # the request waits for the site's restart
+                    _log.warning("Site %s has stopped: %s", site, str(answer["stopped"])[:500])
+                    self._channel.post(site, seal(waiting[site]))
+                    introduced.discard(site)
+                elif "unprepared" in answer and introduce and site not in introduced:
+                    self._channel.post(site, seal(waiting[site] | introduce(site)))
+                    introduced.add(site)
+                    started = time.monotonic()
+                else:
+                    answers[site] = answer
+                    del waiting[site]
+            if not waiting:
+                return answers
+            waited = time.monotonic() - started
+            if not everyone and waited > self._timeout and self._quorate(waiting.keys() | self.late - self._back):
+                self._go_on_without(waiting)
+                return answers
+            if time.monotonic() > reminder and waited > 1:
+                reason = "" if everyone else ": too few sites are answering to go on"
+                say(f"Waiting for {listing(sorted(waiting.keys() | self.late - self._back))}{reason}.")
+                reminder = time.monotonic() + _SECONDS_BETWEEN_REMINDERS
+            time.sleep(min(0.005 + waited / 20, 0.5))
+
+    def dismiss(self) -> None:
+        """Tell all sites that the run is over, and give them a moment to hear it."""
+        self._take({})
+        for site in self.sites:
+            self._channel.post(site, seal({"ask": "leave"}))
+        waiting, deadline = set(self.sites) - (self.late - self._back), time.monotonic() + min(self._timeout, 15)
+        while waiting and time.monotonic() < deadline:
+            waiting -= self._channel.collect().keys()
+            time.sleep(0.02)
+
+    def _quorate(self, missing: Collection[str]) -> bool:
+        return len(self.trainers - set(missing)) >= max(1, math.ceil(self._quorum * len(self.trainers) - 1e-9))
+
+    def _go_on_without(self, sites: Collection[str]) -> None:
+        for site in sorted(sites):
+            _log.warning("Site %s has not answered in %s. Going on without it.", site, format_duration(self._timeout))
+            self.late.add(site)
+            self._channel.post(site, seal({"ask": "ping"}))
+
+    def _take(self, waiting: Collection[str]) -> dict[str, Envelope]:
+        """The answers of the sites that are waited for. Any other site has answered its ping."""
+        answers = {}
+        for site, sealed in self._channel.collect().items():
+            if site not in waiting:
+                self._back.add(site)
+                continue
+            try:
+                answers[site] = unseal(sealed)
+            except ValueError:
+                answers[site] = {}
+        return answers

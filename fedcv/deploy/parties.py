@@ -1,0 +1,149 @@
+"""Being the server of real sites, or one of those sites."""
+
+import importlib
+import re
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, LightningModule
+
+from fedcv.console import say
+from fedcv.deploy.dispatcher import Dispatcher
+from fedcv.deploy.envelope import seal, unseal
+from fedcv.deploy.host import Host, Refusal
+from fedcv.deploy.remote import Deployment
+from fedcv.errors import FedCVError, listing, require, require_positive
+from fedcv.run.allocator import keep_freed_memory
+from fedcv.run.trainer import Trainer
+from fedcv.storage.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Connection:
+    """Where the server is, and how the parties know each other.
+
+    Attributes:
+        keys: This machine's folder of keys.
+        names: For an ``insecure`` connection, the sites' names at the server, or its own at a site.
+    """
+
+    address: str | None
+    keys: str | None
+    insecure: bool
+    names: list[str]
+
+    def keys_folder(self, names_option: str) -> Path | None:
+        if self.insecure:
+            require(not self.keys, "Give --keys or --insecure, not both.")
+            require(self.names, f"--insecure needs --{names_option}.")
+            return None
+        require(self.keys, "--keys is not set. Make keys with fedcv keys. A plain connection needs --insecure.")
+        require(not self.names, f"--{names_option} is for --insecure. With --keys, the key files give the names.")
+        folder = Path(self.keys or "").expanduser()
+        require(folder.is_dir(), f"--keys: there is no folder {folder}.")
+        return folder
+
+
+def serve(
+    trainer: Trainer,
+    model: LightningModule,
+    data: LightningDataModule | None,
+    settings: dict[str, Any],
+    connection: Connection,
+    timeout: float,
+    quorum: float,
+) -> dict[str, Any]:
+    """Train with real sites, and return the summary.
+
+    It goes on with an unfinished run, so that a supervisor can restart it with the same command.
+
+    Args:
+        settings: All options that the sites' must equal.
+    """
+    start = _start(RunFolder(trainer.run_dir or Path()), trainer.overwrite)
+    host, port = _address(connection.address, "0.0.0.0:9092")
+    require_positive("serve", timeout=timeout)
+    require(0 < quorum <= 1, f"--quorum must be above 0 and at most 1, not {quorum}.")
+    _check_trainer(trainer)
+    keys, folder = keys_module(), connection.keys_folder("sites")
+    if folder:
+        public = keys.public_keys(folder)
+    else:
+        keys.check_names(connection.names)
+        public = {name: keys.open_key(name).public_key() for name in connection.names}
+    from fedcv.deploy.flower.superlink import listen
+
+    with listen(host, port, public, folder) as (link, port):
+        say(f"Listening on {host}:{port}{'' if folder else ', WITHOUT TLS,'} for the sites {listing(public)}.")
+        dispatcher = Dispatcher(link, timeout, quorum)
+        summary = trainer.fit_with(partial(Deployment, dispatcher, settings), model, data, start)
+        dispatcher.dismiss()
+    return summary
+
+
+def join(
+    trainer: Trainer,
+    model: LightningModule,
+    data: LightningDataModule | None,
+    settings: dict[str, Any],
+    connection: Connection,
+) -> Path | None:
+    """Answer the server until its run is over, and return the folder of this site's files.
+
+    Args:
+        settings: All options that must equal the server's.
+    """
+    _address(connection.address, "server.example.org:9092")
+    _check_trainer(trainer)
+    keys, folder = keys_module(), connection.keys_folder("name")
+    name, key = keys.private_key(folder) if folder else (connection.names[0], keys.open_key(connection.names[0]))
+    keys.check_names([name])
+    from fedcv.deploy.flower.supernode import SuperNode
+
+    home, authority = (trainer.run_dir or Path("runs")) / f"site-{name}", folder and folder / keys.AUTHORITY
+    keep_freed_memory()
+    with RunFolder(home).locked(), closing(SuperNode(str(connection.address), key, authority, home / ".node")) as node:
+        node.connect()  # now, so that a wrong key shows before the clips are encoded
+        with closing(Host(name, model, data, trainer.callbacks, trainer.plan, trainer.fabric, settings, home)) as host:
+            for sealed in node.requests():
+                try:
+                    request = unseal(sealed)
+                    answer = seal(host.answer(request))
+                except Exception as error:
+                    with suppress(Exception):
+                        node.answer(seal({"stopped": str(error) if isinstance(error, Refusal) else "see its own log."}))
+                    raise
+                node.answer(answer)
+                if request["ask"] == "leave":
+                    break
+    return host.folder
+
+
+def keys_module() -> Any:
+    importlib.import_module("fedcv.deploy.flower")  # it names the extra, if that is missing
+    return importlib.import_module("fedcv.deploy.keys")
+
+
+def _start(folder: RunFolder, overwrite: bool) -> str | None:
+    if overwrite or not folder.holds_results():
+        return None
+    advice = "Choose another --trainer.run_dir, or replace it with --trainer.overwrite true"
+    require(not folder.summary.exists(), f"{folder.path} holds a finished run. {advice}.")
+    return "last"
+
+
+def _check_trainer(trainer: Trainer) -> None:
+    require(not trainer.plan.pooled, "trainer.pooled needs all data in one place. Use fedcv fit.")
+    require(trainer.fabric.world_size == 1, "A server or a real site is one process: set trainer.devices to one.")
+
+
+def _address(text: str | None, example: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", text or "")
+    if not found or int(found[3]) > 65535:
+        raise FedCVError(
+            f"--address must be a host and a port, such as {example}" + (f", not {text}." if text else ".")
+        )
+    return found[1] or found[2], int(found[3])

@@ -1,0 +1,174 @@
+"""What a callback's client half sees."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Set
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from fedcv.data.sites import Site
+from fedcv.engine.message import Message, Tensors, from_wire, to_wire
+from fedcv.engine.plan import Phase, Plan
+
+GradientEdit = Callable[[Tensors, Tensors], None]
+"""Given the trainable parameters and their gradients, by name, it changes the gradients in place."""
+
+
+class Loop(Protocol):
+    """What the interface needs of the loop behind it."""
+
+    def log(self, name: str, value: Tensor | float) -> None: ...
+
+    def secret_generator(self, client: "Client") -> torch.Generator: ...
+
+    def recompute_gradients(self, client: "Client", weights: Mapping[str, Tensor]) -> Tensors: ...
+
+    def train_copy(
+        self, client: "Client", weights: Mapping[str, Tensor], epochs: int, edit: GradientEdit | None
+    ) -> Tensors: ...
+
+
+@dataclass
+class Client:
+    """One client during one exchange. Its tensors are on the model's device.
+
+    Attributes:
+        id: The site's place in the list of sites.
+        round: The round, from 1.
+        exchange: The name of the exchange.
+        site: Its data.
+        model: The resident module, loaded with this client's weights.
+        state: Groups of named tensors that it keeps between rounds; a new group starts empty. Changes count only
+            if the server accepts the reply.
+        received: What the server sent, by kind.
+        global_weights: The global values that it holds. Tensors that are never shared are absent.
+        start_weights: The values that its model was loaded with, its own among them. They must not be changed.
+        frozen: The names of the parameters that need no gradient. They do not travel, and no callback changes them.
+        parameters: The live parameters that it will upload this round.
+        update: After training, each of those parameters less its global value.
+        steps: The optimiser steps that it has taken this round.
+        batch: The batch of the current optimiser step. If gradients are accumulated, it is the latest.
+        outputs: What ``training_step`` returned for the current batch, as a dict.
+        scratch: Anything that a callback needs until this exchange ends.
+    """
+
+    id: int
+    round: int
+    exchange: str
+    site: Site
+    model: LightningModule
+    plan: Plan
+    state: MutableMapping[str, Tensors]
+    received: Message = field(default_factory=dict)
+    global_weights: Tensors = field(default_factory=dict)
+    start_weights: Tensors = field(default_factory=dict)
+    parameters: Tensors = field(default_factory=dict)
+    update: Tensors = field(default_factory=dict)
+    steps: int = 0
+    outputs: dict[str, Any] = field(default_factory=dict)
+    scratch: dict[str, Any] = field(default_factory=dict)
+    reply: Message = field(default_factory=dict)
+    frozen: Set[str] = frozenset()
+    batch: Any = None
+    _loop: Loop = field(default=None, repr=False)  # type: ignore[assignment]
+
+    @property
+    def phase(self) -> Phase:
+        return self.plan.locate(self.round)[0]
+
+    def send(self, kind: str, tensors: Mapping[str, Tensor], exact: bool = False) -> Tensors:
+        """Add tensors to the reply, and return them as the server will read them.
+
+        Floats are rounded to the wire's type unless ``exact``. The server must ``expect`` them.
+        """
+        sent = to_wire(tensors, None if exact else self.plan.wire)
+        self.reply.setdefault(kind, {}).update(sent)
+        return from_wire(sent, self.model.device)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Add a number to the round's metrics, where it is averaged over calls and clients as a module's logs are.
+
+        Its column is ``train/name``, or has the exchange's name in place of ``train``. It travels with the reply.
+        """
+        self._loop.log(name, value)
+
+    @cached_property
+    def secret_generator(self) -> torch.Generator:
+        """A CPU generator for this turn, filled from the operating system's entropy.
+
+        The server, which knows the run's seed, cannot reproduce its draws. Nor can a second run.
+        """
+        return self._loop.secret_generator(self)
+
+    def recompute_gradients(self, weights: Mapping[str, Tensor] | None = None) -> Tensors:
+        """In ``on_gradients``: the gradients of this step's loss, with ``weights`` in place of the model's own.
+
+        It sees the same batches and the same random draws, and includes the callbacks' loss terms. It leaves no trace:
+        weights, gradients, buffers, logs, metrics, ``state``, ``scratch`` and the generators stay as they are.
+        """
+        return self._loop.recompute_gradients(self, weights or {})
+
+    def train_copy(
+        self, weights: Mapping[str, Tensor] | None = None, epochs: int = 1, edit_gradients: GradientEdit | None = None
+    ) -> Tensors:
+        """Train other weights on this site's data, and return all of them. Like the above, it leaves no trace.
+
+        Args:
+            weights: Where to start. The model's own stand in for any that are missing.
+            epochs: Passes over the data, with a new optimiser, this round's learning rate, and no callbacks.
+            edit_gradients: Called before each step with the parameters and their gradients, to edit those in place.
+        """
+        return self._loop.train_copy(self, weights or {}, epochs, edit_gradients)
+
+    def batches(self) -> Iterator[Any]:
+        """One pass over the site's training batches, on the model's device."""
+        for batch in self.site.train or ():
+            yield move_data_to_device(batch, self.model.device)
+
+    def gradients(self) -> Tensors:
+        """The gradients of ``parameters``, dense, to edit in place. Frozen ones are absent; unused ones get zeros."""
+        return dense_gradients(self.parameters)
+
+    def embed(self, batch: Any, weights: Mapping[str, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """The batch's embeddings [B, d] and labels [B], from the model's ``embed``.
+
+        With ``weights``, they come from a frozen model in eval mode that has those in place of its own.
+        """
+        if weights is None:
+            if "embedding" not in self.outputs or "labels" not in self.outputs:
+                self.outputs["embedding"], self.outputs["labels"] = self.model.embed(batch)  # type: ignore[operator]
+            return self.outputs["embedding"], self.outputs["labels"]
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                swapped = {f"model.{name}": tensor for name, tensor in weights.items()}
+                return torch.func.functional_call(_Embedder(self.model), swapped, (batch,))
+        finally:
+            for module, training in modes:
+                module.training = training
+
+
+def dense_gradients(parameters: Mapping[str, Tensor]) -> Tensors:
+    gradients = {}
+    for name, parameter in parameters.items():
+        if parameter.requires_grad:
+            if parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            gradients[name] = parameter.grad
+    return gradients
+
+
+class _Embedder(nn.Module):
+    """Makes ``embed`` the forward pass, which is the only method that ``functional_call`` can run."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
+        return self.model.embed(batch)

@@ -1,0 +1,38 @@
+"""How the server reaches the sites, wherever they run. A site's turn is a pure job."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from fedcv.engine.message import Message
+
+
+class Call(NamedTuple):
+    """The envelope of a message."""
+
+    exchange: str
+    round: int
+
+
+class Job(NamedTuple):
+    """All that a site's turn depends on, besides the call and its data. None of it is changed."""
+
+    site_id: int
+    message: Message
+    state: Message
+
+
+class Outcome(NamedTuple):
+    reply: Message
+    changes: Message
+    """The groups of the client's state that change if the reply is accepted."""
+
+    def state_after(self, job: Job) -> Message:
+        return {group: held for group, held in (job.state | self.changes).items() if held}
+
+
+class Link(Protocol):
+    def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
+        """Yield the sites' replies in the order of their messages. A site that does not answer is left out."""
+
+    def settle(self, site_id: int, accepted: bool) -> None:
+        """Make the state behind a site's last reply count, or drop it."""

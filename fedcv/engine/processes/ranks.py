@@ -1,0 +1,116 @@
+"""Sites spread over the processes of a run.
+
+The first process has the server and all stored state. It lends a client's state to whichever process does that client's
+job, so work can be balanced anew in every exchange, and a checkpoint does not depend on the number of processes.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import groupby, islice
+from typing import Any
+
+from fedcv.engine.link import Call, Job, Link, Outcome
+from fedcv.engine.message import JOIN, SCORING, VALIDATE, Message, Tensors, payload_bytes, to_wire
+from fedcv.engine.processes.group import Processes
+from fedcv.engine.processes.worker import InProcessLink, Worker
+from fedcv.errors import FedCVError
+from fedcv.storage.checkpoint import difference
+
+_WAVE_BYTES = 2**27
+"""How much of models a process is given at a time, which bounds the replies that wait for their turn."""
+
+
+class Ranks:
+    """A ``Link`` that does its share of the jobs, and sends the rest to the other processes."""
+
+    def __init__(self, local: InProcessLink, processes: Processes) -> None:
+        self._local, self._processes, self.settle = local, processes, local.settle
+        self._worker = worker = local.worker
+        self._owed: dict[int, tuple[dict[int, Outcome], list[int]]] = {}
+        self._wave = processes.count * max(2, min(256, _WAVE_BYTES // max(payload_bytes(worker.resident.tensors()), 1)))
+
+    def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
+        if call.exchange == JOIN:
+            yield from self._local.deliver(call, messages)
+            return
+        messages = iter(messages)
+        while jobs := self._local.jobs(islice(messages, self._wave)):
+            self.collect_all()
+            shares = balance([self._cost(call, job) for job in jobs], self._processes.count)
+            lent = {rank: share for rank, share in enumerate(shares) if rank and share}
+            for rank, share in lent.items():
+                self._processes.send(rank, [call, [jobs[number] for number in share]])
+            outcomes = dict(zip(shares[0], self._worker.work(call, [jobs[n] for n in shares[0]]), strict=True))
+            owners = {number: rank for rank, share in lent.items() for number in share}
+            self._owed = {rank: (outcomes, share) for rank, share in lent.items()}
+            for number, job in enumerate(jobs):
+                if number not in outcomes:  # only now, so that the server folds replies while others are packed
+                    self._collect(owners[number])
+                yield from self._local.stage([job], [outcomes.pop(number)])
+
+    def collect_all(self) -> None:
+        """Take what the other processes have yet to send. A callback may start an exchange inside another."""
+        for rank in list(self._owed):
+            self._collect(rank)
+
+    def _collect(self, rank: int) -> None:
+        outcomes, share = self._owed.pop(rank)
+        for number, (reply, changes) in zip(share, self._processes.receive(rank), strict=True):
+            # State is copied, because a view would keep alive the whole buffer that it arrived in.
+            outcomes[number] = Outcome(reply, {group: to_wire(tensors, None) for group, tensors in changes.items()})
+
+    def _cost(self, call: Call, job: Job) -> int:
+        site = self._worker.resident.sites[job.site_id]
+        if call.exchange not in SCORING:
+            return site.samples
+        loader = site.validate if call.exchange == VALIDATE else site.test
+        counted = getattr(loader, "dataset", loader)
+        return len(counted) if isinstance(counted, Sized) else 1
+
+
+def balance(costs: Sequence[int], count: int) -> list[list[int]]:
+    """Deal jobs out, the largest first, each to the process with least so far. Return each one's, in order."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for cost, equals in groupby(sorted(range(len(costs)), key=lambda number: -costs[number]), costs.__getitem__):
+        numbers, ranks = list(equals), []
+        for _ in numbers:
+            ranks.append(loads.index(min(loads)))
+            loads[ranks[-1]] += max(cost, 1)
+        for number, rank in zip(numbers, sorted(ranks), strict=True):  # early replies come from the first process
+            shares[rank].append(number)
+    return [sorted(share) for share in shares]
+
+
+def compare_identities(processes: Processes, identity: dict[str, Any]) -> None:
+    """Refuse processes that have set up different federations, as machines with different data would."""
+    if processes.rank:
+        processes.send(0, identity)
+    for rank in range(1, processes.count) if processes.rank == 0 else ():
+        for what, theirs in processes.receive(rank).items():
+            if theirs != identity[what]:
+                raise FedCVError(f"Process {rank} has different {what}: {difference(identity[what], theirs)}.")
+
+
+def share_frozen(processes: Processes, frozen: Tensors) -> Tensors:
+    """The first process's frozen tensors, in every process."""
+    if processes.rank:
+        return processes.receive(0)
+    for rank in range(1, processes.count):
+        processes.send(rank, frozen)
+    return frozen
+
+
+def serve(worker: Worker, processes: Processes) -> Any:
+    """Do the first process's jobs until it sends the run's result, and return that."""
+    while True:
+        call, content = processes.receive(0)
+        if call is None:
+            return content
+        processes.send(0, worker.work(Call(*call), [Job(*job) for job in content]))
+
+
+def dismiss(link: Link, processes: Processes, result: Any) -> None:
+    if isinstance(link, Ranks):
+        link.collect_all()
+    for rank in range(1, processes.count):
+        processes.send(rank, [None, result])

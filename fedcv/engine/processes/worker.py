@@ -1,0 +1,99 @@
+"""The clients' side of every exchange, for the sites in this process."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+
+import torch
+from lightning.fabric import Fabric
+from lightning.pytorch import LightningDataModule, LightningModule
+
+from fedcv.data.sites import Site
+from fedcv.engine.callback import Callback, having
+from fedcv.engine.client.interface import Client
+from fedcv.engine.client.loop import ClientLoop
+from fedcv.engine.client.resident import Resident
+from fedcv.engine.link import Call, Job, Outcome
+from fedcv.engine.message import JOIN, ROSTER, SCORING, TRAIN, Message, Tensors
+from fedcv.engine.plan import Plan
+from fedcv.engine.seeds import reseed
+from fedcv.engine.stacked.stacker import Stacker
+from fedcv.storage.client_states import ClientStates
+
+
+class Worker:
+    """Does the jobs of the sites whose data this process has. It keeps no client's state."""
+
+    def __init__(
+        self,
+        fabric: Fabric,
+        model: LightningModule,
+        data: LightningDataModule | None,
+        sites: Mapping[int, Site],
+        callbacks: list[Callback],
+        plan: Plan,
+    ) -> None:
+        self.resident = Resident(model, data, sites, callbacks, plan)
+        self.loop = ClientLoop(fabric, self.resident)
+        self.stacker = Stacker(self.resident, self.loop)
+
+    def work(self, call: Call, jobs: list[Job]) -> list[Outcome]:
+        together = self.stacker.train(call, jobs)
+        return [together.get(job.site_id) or self._visit(call, job) for job in jobs]
+
+    def observe(self, call: Call, job: Job) -> Tensors:
+        return self.loop.observe(self._enter(call, job))
+
+    def _enter(self, call: Call, job: Job) -> Client:
+        resident = self.resident
+        reseed(resident.plan.seed, call.round, call.exchange, job.site_id, device=resident.model.device)
+        client = resident.receive(call, job, self.loop)
+        resident.load(client)
+        for callback in resident.callbacks if call.exchange in SCORING else ():
+            callback.on_score_start(client)
+        return client
+
+    def _visit(self, call: Call, job: Job) -> Outcome:
+        resident = self.resident
+        if call.exchange == JOIN:
+            return Outcome({ROSTER: {"samples": torch.tensor(resident.sites[job.site_id].samples)}}, {})
+        client = self._enter(call, job)
+        if call.exchange in SCORING:
+            self.loop.score(client)
+        elif call.exchange == TRAIN:
+            resident.start_training(client, having("on_train_start", resident.callbacks))
+            self.loop.train(client)
+            resident.check_layout()
+            resident.conclude(client)
+        else:
+            for callback in resident.callbacks:
+                callback.on_request(client)
+        return resident.outcome(client, resident.recorder.tensors())
+
+
+class InProcessLink:
+    """A ``Link`` to a worker in this process, and the clients' state."""
+
+    def __init__(self, worker: Worker, states: ClientStates) -> None:
+        self.worker, self.states = worker, states
+        self._staged: dict[int, Message] = {}
+
+    def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
+        messages = iter(messages)
+        while jobs := self.jobs(islice(messages, self.worker.stacker.at_once(call))):
+            yield from self.stage(jobs, self.worker.work(call, jobs))
+
+    def settle(self, site_id: int, accepted: bool) -> None:
+        staged = self._staged.pop(site_id, None)
+        if accepted and staged is not None:
+            self.states.put(site_id, staged)
+
+    def jobs(self, messages: Iterable[tuple[int, Message]]) -> list[Job]:
+        return [Job(site_id, message, self.states.get(site_id)) for site_id, message in messages]
+
+    def stage(self, jobs: list[Job], outcomes: list[Outcome]) -> Iterator[tuple[int, Message]]:
+        """Yield the replies, and hold each client's new state until ``settle``."""
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            self._staged.pop(job.site_id, None)  # that of a reply which was lost, and so never settled
+            if outcome.changes:
+                self._staged[job.site_id] = outcome.state_after(job)
+            yield job.site_id, outcome.reply

@@ -1,0 +1,5 @@
+"""The server's side of a round."""
+
+from fedcv.engine.server.interface import Server
+
+__all__ = ["Server"]

@@ -1,0 +1,285 @@
+"""A round, from sampling to the step, with the callbacks' server hooks in between."""
+
+import copy
+import random
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from fedcv.engine.callback import SERVER_HOOKS, Aggregator, Callback, find_aggregator, find_codec, having
+from fedcv.engine.link import Link
+from fedcv.engine.message import (
+    BUFFERS,
+    FROZEN,
+    JOIN,
+    LOCAL_WORK,
+    MASK,
+    ROSTER,
+    SCORES,
+    STALLED,
+    TEST,
+    THAWED,
+    TRAIN,
+    UPDATE,
+    Message,
+    Tensors,
+    pack_mask,
+)
+from fedcv.engine.plan import Plan
+from fedcv.engine.scores import merge_scores
+from fedcv.engine.seeds import derive_seed, reseed
+from fedcv.engine.server.aggregation import Aggregation
+from fedcv.engine.server.interface import Server
+from fedcv.engine.server.state import ServerState, Training
+from fedcv.engine.server.transport import Transport
+from fedcv.engine.server.versions import TensorVersions
+from fedcv.engine.stalls import explain_stall
+from fedcv.engine.totals import Total
+from fedcv.engine.traffic import Traffic
+from fedcv.engine.weights import Update, change_like
+from fedcv.errors import FedCVError, require
+
+
+class Rounds:
+    """Runs the rounds of one federation.
+
+    Args:
+        model: The server's own module. It holds the global weights.
+        clients: The names of the sites that train, by id.
+        absent: The sites that cannot be reached now.
+        before_hooks: Called with the global weights before callbacks get to look at a changed model.
+    """
+
+    def __init__(
+        self,
+        model: LightningModule,
+        callbacks: list[Callback],
+        plan: Plan,
+        link: Link,
+        clients: Mapping[int, str],
+        absent: Container[int] = (),
+        before_hooks: Callable[[Tensors], None] = lambda weights: None,
+    ) -> None:
+        self._callbacks, self._codec, self._before_hooks = callbacks, find_codec(callbacks), before_hooks
+        self._state = ServerState(model, plan, callbacks, TensorVersions(model, plan.wire), Traffic(len(clients)))
+        self.server, self.versions = Server(self._state, self), self._state.versions
+        self.transport = Transport(self.server, link, self._codec, clients, absent)
+        roster = {ROSTER: {"samples": torch.tensor(0)}}
+        for client_id, reply in self.exchange(JOIN, ((i, {}) for i in sorted(clients)), roster):
+            self._state.samples[client_id] = int(reply[ROSTER]["samples"])
+        for callback in callbacks:
+            callback.setup(model)
+        self.versions.frozen = {name for name, own in model.named_parameters() if not own.requires_grad}
+
+    def count_frozen(self, others: int) -> None:
+        """Meter the frozen tensors' one journey: to each client, and to so many sites that only score."""
+        if not self._state.plan.pooled:
+            for exchange in [JOIN] * len(self._state.samples) + [TEST] * others:
+                self._state.traffic.count(exchange, "down", {FROZEN: self.versions.frozen_tensors()})
+
+    def run(self, on_reply: Callable[[], None]) -> dict[str, float]:
+        """Run the next round, and return what was logged. ``replies`` is there if any client was asked to train."""
+        state = self._state
+        state.round += 1
+        state.logs, state.excluded, state.local_work, state.factors = {}, set(), {}, {}
+        phase, reports, stalls, asked = self.server.phase, list[Tensors](), list[Tensors](), 0
+        sampled = self._sample() if phase.train else []
+        for group in [[client_id] for client_id in sampled] if phase.in_turn and sampled else [sorted(sampled)]:
+            for report, stall in self._train(group, on_reply):
+                reports.append(report)
+                stalls += [stall] if stall else []
+            asked += len(state.training.sampled)
+        state.exchanged.clear()
+        if reports and len(stalls) == len(reports):
+            raise FedCVError(f"Round {state.round} moved no trainable weight. {explain_stall(stalls[0])}")
+        trained = {f"train/{name}": value for name, value in merge_scores(state.model, reports).items()}
+        return ({"replies": len(reports)} if asked else {}) | trained | state.logs
+
+    def exchange(
+        self, name: str, messages: Iterable[tuple[int, Message]], expected: Message
+    ) -> Iterator[tuple[int, Message]]:
+        """Run an exchange to its end. Of single replies it holds only the kinds that the caller has asked for."""
+        state, caller = self._state, self._state.caller
+        totals = {kind: Total(like, self.server.device) for kind, like in expected.items()}
+        replies, reports = [], []
+        for client_id, reply in self.transport.deliver(name, messages, lambda *_: expected):
+            reports.append(reply.pop(SCORES, {}))
+            for kind, total in totals.items():
+                total.add(reply.get(kind, {}), state.samples.get(client_id, 1))
+            replies.append((client_id, _visible(reply, caller)))
+        state.exchanged |= {(id(caller), kind): total for kind, total in totals.items()}
+        state.logs |= {f"{name}/{key}": value for key, value in merge_scores(state.model, reports).items()}
+        self._after_clients(name, replies[-1][0] if replies else None)
+
+        def one_by_one() -> Iterator[tuple[int, Message]]:
+            for client_id, reply in replies:
+                self._after_clients(name, client_id)
+                yield client_id, reply
+
+        return one_by_one()
+
+    def global_model(self) -> Tensors:
+        """The model for a site that did not train."""
+        weights = dict(self.server.weights)
+        for callback in self._each("on_global_model"):
+            callback.on_global_model(self.server, weights)
+        return weights | self.versions.frozen_tensors()
+
+    def upload_bytes(self, tensor: Tensor) -> int:
+        size = self._codec.update_bytes(tensor) if self._codec else None
+        return tensor.numel() * self._state.plan.wire.itemsize if size is None else size
+
+    def _sample(self) -> list[int]:
+        """Draw among the clients that the callbacks leave eligible, and let them choose otherwise."""
+        state, server = self._state, self.server
+        state.training = Training([], set(state.local))
+        if having("on_eligibility", self._callbacks) or having("on_sample", self._callbacks):
+            reseed(state.plan.seed, state.round, "sampling")
+            for callback in self._each("on_eligibility"):
+                callback.on_eligibility(server)
+            server.exclude(client_id for client_id in state.samples if not self.versions.trained_by(client_id))
+        eligible = server.eligible
+        count = min(len(eligible), max(1, round(state.plan.participation * len(state.samples))))
+        draws = random.Random(derive_seed(state.plan.seed, state.round, "sample"))
+        server.sampled = sorted(draws.sample(eligible, count))
+        for callback in self._each("on_sample"):
+            callback.on_sample(server)
+        training, state.factors = state.training, state.training.factors
+        require(
+            not (training.outbox or training.expected or training.damping or training.withheld - state.local),
+            "send, expect, withhold and damp belong in on_round_start, not in on_eligibility or on_sample.",
+        )
+        return [client_id for client_id in server.sampled if client_id not in state.excluded]
+
+    def _train(self, sampled: list[int], on_reply: Callable[[], None]) -> list[tuple[Tensors, Tensors]]:
+        """Ask some clients to train, and step the global model. Return each one's scores, and why it stalled."""
+        state, server, versions = self._state, self.server, self.versions
+        state.training = training = Training(sampled, set(state.local), factors=copy.deepcopy(state.factors))
+        first = sampled[0] if sampled else None
+        reseed(state.plan.seed, state.round, first, "server")
+        for callback in self._each("on_round_start"):
+            callback.on_round_start(server)
+        require(
+            server.phase.train or not training.sampled,
+            f"A callback sampled clients in the phase {server.phase.name}, which has no training.",
+        )
+        server.sampled = sorted(i for i in training.sampled if versions.trained_by(i) and i not in state.excluded)
+        server.expect(UPDATE, server.shared)
+        server.expect(BUFFERS, {n: t for n, t in versions.buffers.items() if n not in training.withheld})
+        state.exchanged = {key: total for key, total in state.exchanged.items() if key[1] not in training.expected}
+        listeners = any(having(hook, self._callbacks) for hook in SERVER_HOOKS) or find_aggregator(self._callbacks)
+        aggregation, reports = Aggregation(state, with_sums=bool(listeners)), []
+
+        messages = ((client_id, self._message(client_id)) for client_id in training.sampled)
+        readers = having("on_reply", self._callbacks)
+        for client_id, reply in self.transport.deliver(TRAIN, messages, self._expected):
+            training.accepted.append(client_id)
+            versions.note_kept(client_id, (training.withheld - state.local) & versions.held_by(client_id))
+            reports.append((reply.pop(SCORES, {}), reply.pop(STALLED, {})))
+            if readers:
+                self._show_reply(readers, client_id, reply)
+            aggregation.add(client_id, reply)
+            on_reply()
+
+        reseed(state.plan.seed, state.round, first, "update")
+        if training.accepted:
+            state.caller = aggregator = find_aggregator(self._callbacks) or Aggregator()
+            update, buffers = aggregation.aggregate(server, aggregator)
+            for callback in self._each("on_server_update"):
+                callback.on_server_update(server, update)
+            aggregation.apply(update, buffers)
+        for callback in self._each("on_round_end"):
+            callback.on_round_end(server)
+        aggregation.thaw()
+        training.totals.clear()
+        return reports
+
+    def _show_reply(self, readers: list[Callback], client_id: int, reply: Message) -> None:
+        state = self._state
+        self._after_clients(TRAIN, client_id)
+        state.training.replying = client_id
+        thawed = reply.pop(THAWED, {})
+        reply[UPDATE] = Update(reply.get(UPDATE, {}), self.server.parameters, self.versions.frozen)
+        for state.caller in readers:
+            visible = _visible(reply, state.caller)
+            state.caller.on_reply(self.server, client_id, visible)
+            reply.update(visible)
+        reply[UPDATE] = {name: change for name, change in reply[UPDATE].items() if name not in self.versions.frozen}
+        reply[THAWED], state.training.replying = thawed, None
+
+    def _each(self, hook: str) -> Iterator[Callback]:
+        """The callbacks that have a hook, each while it counts as the caller."""
+        state, outer = self._state, self._state.caller
+        if listeners := having(hook, self._callbacks):
+            self._before_hooks(self.server.weights)
+        for state.caller in listeners:
+            yield state.caller
+        state.caller = outer
+
+    def _after_clients(self, exchange: str, client_id: int | None) -> None:
+        """The clients of this process have just used the global generators, which the server's hooks draw from."""
+        if client_id is not None:
+            reseed(self._state.plan.seed, self._state.round, exchange, client_id, "server")
+
+    def _message(self, client_id: int) -> Message:
+        state, versions, withheld = self._state, self.versions, self._state.training.withheld
+        message, trained = versions.lacking(client_id, state.local), versions.trained_by(client_id)
+        if withheld or len(trained) < len(versions.weights):
+            message[MASK] = {"upload": pack_mask(versions.weights, trained - withheld)}
+        if len(trained) < len(versions.weights):
+            message[MASK]["keep"] = pack_mask(versions.weights, versions.held_by(client_id) & withheld)
+        if client_id in state.local_work:
+            message[LOCAL_WORK] = state.local_work[client_id]
+        for extra in (state.training.outbox[None], state.training.outbox.get(client_id, {})):
+            for kind, tensors in extra.items():
+                message[kind] = {**message.get(kind, {}), **tensors}
+        return message
+
+    def _expected(self, client_id: int, reply: Message) -> Message:
+        versions, expected = self.versions, self._state.training.expected
+        if len(trained := versions.trained_by(client_id)) < len(versions.weights):
+            own = {kind: {n: t for n, t in expected[kind].items() if n in trained} for kind in (UPDATE, BUFFERS)}
+            expected = expected | own
+        if THAWED in reply:
+            names = reply[THAWED].keys() & (versions.frozen | self._state.local)
+            expected = expected | {THAWED: {name: change_like(versions.weights[name]) for name in names}}
+        return expected | {STALLED: {"cause": torch.tensor(0)}} if STALLED in reply else expected
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "round": self._state.round,
+            "local": sorted(self._state.local),
+            "catalogue": self.versions.state_dict(),
+            "traffic": self._state.traffic.state_dict(),
+            "callbacks": [callback.state_dict() for callback in self._callbacks],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state.round, self._state.local = state["round"], set(state["local"])
+        self.versions.load_state_dict(state["catalogue"])
+        self._state.traffic.load_state_dict(state["traffic"])
+        for callback, saved in zip(self._callbacks, state["callbacks"], strict=True):
+            on_cpu = self.server.device.type == "cpu"
+            callback.load_state_dict(saved if on_cpu else move_data_to_device(saved, self.server.device))
+
+
+class _Declared(dict[str, Tensors]):
+    """The kinds of a reply that a callback has said it reads."""
+
+    def __init__(self, reply: Message, callback: Callback) -> None:
+        super().__init__({kind: reply[kind] for kind in callback.single_replies or () if kind in reply})
+        self._callback = callback
+
+    def __missing__(self, kind: str) -> Tensors:
+        if kind in (self._callback.single_replies or ()):
+            raise KeyError(kind)
+        name = type(self._callback).__name__
+        raise FedCVError(f"{name} reads {kind} from a single reply. Use server.sum, or list it in single_replies.")
+
+
+def _visible(reply: Message, callback: Callback | None) -> Message:
+    return reply if callback is None or callback.single_replies is None else _Declared(reply, callback)

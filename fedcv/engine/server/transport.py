@@ -1,0 +1,69 @@
+"""The one path to the sites: every message is encoded, metered and checked here."""
+
+import logging
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+
+from fedcv.engine.callback import Codec
+from fedcv.engine.link import Call, Link
+from fedcv.engine.message import JOIN, SCORING, Message, find_fault, from_wire
+from fedcv.engine.server.interface import Server
+
+_log = logging.getLogger("fedcv")
+
+Expected = Callable[[int, Message], Message]
+"""Gives what a site's reply must look like. It sees the reply, because some kinds are optional."""
+
+
+class Transport:
+    """Carries the server's messages over a link.
+
+    Args:
+        names: The clients' names, by id.
+        absent: The sites that cannot be reached now. The link keeps it up to date.
+    """
+
+    def __init__(
+        self, server: Server, link: Link, codec: Codec | None, names: Mapping[int, str], absent: Container[int]
+    ) -> None:
+        self._server, self._link, self._codec, self._names, self._absent = server, link, codec, names, absent
+        self.last_fault = ""
+
+    def encode(self, name: str, site_id: int, message: Message) -> Message:
+        if self._codec is not None and name != JOIN:
+            message = {kind: dict(tensors) for kind, tensors in message.items()}  # others may share these
+            self._codec.encode_request(self._server, name, site_id, message)
+        return message
+
+    def deliver(
+        self, name: str, messages: Iterable[tuple[int, Message]], expected: Expected
+    ) -> Iterator[tuple[int, Message]]:
+        """Yield the replies that pass the checks. Only the state behind those counts, and never that of scoring."""
+        server, codec = self._server, None if name == JOIN else self._codec
+
+        def outgoing() -> Iterator[tuple[int, Message]]:
+            for site_id, message in messages:
+                if site_id in self._absent:
+                    continue
+                message = self.encode(name, site_id, message)
+                if not server.plan.pooled:
+                    server.traffic.count(name, "down", message)
+                yield site_id, message
+
+        for site_id, reply in self._link.deliver(Call(name, server.round), outgoing()):
+            if not server.plan.pooled:
+                server.traffic.count(name, "up", reply)
+            reply = {kind: from_wire(tensors, server.device, copy=False) for kind, tensors in reply.items()}
+            fault = None
+            if codec is not None:
+                try:
+                    codec.decode_reply(server, name, site_id, reply)
+                except ValueError as error:
+                    fault = str(error) or "the codec cannot read it"
+            fault = fault or find_fault(reply, expected(site_id, reply))
+            self._link.settle(site_id, accepted=fault is None and name not in SCORING)
+            if fault is None:
+                yield site_id, reply
+            else:
+                self.last_fault = fault
+                site = self._names.get(site_id, site_id)
+                _log.warning("Round %d: dropped the %s reply of %s: %s.", server.round, name, site, fault)

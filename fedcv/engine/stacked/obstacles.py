@@ -1,0 +1,79 @@
+"""What keeps clients from training as stacked tensors, besides the functions that their step calls."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn, optim
+
+from fedcv.engine.client.lightning_api import TRANSFER_HOOKS
+from fedcv.engine.client.resident import Resident
+from fedcv.engine.client.snapshot import Snapshot
+from fedcv.engine.stacked.trees import Unstackable
+
+_MODULE_HOOKS = (
+    *("on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_before_zero_grad", "on_before_backward"),
+    *("on_after_backward", "on_before_optimizer_step", "on_train_batch_end", "on_train_epoch_end", "on_train_end"),
+)
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax),
+    *(optim.Adadelta, optim.NAdam, optim.RAdam, optim.RMSprop),
+)
+
+
+def check_module(resident: Resident, snapshot: Snapshot, loaders: Iterable[Any]) -> None:
+    model, data = resident.model, resident.trainer.datamodule
+    if resident.plan.keep_optimizer_state:
+        raise Unstackable("each keeps its optimiser's state")
+    for owner, hook in [(model, h) for h in _MODULE_HOOKS] + [(o, h) for o in (model, data) for h in TRANSFER_HOOKS]:
+        if is_overridden(hook, owner, LightningModule if owner is model else None):
+            raise Unstackable(f"{type(owner).__name__} has {hook}")
+    for module in model.modules():
+        name = type(module).__name__
+        compiled = "_compiler_ctx", "_compiled_call_impl", "dynamo_ctx"
+        if isinstance(module, torch.jit.ScriptModule) or any(vars(module).get(key) for key in compiled):
+            raise Unstackable(f"{name} is compiled")
+        if module._backward_hooks or module._backward_pre_hooks:
+            raise Unstackable(f"{name} has a backward hook")
+        if isinstance(module, nn.RNNBase):
+            raise Unstackable(f"{name} keeps references of its own to its weights")
+    for name, tensor in (*resident.parameters.items(), *model.named_buffers()):
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise Unstackable(f"{name} has a gradient hook")
+        if tensor.layout != torch.strided or tensor.is_complex() or type(tensor) not in (torch.Tensor, nn.Parameter):
+            raise Unstackable(f"{name} is not a plain tensor")
+    if snapshot.hidden:
+        raise Unstackable(f"{snapshot.hidden} is an iterator or a generator, which clients would share")
+    generators = [g for loader in loaders for g in _generators(loader) if g is not None]
+    if len(set(map(id, generators))) < len(generators):
+        raise Unstackable("their loaders share a generator")
+
+
+def check_optimizer(optimizer: optim.Optimizer, snapshot: Snapshot) -> None:
+    if type(optimizer) not in _ELEMENTWISE:
+        raise Unstackable(f"{type(optimizer).__name__} may not treat every element alike")
+    patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if patched or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        raise Unstackable("the optimiser has a hook")
+    if snapshot.holds(optimizer):
+        raise Unstackable("the module keeps its optimiser")
+
+
+def check_unchanged(snapshot: Snapshot) -> None:
+    if name := snapshot.changed():
+        raise Unstackable(f"{name} changes while a client trains")
+
+
+def aliases(model: nn.Module, snapshot: Snapshot) -> set[int]:
+    """The ids of the module's parameters and buffers, and of the tensors it holds that share memory with one."""
+    own = [*model.parameters(), *model.buffers()]
+    memory = {tensor.untyped_storage().data_ptr() for tensor in own} - {0}
+    held = [t for t in snapshot.tensors if t.layout == torch.strided and t.untyped_storage().data_ptr() in memory]
+    return set(map(id, own + held))
+
+
+def _generators(loader: Any) -> set[Any]:
+    batches = getattr(loader, "batch_sampler", None)
+    return {getattr(part, "generator", None) for part in (loader, getattr(batches, "sampler", None))}

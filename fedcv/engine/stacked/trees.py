@@ -1,0 +1,58 @@
+"""Batches, arguments and results as trees of tensors, one tree for each client."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SEQUENCES = (list, tuple)
+_COMPARABLE = (bool, int, float, complex, str, bytes, range, torch.Size, torch.dtype, torch.device)
+
+
+class Unstackable(Exception):
+    """These clients must train one at a time. The message says why."""
+
+
+def zip_trees(trees: Sequence[Any], combine: Callable[[Any], Any]) -> Any:
+    """One tree from several of the same form, with ``combine`` applied to the tensors in each place."""
+    first = trees[0]
+    if isinstance(first, Tensor):
+        if first.layout != torch.strided or first.is_nested:
+            raise Unstackable("a step uses a sparse or nested tensor")
+        return combine(trees)
+    if len(trees) > 1 and len(set(map(_outline, trees))) > 1:
+        raise Unstackable(f"a step reads a {type(first).__name__} that differs between clients")
+    if type(first) in (list, tuple) or (
+        isinstance(first, tuple) and (hasattr(first, "_fields") or hasattr(first, "n_fields"))
+    ):
+        parts = [zip_trees(part, combine) for part in zip(*trees, strict=True)]
+        return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
+    if type(first) is dict:
+        return {key: zip_trees([tree[key] for tree in trees], combine) for key in first}
+    if any(other is not first and not (isinstance(first, _COMPARABLE) and other == first) for other in trees):
+        raise Unstackable(f"a step reads a {type(first).__name__} that differs between clients")
+    return first
+
+
+def _outline(tree: Any) -> tuple[Any, Any]:
+    return type(tree), tuple(tree) if isinstance(tree, dict) else isinstance(tree, _SEQUENCES) and len(tree)
+
+
+def form(tree: Any) -> Hashable:
+    """Equal for trees that can be stacked."""
+    if isinstance(tree, Tensor):
+        return tree.shape, tree.dtype
+    if isinstance(tree, _SEQUENCES):
+        return tuple(map(form, tree))
+    if isinstance(tree, Mapping):
+        return tuple((key, form(value)) for key, value in tree.items())
+    return None
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple | dict):
+        for part in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(part)
+    else:
+        yield tree

@@ -1,0 +1,93 @@
+"""A server and the sites that it reaches: what a run works on."""
+
+from collections.abc import Callable, Container
+from typing import Any
+
+from lightning.pytorch import LightningModule
+
+from fedcv.data.sites import Site
+from fedcv.engine.link import Link
+from fedcv.engine.message import TEST, VALIDATE, Tensors
+from fedcv.engine.server.evaluation import evaluate
+from fedcv.engine.server.round import Rounds
+from fedcv.engine.weights import load_tensors
+from fedcv.errors import require
+from fedcv.run.setup import Setup
+from fedcv.storage.client_states import ClientStates
+from fedcv.storage.model_file import save_model_file
+from fedcv.storage.run_folder import RunFolder
+
+
+class Federation:
+    """Its sites may be simulated, or be on other machines. ``model`` is the server's module.
+
+    Attributes:
+        client_states: The client state that checkpoints hold.
+        final_weights: The global model, once the run is over.
+        identity: What a checkpoint must have in common with this federation.
+    """
+
+    kind = ""
+    stack_size = 1
+
+    def __init__(
+        self,
+        setup: Setup,
+        model: LightningModule,
+        sites: list[Site],
+        link: Link,
+        client_states: ClientStates,
+        description: dict[str, Any],
+        absent: Container[int] = (),
+        before_hooks: Callable[[Tensors], None] = lambda weights: None,
+    ) -> None:
+        self.sites, self.link, self.client_states, self.description = sites, link, client_states, description
+        self.final_weights: Tensors | None = None
+        clients = {site_id: site.name for site_id, site in enumerate(sites) if site.train is not None}
+        require(clients, "No site has training data.")
+        self.rounds = Rounds(model, setup.callbacks, setup.plan, link, clients, absent, before_hooks)
+        self.server = self.rounds.server
+        self.identity: dict[str, Any] = {
+            "sites": self.kind,
+            "seed": setup.plan.seed,
+            "callbacks": [type(callback).__name__ for callback in setup.callbacks],
+            "clients": {sites[i].name: f"{sites[i].samples} samples" for i in clients},
+            "data settings": description,
+            "training data": {sites[i].name: sites[i].fingerprint for i in clients},
+            "model tensors": {name: list(tensor.shape) for name, tensor in self.server.weights.items()},
+            "wire type": str(setup.plan.wire),
+        }
+
+    def score(self) -> tuple[Tensors, dict[str, float]]:
+        """The global model, and the test and validation scores."""
+        weights = self.server.global_model()
+        return weights, self._evaluate(TEST, weights) | self._evaluate(VALIDATE, weights)
+
+    def _evaluate(self, exchange: str, weights: Tensors) -> dict[str, float]:
+        return evaluate(self.rounds, self.sites, exchange, weights)
+
+    def start(self) -> None:
+        """Give the sites the frozen tensors. Any checkpoint has been loaded."""
+        if not self.server.round:
+            scoring = [site for site in self.sites if site.validate is not None or site.test is not None]
+            self.rounds.count_frozen(sum(site.train is None for site in scoring))
+
+    def finish(self, weights: Tensors) -> None:
+        """Put the final global model in the server's module."""
+        self.final_weights = weights
+        load_tensors(self.server.model, weights)
+        self.server.model.cpu()
+
+    def export(self, weights: Tensors, folder: RunFolder) -> None:
+        """Write the final model, which the server's module holds, and what goes with it."""
+        save_model_file(folder.model, self.server.model, weights, self.description)
+
+    def summary(self) -> dict[str, Any]:
+        """Its part of summary.json."""
+        return {"remarks": {}}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"server": self.rounds.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rounds.load_state_dict(state["server"])

@@ -1,0 +1,129 @@
+"""One run of a federation: rounds, scores, checkpoints and results."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.loggers import Logger
+
+from fedcv.console import format_bytes, progress
+from fedcv.engine.message import Tensors
+from fedcv.errors import require
+from fedcv.run.federation import Federation
+from fedcv.run.history import EarlyStopping, History
+from fedcv.storage.checkpoint import load_checkpoint, remove_checkpoints, save_checkpoint
+from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
+
+_MAX_EMPTY_ROUNDS = 5
+_SECONDS_BETWEEN_STATUSES = 0.1
+
+
+@dataclass
+class Run:
+    federation: Federation
+    folder: RunFolder | None
+    loggers: list[Logger]
+    stopping: EarlyStopping | None
+    evaluate_every: int
+    checkpoint_every: int
+    keep_checkpoints: int
+    show_progress: bool
+    history: History = field(default_factory=History)
+    _shown: float = 0.0
+
+    def restore(self, checkpoint: Path) -> None:
+        state = load_checkpoint(checkpoint, self.federation.identity, self.federation.client_states)
+        self.federation.load_state_dict(state)
+        self.history = History(**state["history"])
+
+    def finish(self) -> dict[str, Any]:
+        """Run the rounds that are left, leave the global model in the module, and return the summary."""
+        federation, server, weights = self.federation, self.federation.server, None
+        with progress("Round", server.plan.rounds, server.round, self.show_progress) as advance:
+            while not self._over():
+                weights = self._round(partial(self._show_replies, advance))
+                advance(1, self._status())
+
+        # A run that was resumed after its last round may have to ask for the model again. That is not its cost.
+        cost = {"bytes_per_client": server.traffic.bytes_per_client, "bytes_by_kind": server.traffic.by_kind}
+        federation.finish(weights := weights or server.global_model())
+        if self.folder is not None:
+            self.history.write(self.folder.metrics)
+            federation.export(weights, self.folder)
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "rounds": server.round,
+            "stopped_early": server.round < server.plan.rounds,
+            "clients": len(server.samples),
+            "parameters": sum(tensor.numel() for tensor in server.parameters.values()),
+            **cost,
+            "scoring_bytes": sum(server.traffic.scoring.values()),
+            "scoring_bytes_by_kind": dict(sorted(server.traffic.scoring.items())),
+            "seconds": round(sum(row["seconds"] for row in self.history.rows), 3),
+            "metrics": self.history.scores,
+            **federation.summary(),
+        }
+        if self.folder is not None:
+            self.folder.write_summary(summary)
+        return summary
+
+    def _over(self) -> bool:
+        server = self.federation.server
+        return server.round >= server.plan.rounds or bool(self.stopping and self.stopping.should_stop(self.history))
+
+    def _round(self, on_reply: Callable[[], None]) -> Tensors | None:
+        """Train, score and save. Return the global model if this round needed one."""
+        server, started = self.federation.server, time.perf_counter()
+        logs = self.federation.rounds.run(on_reply)
+        last = server.round == server.plan.rounds
+        self._require_progress([row["replies"] for row in (*self.history.rows, logs) if "replies" in row], last)
+        weights = None
+        scores: dict[str, float] = {}
+        if last or server.round % self.evaluate_every == 0:
+            weights, scores = self.federation.score()
+            self.history.scores = scores
+        seconds = round(time.perf_counter() - started, 3)
+        row = {"round": server.round, "seconds": seconds, "bytes_per_client": server.traffic.bytes_per_client}
+        self.history.rows.append(row | scores | logs)
+
+        if self.folder is not None:
+            if server.round % self.checkpoint_every == 0 or self._over():
+                state = {"identity": self.federation.identity, "history": asdict(self.history)}
+                state |= self.federation.state_dict()
+                save_checkpoint(self.folder.checkpoints, server.round, state, self.federation.client_states)
+                remove_checkpoints(self.folder.checkpoints, keep=self.keep_checkpoints)
+            self.history.write(self.folder.metrics)
+        for logger in self.loggers:
+            logger.log_metrics(self.history.rows[-1], step=server.round)
+            logger.save()
+        return weights
+
+    def _require_progress(self, replies: list[float], last: bool) -> None:
+        """``replies`` has the number of accepted ones for each round in which any client was asked to train."""
+        recent = replies if last else replies[-_MAX_EMPTY_ROUNDS:]
+        require(
+            any(recent) or len(recent) < (1 if last else _MAX_EMPTY_ROUNDS),
+            f"No client has sent a usable update for {min(len(replies), _MAX_EMPTY_ROUNDS)} rounds (the last: "
+            f"{self.federation.rounds.transport.last_fault}). If training diverged, lower the learning rate or set "
+            "trainer.gradient_clip_val.",
+        )
+        require(
+            replies or not last or not self.federation.server.plan.trains,
+            "No client was asked to train in any round: the callbacks left none eligible, or sampled none.",
+        )
+
+    def _show_replies(self, advance: Callable[..., None]) -> None:
+        server = self.federation.server
+        if time.monotonic() - self._shown > _SECONDS_BETWEEN_STATUSES:
+            advance(0, f"{self._status()}  replies {len(server.accepted)}/{len(server.sampled)}")
+            self._shown = time.monotonic()
+
+    def _status(self) -> str:
+        server, scores = self.federation.server, self.history.scores
+        wanted = (self.stopping.monitor,) if self.stopping else getattr(server.model, "headline_scores", ())
+        name = next((name for name in (*wanted, *scores) if name in scores), None)
+        score = f"{name} {scores[name]:.3f}  " if name else ""
+        return f"{score}{format_bytes(server.traffic.bytes_per_client)} a client"

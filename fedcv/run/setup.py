@@ -1,0 +1,163 @@
+"""A module and its data, checked and taken through Lightning's set-up hooks."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
+from dataclasses import replace
+
+from lightning.fabric import Fabric
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from fedcv.data.loaders import with_a_batch
+from fedcv.data.sites import Site
+from fedcv.engine.callback import Callback, needs_cpu
+from fedcv.engine.client.lightning_api import TrainerStandIn, check_layers, check_supported
+from fedcv.engine.message import Tensors
+from fedcv.engine.plan import Plan
+from fedcv.engine.processes.worker import Worker
+from fedcv.engine.seeds import RandomState, reseed
+from fedcv.errors import listing, require, suggestion
+from fedcv.module import ClientModule
+from fedcv.run.modules import copy_of, lazy_tensors, materialise, parts_of, without_logs
+
+Holder = LightningDataModule | LightningModule
+
+
+class Setup:
+    """Every step is seeded by its name, so a simulation, a server and a site all build the same model.
+
+    Args:
+        fits: Whether it is for training, and not for scoring alone.
+
+    Attributes:
+        weights: What the module is left with if clients have used it. By default its own first weights.
+        finished: Whether the run has reached its end.
+    """
+
+    def __init__(
+        self,
+        model: LightningModule,
+        data: LightningDataModule | None,
+        callbacks: list[Callback],
+        plan: Plan,
+        fits: bool = True,
+    ) -> None:
+        check_supported(model, data, plan.trains)
+        _check_loss_weights(model, callbacks)
+        self.model, self.data, self.callbacks, self.plan = model, data, callbacks, plan
+        self.holders: list[Holder] = [model] if data is None else [data, model]
+        trainer = TrainerStandIn(model, data, plan)
+        for holder in self.holders:
+            holder.trainer = trainer  # type: ignore[assignment]
+        self._stages = ["fit", "test"] if is_overridden("test_step", model) else ["fit"]
+        self._set_up: list[Holder] = []
+        self._fits, self.finished = fits, False
+        self._worker: Worker | None = None
+        self.weights: Tensors | None = None
+
+    def prepare(self, holder: Holder) -> None:
+        reseed(self.plan.seed, "prepare")
+        holder.prepare_data()
+
+    def set_up(self, holder: Holder) -> None:
+        self._set_up.append(holder)
+        for stage in self._stages:
+            reseed(self.plan.seed, "setup", stage)
+            holder.setup(stage)
+
+    def build(self) -> None:
+        reseed(self.plan.seed, "model")
+        self.model.configure_model()
+        _check_needs(self.model, self.callbacks)
+        check_layers(self.model)
+        self.model.cpu()
+        if isinstance(self.model, ClientModule) and not self.model.training:  # as load_model gives it
+            self.model.train()
+
+    def materialise(self, sites: list[Site]) -> None:
+        """Give lazy layers their shapes, from the first client's first batch."""
+        if lazy_tensors(self.model) and (loader := next((s.train for s in sites if s.train is not None), None)):
+            with self._seeded("lazy layers"):
+                materialise(self.model, self.data, next(iter(loader)))
+
+    def start(self, fabric: Fabric) -> None:
+        """Move the module to its device, and call ``on_fit_start``, which may still set its first weights."""
+        self.model.to(fabric.device)
+        if self._fits and is_overridden("on_fit_start", self.model):
+            with self._seeded("fit"), without_logs(self.model):
+                self.model.on_fit_start()
+            check_layers(self.model)
+
+    def server_module(self, fabric: Fabric) -> LightningModule:
+        """A copy for the global weights. It stays on the device if every callback can work there."""
+        model = copy_of(self.model).to("cpu" if any(map(needs_cpu, self.callbacks)) else fabric.device)
+        model.trainer = TrainerStandIn(model, self.data, self.plan)  # type: ignore[assignment]
+        return model
+
+    def checked(self, sites: list[Site]) -> list[Site]:
+        """The sites, without the batches that the module has no step for."""
+        sites = [replace(site, train=with_a_batch(site.train)) for site in sites]
+        for site in sites:
+            require(
+                site.train is None or (isinstance(site.train, Sized) and len(site.train) and site.samples > 0),
+                f"{site.name} has no training batch ({site.samples} samples). Use fewer clients.",
+            )
+        if not is_overridden("validation_step", self.model):
+            sites = [replace(site, validate=None) for site in sites]
+        if not is_overridden("test_step", self.model):
+            sites = [replace(site, test=None) for site in sites]
+        return sites
+
+    def worker(self, fabric: Fabric, sites: Mapping[int, Site]) -> Worker:
+        """It gets the module itself, and its own copy of the callbacks."""
+        callbacks = copy.deepcopy(self.callbacks, parts_of(self.model))
+        self._worker = Worker(fabric, self.model, self.data, sites, callbacks, self.plan)
+        return self._worker
+
+    def end_work(self) -> None:
+        """Take the module back from the worker."""
+        if (worker := self._worker) is not None:
+            self._worker = None
+            worker.resident.release(self.weights, self._fits and self.finished)
+
+    def close(self) -> None:
+        self.end_work()
+        for holder in self._set_up:
+            for stage in self._stages:
+                holder.teardown(stage)
+        for holder in self.holders:
+            holder.trainer = None
+
+    @contextmanager
+    def _seeded(self, name: str) -> Iterator[None]:
+        """What follows draws the numbers that it would have drawn without this."""
+        before = RandomState(self.model.device)
+        reseed(self.plan.seed, name, device=self.model.device)
+        yield
+        before.restore()
+
+
+def _check_needs(model: LightningModule, callbacks: list[Callback]) -> None:
+    provided = {name for callback in callbacks for name in callback.provides}
+    for owner in (model, *callbacks):
+        if not isinstance(owner, ClientModule | Callback):
+            continue
+        missing = [name for name in owner.needs if name not in provided]
+        require(
+            not missing,
+            f"{type(owner).__name__} needs {listing(missing)}, which none of trainer.callbacks provides. "
+            "Add a method overlay for this task, or the callback from docs/methods.md.",
+        )
+
+
+def _check_loss_weights(model: LightningModule, callbacks: list[Callback]) -> None:
+    if not hasattr(model, "terms"):
+        return
+    known = [term for owner in (model, *callbacks) for term in getattr(owner, "terms", ())]
+    for name in getattr(model, "loss_weights", {}):
+        require(
+            name in known,
+            f"model.loss_weights: neither the model nor a callback has a term {name}.{suggestion(name, known)} "
+            f"This run's terms are {listing(known)}.",
+        )

@@ -1,0 +1,128 @@
+"""A federation whose sites all live in the processes of one run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lightning.fabric import Fabric
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.modules.batchnorm import _BatchNorm, _LazyNormBase
+
+from fedcv.data.partition import Partitioner, central_site, loader_of
+from fedcv.data.sites import FederatedDataModule, Site
+from fedcv.engine.link import Call, Link
+from fedcv.engine.message import TEST, Tensors
+from fedcv.engine.plan import Plan
+from fedcv.engine.processes.group import Processes
+from fedcv.engine.processes.ranks import Ranks, compare_identities, share_frozen
+from fedcv.engine.processes.worker import InProcessLink
+from fedcv.engine.seeds import derive_seed
+from fedcv.engine.server.evaluation import scoring_messages
+from fedcv.errors import require
+from fedcv.module import ClientModule
+from fedcv.run.federation import Federation
+from fedcv.run.setup import Setup
+from fedcv.storage.client_states import ClientStates
+from fedcv.storage.run_folder import RunFolder
+
+
+class Simulation(Federation):
+    kind = "simulated (fedcv fit)"
+
+    def __init__(
+        self,
+        setup: Setup,
+        fabric: Fabric,
+        processes: Processes,
+        partitioner: Partitioner | None,
+        client_states: ClientStates,
+        connect: Callable[[InProcessLink], Link],
+    ) -> None:
+        for holder in setup.holders:
+            with processes.first() as prepares:
+                if prepares and (holder.prepare_data_per_node or not processes.rank):
+                    setup.prepare(holder)
+            setup.set_up(holder)
+        setup.build()
+        sites = setup.checked(_find_sites(setup.model, setup.data, partitioner, setup.plan))
+        self._data = setup.data if isinstance(setup.data, FederatedDataModule) else None
+        setup.materialise(sites)
+        setup.start(fabric)
+        model = setup.server_module(fabric)
+        self.worker, self._processes, self._setup = setup.worker(fabric, dict(enumerate(sites))), processes, setup
+        self._local, self.stack_size = InProcessLink(self.worker, client_states), self.worker.stacker.size
+        link = Ranks(self._local, processes) if processes.count > 1 else connect(self._local)
+        # A closure in the server's copy still refers to the original, so that too must hold the global weights.
+        description, hold = self._data.describe() if self._data else {}, self.worker.resident.hold
+        super().__init__(setup, model, sites, link, client_states, description, before_hooks=hold)
+        setup.weights = self.server.weights
+        compare_identities(processes, self.identity)
+
+    def start(self) -> None:
+        super().start()
+        self.worker.resident.set_frozen(share_frozen(self._processes, self.rounds.versions.frozen_tensors()))
+
+    def finish(self, weights: Tensors) -> None:
+        super().finish(weights)
+        self.worker.resident.hold(weights)
+        self._setup.weights, self._setup.finished = weights, True
+
+    def export(self, weights: Tensors, folder: RunFolder) -> None:
+        if self._data:
+            self._data.export(self.server.model, folder.path)
+        super().export(weights, folder)
+        if self._data:  # after the model, which a fault here must not cost
+            folder.write_details(self._data.details(self.server.model, self._observe(weights)))
+
+    def _observe(self, weights: Tensors) -> dict[str, Tensors]:
+        """By site, what the model that was scored there makes of each test sample.
+
+        It is for the report, and is read at the site, as only a simulation can. No callback's server half sees it.
+        """
+        model = self.server.model
+        if not isinstance(model, ClientModule) or not is_overridden("observe", model, ClientModule):
+            return {}
+        call, encode = Call(TEST, self.server.round), self.rounds.transport.encode
+        messages = ((i, encode(TEST, i, sent)) for i, sent in scoring_messages(self.rounds, self.sites, TEST, weights))
+        return {self.sites[i].name: self.worker.observe(call, *self._local.jobs([(i, sent)])) for i, sent in messages}
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "stack_clients": self.stack_size,
+            "unstacked": self.worker.stacker.refusals,
+            "remarks": self._data.remarks() if self._data else {},
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"unstacked": self.worker.stacker.refusals}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.worker.stacker.refusals = state["unstacked"]
+
+
+def _find_sites(
+    model: LightningModule, data: LightningDataModule | None, partitioner: Partitioner | None, plan: Plan
+) -> list[Site]:
+    source = data or model
+    if isinstance(data, FederatedDataModule):
+        require(partitioner is None, f"{type(data).__name__} has its own sites: remove trainer.partitioner.")
+        sites = data.sites()
+    elif plan.pooled:
+        sites = [central_site(source)]
+    else:
+        require(
+            partitioner,
+            f"{type(source).__name__} does not say which client holds what. Set trainer.partitioner to "
+            "fedcv.IID, fedcv.Dirichlet or fedcv.ByGroup.",
+        )
+        assert partitioner is not None
+        batch_norm = any(isinstance(module, _BatchNorm | _LazyNormBase) for module in model.modules())
+        sites = [*partitioner.clients(source, derive_seed(plan.seed, "partition"), batch_norm), central_site(source)]
+    if plan.pooled:
+        loader = loader_of(source, "train_dataloader")
+        fingerprint = f"{derive_seed([site.fingerprint for site in sites]):x}"
+        pool = Site("pool", loader, len(getattr(loader, "dataset", loader)), fingerprint=fingerprint)
+        sites = [pool, *(replace(site, train=None) for site in sites)]
+    return sites

@@ -1,0 +1,85 @@
+"""Checkpoints: a folder with the server's state and a file for each client that keeps any.
+
+The folder gets its name only once it is complete, so a crash leaves the previous checkpoint in force.
+"""
+
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from fedcv.errors import FedCVError, require
+from fedcv.storage.client_states import ClientStates
+from fedcv.storage.files import PARTIAL, flush
+from fedcv.storage.tensors import load_tree, save_tree
+
+FORMAT_VERSION = 1
+_SERVER = "server.safetensors"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The complete checkpoints in a folder, oldest first."""
+    found = [path for path in folder.glob("round-*") if re.fullmatch(r"round-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("round-")))
+
+
+def find_checkpoint(path: Path) -> Path:
+    """The checkpoint that a user means by a checkpoint's folder, a folder of them, or a run folder."""
+    if (path / _SERVER).exists():
+        return path
+    found = list_checkpoints(path) or list_checkpoints(path / "checkpoints")
+    require(found, f"ckpt_path: there is no checkpoint in {path}. Give 'last', a run folder or a checkpoint's folder.")
+    return found[-1]
+
+
+def remove_checkpoints(folder: Path, keep: int = 0) -> None:
+    found = list_checkpoints(folder)
+    for path in found[: max(0, len(found) - keep)]:
+        shutil.rmtree(path.with_suffix(PARTIAL), ignore_errors=True)
+        path.rename(path.with_suffix(PARTIAL))  # half a checkpoint must never bear a checkpoint's name
+    for path in folder.glob(f"round-*{PARTIAL}"):
+        shutil.rmtree(path)
+
+
+def save_checkpoint(folder: Path, round: int, state: dict[str, Any], clients: ClientStates) -> None:
+    path = folder / f"round-{round:05d}"
+    partial = path.with_suffix(PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        save_tree(partial / _SERVER, {"format_version": FORMAT_VERSION, "clients": clients.export(partial), **state})
+        flush(partial)
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    flush(folder)
+
+
+def read_server_state(path: Path) -> dict[str, Any]:
+    state = load_tree(path / _SERVER)
+    version = state.get("format_version") if isinstance(state, dict) else None
+    require(
+        version == FORMAT_VERSION,
+        f"{path} has checkpoint format {version}; this fedcv reads format {FORMAT_VERSION}. Upgrade fedcv to open it.",
+    )
+    return state
+
+
+def load_checkpoint(path: Path, identity: dict[str, Any], clients: ClientStates) -> dict[str, Any]:
+    """Read a checkpoint, and put its client state in ``clients``. Refuse it if it came from a different set-up."""
+    state = read_server_state(path)
+    for what, now in identity.items():
+        if (then := state["identity"][what]) != now:
+            raise FedCVError(
+                f"{path} was made with different {what}: {difference(then, now)}. "
+                "Use that run's config.yaml and data, or start a new run."
+            )
+    clients.adopt(path, state["clients"])
+    return state
+
+
+def difference(then: Any, now: Any) -> str:
+    if isinstance(then, dict) and isinstance(now, dict):
+        key = next(key for key in (*then, *now) if then.get(key) != now.get(key))
+        return f"{key} was {then.get(key, 'absent')}, and is now {now.get(key, 'absent')}"
+    return f"{then} then, {now} now"

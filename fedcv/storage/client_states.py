@@ -1,0 +1,70 @@
+"""What clients keep between rounds: in memory up to a limit, and on disk beyond it."""
+
+import os
+import shutil
+from pathlib import Path
+
+from torch import Tensor
+
+from fedcv.storage.tensors import load_tree, save_tree
+
+State = dict[str, dict[str, Tensor]]
+
+
+class ClientStates:
+    """Accepted client state. Files are replaced and never edited, so checkpoints can share them by hard link."""
+
+    def __init__(self, folder: Path, memory_bytes: float) -> None:
+        self._folder = folder
+        self._free = memory_bytes
+        self._in_memory: dict[int, State] = {}
+        self._on_disk: set[int] = set()
+
+    def get(self, client_id: int) -> State:
+        """The client's state, which the caller must not change."""
+        if client_id in self._on_disk and client_id not in self._in_memory:
+            return load_tree(_file(self._folder, client_id))
+        return self._in_memory.get(client_id, {})
+
+    def put(self, client_id: int, state: State) -> None:
+        self._free += _size(self._in_memory.pop(client_id, {}))
+        self._on_disk.discard(client_id)
+        if not state:
+            return
+        if _size(state) <= self._free:
+            self._in_memory[client_id] = state
+            self._free -= _size(state)
+        else:
+            self._write(client_id, state)
+
+    def export(self, folder: Path) -> list[int]:
+        """Put each client's state in ``folder``, writing only what changed, and return their ids."""
+        for client_id in self._in_memory.keys() - self._on_disk:
+            self._write(client_id, self._in_memory[client_id])
+        for client_id in self._on_disk:
+            _link(_file(self._folder, client_id), _file(folder, client_id))
+        return sorted(self._on_disk)
+
+    def adopt(self, folder: Path, client_ids: list[int]) -> None:
+        """Take over what ``export`` wrote."""
+        for client_id in client_ids:
+            self.put(client_id, load_tree(_file(folder, client_id)))
+
+    def _write(self, client_id: int, state: State) -> None:
+        save_tree(_file(self._folder, client_id), state)
+        self._on_disk.add(client_id)
+
+
+def _file(folder: Path, client_id: int) -> Path:
+    return folder / f"client-{client_id}.safetensors"
+
+
+def _size(state: State) -> int:
+    return sum(tensor.nbytes for tensors in state.values() for tensor in tensors.values())
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links
+        shutil.copyfile(source, target)

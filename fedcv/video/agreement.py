@@ -1,0 +1,34 @@
+"""What real sites with cameras agree on before they train: class names, and how many clients each camera has."""
+
+from typing import Any
+
+from fedcv.data.sites import agreed_names, common_description
+from fedcv.errors import FedCVError, listing, require
+from fedcv.video.io.manifest import distinct
+from fedcv.video.splits import NO_LABELS, allot_clients
+
+
+def agree_on_clips(offers: dict[str, dict[str, Any]], num_clients: int | None, by_label: bool) -> dict[str, Any]:
+    """An offer has a ``description``, ``cameras``, the training ones' ``lots``, and by option the ``absent`` names."""
+    description = common_description(offers, apart_from=("classes", "unlabelled", "client_cameras"))
+    owners: dict[str, str] = {}
+    for site, offer in offers.items():
+        for camera in offer["cameras"]:
+            require(
+                owners.setdefault(camera, site) == site,
+                f"Sites {owners[camera]} and {site} both have a camera {camera}. Give each camera its own name.",
+            )
+    for option in next(iter(offers.values()))["absent"]:
+        if nowhere := set.intersection(*(set(offer["absent"][option]) for offer in offers.values())):
+            raise FedCVError(f"data.{option} names {listing(distinct(nowhere))}, which no site has.")
+    lots = {camera: count for offer in offers.values() for camera, count in offer["lots"].items()}
+    require(lots, "No site has a clip to train on. Check data.unseen_cameras, the subjects and the split column.")
+    require(any(offer["labelled"] for offer in offers.values()), NO_LABELS)
+    clients = allot_clients({camera: lots[camera] for camera in distinct(lots)}, num_clients, by_label)
+
+    description["classes"] = agreed_names({site: o["description"]["classes"] for site, o in offers.items()}, "label")
+    if any(offer["description"].get("unlabelled") for offer in offers.values()):
+        description["unlabelled"] = True
+    if "client_cameras" in description:
+        description["client_cameras"] = [camera for camera, count in clients.items() for _ in range(count)]
+    return {"description": description, "clients": clients}

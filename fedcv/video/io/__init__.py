@@ -1,0 +1,1 @@
+"""Reading clips: manifests, folder layouts, decoding, and the cache of latents."""

@@ -1,0 +1,107 @@
+"""The latent cache, so that a clip is decoded once.
+
+Each encoder setting has a folder of shards. A shard is a .npy of latents, which is memory-mapped, and a .json that
+lists each row's clip and checksum. The .json is written last, and shards never change, so readers need no lock.
+"""
+
+import json
+import logging
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from fedcv.storage.digests import digest
+from fedcv.storage.files import PARTIAL, replacing, write_text
+from fedcv.video.io.decode import frame_files
+from fedcv.video.io.manifest import Clip
+
+FORMAT_VERSION = 1
+_log = logging.getLogger("fedcv")
+
+
+def default_cache_dir() -> Path:
+    if chosen := os.environ.get("FEDCV_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedcv"
+
+
+def clip_key(clip: Clip) -> str:
+    """Identifies a clip's footage. It changes whenever a file of the clip is written or replaced."""
+    stamps = [
+        (f.name if clip.frames else f.resolve().name, (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns)
+        for f in frame_files(clip)
+    ]
+    return digest([str(clip.path.resolve()), clip.start or 0, clip.end, stamps])
+
+
+def lot_of(key: str) -> str:
+    """One of sixteen parts of the work of encoding."""
+    return key[0]
+
+
+class LatentCache:
+    def __init__(self, root: Path, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self.folder = root / f"latents-v{FORMAT_VERSION}" / digest(settings)
+        self._rows: dict[str, tuple[np.ndarray, int]] = {}
+        self.checksums: dict[str, str] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._rows
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        shard, row = self._rows[key]
+        return shard[row]
+
+    def lock(self, lot: str) -> FileLock:
+        """Held while encoding a lot, so that processes which start together share the work and do it once."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / f".lock-{lot}")
+
+    def open(self, keys: Iterable[str]) -> None:
+        """Map the shards that hold any of these clips. Damaged rows are left out, and so get encoded again."""
+        wanted, damaged = set(keys) - self._rows.keys(), set()
+        for index in sorted(self.folder.glob("*.json")):
+            try:
+                listed = json.loads(index.read_bytes())["rows"]
+                if not (rows := [(row, key, checksum) for row, (key, checksum) in enumerate(listed) if key in wanted]):
+                    continue
+            except (OSError, ValueError, KeyError, TypeError):
+                continue
+            shard = _map(index.with_suffix(".npy"))
+            for row, key, checksum in rows:
+                if row < len(shard) and digest(shard[row]) == checksum:
+                    self._rows[key], self.checksums[key] = (shard, row), checksum
+                    wanted.discard(key)
+                else:
+                    damaged.add(key)
+        if damaged := damaged & wanted:
+            _log.warning("The cached latents of %d clips in %s are damaged.", len(damaged), self.folder)
+
+    def add(self, latents: dict[str, np.ndarray]) -> None:
+        """Write latents of one shape and lot as a new shard. The caller holds that lot's lock."""
+        lot = lot_of(next(iter(latents)))
+        for leftover in self.folder.glob(f".{lot}*{PARTIAL}"):
+            leftover.unlink()
+        path = self.folder / f"{lot}{uuid.uuid4().hex}.npy"
+        with replacing(path) as partial, partial.open("wb") as file:
+            np.save(file, np.stack(list(latents.values())), allow_pickle=False)
+        rows = [(key, digest(latent)) for key, latent in latents.items()]
+        index = {"format_version": FORMAT_VERSION, "settings": self._settings, "rows": rows}
+        write_text(path.with_suffix(".json"), json.dumps(index))
+        shard = _map(path)
+        for row, (key, checksum) in enumerate(rows):
+            self._rows[key], self.checksums[key] = (shard, row), checksum
+
+
+def _map(path: Path) -> np.ndarray:
+    """The shard's rows, or none if it cannot be read."""
+    try:
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except (OSError, ValueError, EOFError):
+        return np.empty(0)

@@ -1,0 +1,149 @@
+"""Reading evenly spaced frames from a video file, a folder of images, or an array of per-frame features."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image, ImageOps
+
+from fedcv import limits
+from fedcv.data.tables import natural_key
+from fedcv.errors import FedCVError, require
+from fedcv.video.io.manifest import IMAGE_SUFFIXES, Clip
+
+_MAX_HELD_FRAMES = 512
+
+
+def is_features(clip: Clip) -> bool:
+    return clip.path.suffix.lower() == ".npy"
+
+
+def sample_indices(length: int, count: int) -> np.ndarray:
+    """``count`` indices spread evenly from the first of ``length`` to the last. A short clip repeats frames."""
+    return np.linspace(0, length - 1, count).round().astype(int) if count > 1 else np.array([length // 2])
+
+
+def is_frames(clip: Clip) -> bool:
+    """True for a folder of frames, a tracklet or a still."""
+    return clip.path.suffix.lower() in IMAGE_SUFFIXES or clip.path.is_dir()
+
+
+def frame_files(clip: Clip) -> list[Path]:
+    if not clip.path.is_dir():
+        return [clip.path.with_name(name) for name in clip.frames] or [clip.path]
+    files = (p for p in clip.path.iterdir() if p.suffix.lower() in IMAGE_SUFFIXES and not p.name.startswith("."))
+    return sorted(files, key=lambda path: natural_key(path.name))
+
+
+def read_frames(clip: Clip, count: int, size: tuple[int, int]) -> np.ndarray:
+    """RGB bytes [count, height, width, 3] that span the clip, upright and resized to ``size`` (height, width)."""
+    try:
+        return _read_folder(clip, count, size) if is_frames(clip) else _read_video(clip, count, size)
+    except (av.FFmpegError, OSError, Image.DecompressionBombError) as error:
+        raise FedCVError(f"it cannot be decoded ({getattr(error, 'strerror', None) or error})") from error
+
+
+def read_features(clip: Clip, count: int) -> np.ndarray:
+    """FP32 rows [count, dimensions] that span the clip."""
+    try:
+        array = np.load(clip.path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, OSError, EOFError) as error:
+        raise FedCVError("it is not a whole .npy file of numbers") from error
+    require(isinstance(array, np.ndarray) and array.dtype.kind in "fiub", "it does not hold an array of real numbers")
+    require(array.ndim == 2 and array.size, f"its shape is {array.shape}, not (frames, dimensions)")
+    limits.CLIP_VALUES.check("its width", count * array.shape[1])
+    array = array[_segment(clip, len(array))]
+    return np.asarray(array[sample_indices(len(array), count)], dtype=np.float32)
+
+
+def _segment(clip: Clip, length: int) -> slice:
+    start, end = clip.start or 0, length if clip.end is None else clip.end
+    require(start % 1 == end % 1 == 0, "start and end must be whole frame indices, as it has no frame rate")
+    require(start < end <= length, f"it has {length} frames, so frames {start:.0f} to {end:.0f} are not in it")
+    return slice(int(start), int(end))
+
+
+def _read_folder(clip: Clip, count: int, size: tuple[int, int]) -> np.ndarray:
+    files = frame_files(clip)
+    require(files, "the folder holds no images")
+    files = files[_segment(clip, len(files))]
+    indices = sample_indices(len(files), count)
+    frames = {index: _read_image(files[index], size) for index in set(indices)}
+    return np.stack([frames[index] for index in indices])
+
+
+def _read_image(path: Path, size: tuple[int, int]) -> np.ndarray:
+    with Image.open(path) as opened:
+        image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return np.asarray(image.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def _read_video(clip: Clip, count: int, size: tuple[int, int]) -> np.ndarray:
+    """Decode once, trusting no frame count, and pick frames by their times, which suits variable frame rates too.
+
+    Whenever too many frames are held, every second one goes, so a long video takes no more memory than a short one.
+    """
+    times: list[float] = []
+    frames: list[np.ndarray] = []
+    stride, scaler = 1, av.video.reformatter.VideoReformatter()
+    # Opening the file here keeps FFmpeg from reading its name as a URL, and the whitelist a playlist's entries.
+    with clip.path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "file"}) as container:
+        for index, (time, frame) in enumerate(_timed_frames(container, clip)):
+            if index % stride == 0:
+                times.append(time)
+                frames.append(_upright(scaler, frame, size))
+            if len(frames) > max(_MAX_HELD_FRAMES, 4 * count):
+                times, frames, stride = times[::2], frames[::2], stride * 2
+        require(frames, "it has no frames" + (" between start and end" if clip.start or clip.end else ""))
+        if index % stride:
+            times.append(time)
+            frames.append(_upright(scaler, frame, size))
+    wanted = np.linspace(times[0], times[-1], count) if count > 1 else [(times[0] + times[-1]) / 2]
+    return np.stack([frames[i] for i in np.interp(wanted, times, range(len(times))).round(6).round().astype(int)])
+
+
+def _timed_frames(container: Any, clip: Clip) -> Iterator[tuple[float, av.VideoFrame]]:
+    """The frames from ``start`` up to ``end``, with their seconds since the video's first frame."""
+    require(container.streams.video, "it has no video stream")
+    stream = container.streams.video[0]
+    period = 1 / float(stream.codec_context.framerate or stream.guessed_rate or stream.average_rate or 25)
+    origin = float((stream.start_time or 0) * stream.time_base)
+    start, end = clip.start or 0.0, math.inf if clip.end is None else clip.end
+    # Only these containers index their key frames well enough to land at or before the time asked for.
+    if start and stream.start_time is not None and {"mp4", "matroska"} & set(container.format.name.split(",")):
+        container.seek(int((origin + start) / stream.time_base), stream=stream)
+    time, shown = -period, period
+    for frame in container.decode(stream):
+        stamp = -math.inf if frame.time is None else frame.time - origin
+        time = stamp if stamp > time else time + period
+        shown = max(period, float((frame.duration or 0) * stream.time_base))
+        if time >= end - 1e-6:
+            return
+        if time >= start - 1e-6:
+            yield time, frame
+    length, stated = time + shown, _stated_seconds(container, stream)
+    slack = max(4 * period, 0.02 * length)
+    require(length + slack >= min(stated, end), f"it is cut short: {length:.2f} s of {stated:.2f} s can be decoded")
+    require(clip.end is None or end <= length + max(slack, 1), f"end is {end:g} s, but it lasts only {length:.2f} s")
+
+
+def _stated_seconds(container: Any, stream: Any) -> float:
+    """The length that the header promises, or 0 if it gives none for the video alone."""
+    if container.format.name == "avi":  # FFmpeg scales an AVI's duration down to the bytes that are present
+        return float(stream.frames * stream.time_base)
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    if container.duration and len(container.streams) == 1:
+        return (container.duration - max(container.start_time or 0, 0)) / av.time_base
+    return 0.0
+
+
+def _upright(scaler: Any, frame: av.VideoFrame, size: tuple[int, int]) -> np.ndarray:
+    turns = round(frame.rotation / 90) % 4
+    height, width = size[::-1] if turns % 2 else size
+    return np.rot90(scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray(), turns).copy()
