@@ -3,6 +3,7 @@
 from callbacks.calibrate import Calibrate
 from callbacks.consensus import Consensus
 from callbacks.cv_align import CVAlign
+from callbacks.discriminant import Discriminant
 from callbacks.fedbn import FedBN
 from callbacks.feddyn import FedDyn
 from callbacks.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
@@ -13,6 +14,7 @@ from callbacks.mixed_views import MixedViews
 from callbacks.moe import MixtureOfExperts
 from callbacks.moon import MOON
 from callbacks.quantize import Quantize
+from callbacks.ridge import Ridge
 from callbacks.scaffold import Scaffold
 from callbacks.sla import SLA
 from callbacks.social import SocialLearning
@@ -25,6 +27,7 @@ __all__ = [
     "CVAlign",
     "Calibrate",
     "Consensus",
+    "Discriminant",
     "FedAdagrad",
     "FedAdam",
     "FedAvgM",
@@ -37,6 +40,7 @@ __all__ = [
     "MixedViews",
     "MixtureOfExperts",
     "Quantize",
+    "Ridge",
     "Scaffold",
     "SocialLearning",
     "SpectralContrast",

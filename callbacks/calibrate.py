@@ -46,12 +46,19 @@ class Calibrate(Callback):
         weights |= {f"clients.{i}.{key}": tensor for i, norm in self.norms.items() for key, tensor in norm.items()}
 
     def on_train_start(self, client: Client) -> None:
-        if not _norm(client).fitted:
+        if _norm(client).fitted:
+            return
+        if "camera_norm" in client.state:
+            _norm(client).load_state_dict(client.state["camera_norm"])
+        else:
             _fit(client, client.site.unlabelled or client.site.train or ())
 
     def on_request(self, client: Client) -> None:
-        if client.exchange == "camera_norm":
+        """Other callbacks' exchanges see standardised latents too, also at a client that never trains."""
+        if not _norm(client).fitted:
             self.on_train_start(client)
+            client.state["camera_norm"] = dict(_norm(client).state_dict())
+        if client.exchange == "camera_norm":
             client.send("camera_norm", _norm(client).state_dict(), exact=True)
 
     def on_score_start(self, client: Client) -> None:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from fedcv.errors import require
 
+__all__ = ["HELD_FEATURES", "SCATTER_WIDTH"]
+
 
 class Limit(NamedTuple):
     most: int
@@ -21,3 +23,6 @@ FRAMES = Limit(10**4, "frames of a clip")
 PARAMETERS = Limit(4 * 10**9, "parameters")
 BLOCKS = Limit(1000, "blocks")
 CLUSTERS = Limit(1000, "clusters")
+SCATTER_WIDTH = Limit(12_000, "features for a matrix of their products")
+HEAD_WEIGHTS = Limit(2 * 10**7, "weights in a head on fixed features")
+HELD_FEATURES = Limit(10**9, "features at one client")

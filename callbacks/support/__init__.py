@@ -2,20 +2,35 @@
 
 from callbacks.support.blocks import find_blocks, tensors_of
 from callbacks.support.experts import EXPERT, expert_like, own_parameters, require_autoencoders, views_held, views_of
+from callbacks.support.moments import send_moments, standardisation
 from callbacks.support.packing import Packing
+from callbacks.support.phases import solving_round
+from callbacks.support.ridge_client import MARGIN_BINS, SHARPNESSES, answer_ridge
 from callbacks.support.signatures import BlockAgreement, CountSketch, signature
+from callbacks.support.solvers import next_directions, orthonormal, solve_in, symmetric, upper_half
 
 __all__ = [
     "EXPERT",
+    "MARGIN_BINS",
+    "SHARPNESSES",
     "BlockAgreement",
     "CountSketch",
     "Packing",
+    "answer_ridge",
     "expert_like",
     "find_blocks",
+    "next_directions",
+    "orthonormal",
     "own_parameters",
     "require_autoencoders",
+    "send_moments",
     "signature",
+    "solve_in",
+    "solving_round",
+    "standardisation",
+    "symmetric",
     "tensors_of",
+    "upper_half",
     "views_held",
     "views_of",
 ]

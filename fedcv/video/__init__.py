@@ -1,9 +1,10 @@
 """Action recognition and re-identification on clips from several cameras."""
 
 from fedcv.video.action import ActionClient
+from fedcv.video.batches import each_clip
 from fedcv.video.data import ClipDataModule
-from fedcv.video.encoders import Encoder, FlowEncoder, MotionEncoder
-from fedcv.video.pretrained import ImageEncoder, VideoVAE
+from fedcv.video.encoders import Encoder, FlowEncoder, JoinedEncoder, MotionEncoder
+from fedcv.video.pretrained import ImageEncoder, VideoEncoder, VideoVAE
 from fedcv.video.reid import ReIDClient
 from fedcv.video.reid_data import ReIDDataModule
 from fedcv.video.synthetic import SyntheticClips
@@ -14,9 +15,12 @@ __all__ = [
     "Encoder",
     "FlowEncoder",
     "ImageEncoder",
+    "JoinedEncoder",
     "MotionEncoder",
     "ReIDClient",
     "ReIDDataModule",
     "SyntheticClips",
+    "VideoEncoder",
     "VideoVAE",
+    "each_clip",
 ]

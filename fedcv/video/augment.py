@@ -1,17 +1,28 @@
-"""Random changes to cached latents [B, tokens, dimensions], so that no clip is decoded twice."""
+"""Changes to cached latents [B, tokens, dimensions], so that no clip is decoded twice."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def crop_in_time(latents: Tensor, shortest: float) -> Tensor:
     """A random stretch of each clip, at least ``shortest`` of its length, interpolated back to as many tokens."""
-    count, tokens, _ = latents.shape
-    share, place = torch.rand(2, count, 1, device=latents.device).unbind()
-    length, steps = shortest + (1 - shortest) * share, torch.arange(tokens, device=latents.device)
+    share, place = torch.rand(2, len(latents), 1, device=latents.device).unbind()
+    return stretch_of(latents, place, shortest + (1 - shortest) * share)
+
+
+def stretch_of(latents: Tensor, place: Tensor, length: Tensor) -> Tensor:
+    """Stretches of these shares of the length [N, 1], from the clip's start (a place of 0) to its end (1)."""
+    tokens = latents.shape[-2]
+    steps = torch.arange(tokens, device=latents.device)
     times = place * (1 - length) * (tokens - 1) + length * steps
     with torch.autocast(latents.device.type, enabled=False):
         return (1 - (times[..., None] - steps).abs()).clamp(min=0) @ latents
+
+
+def whole_standardised(latents: Tensor) -> Tensor:
+    """Each clip [..., tokens, dimensions] less its own mean, over its own deviation."""
+    return F.layer_norm(latents, latents.shape[-2:])
 
 
 def mirror_half(latents: Tensor, order: Tensor) -> Tensor:

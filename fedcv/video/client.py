@@ -35,6 +35,7 @@ class ClipClient(ClientModule):
         momentum: SGD's momentum.
         label_smoothing: The share of each label spread over all classes.
         loss_weights: Weights by term, such as cross_entropy or a callback's cv_align. The default is 1.
+        backbone: With fixed there is no Transformer, and only a linear head is learnt, as method/ridge does.
     """
 
     block_patterns = ("backbone.blocks.*",)
@@ -54,9 +55,11 @@ class ClipClient(ClientModule):
         momentum: float = 0.0,
         label_smoothing: float = 0.0,
         loss_weights: dict[str, float] | None = None,
+        backbone: Literal["transformer", "fixed"] = "transformer",
     ) -> None:
         super().__init__(loss_weights)
         check_architecture(width, depth, heads, mlp_ratio, dropout, norm)
+        require_choice("model", "backbone", backbone, ("transformer", "fixed"))
         require_choice("model", "optimizer", optimizer, ("adamw", "sgd"))
         require_non_negative("model", lr=lr, weight_decay=weight_decay)
         require_rate("model", momentum=momentum, label_smoothing=label_smoothing)
@@ -83,14 +86,16 @@ class ClipClient(ClientModule):
         self._encoder = encoder
 
     def build_backbone(self, data: dict[str, Any], ordered: bool) -> None:
-        """Create ``camera_norm`` and ``backbone``. Unless ``ordered``, a clip is a set of any number of tokens."""
+        """Create ``camera_norm``, and any Transformer. Unless ``ordered``, a clip is a set of any number of tokens."""
         require("latent_shape" in data, f"{type(self).__name__} needs clips: start from a config such as clips.")
         self.classes, (tokens, dimensions) = list(data["classes"]), data["latent_shape"]
         require(len(self.classes) > 1, f"Training needs at least two labels, and the data has only {self.classes}.")
         self.camera_norm = CameraNorm(dimensions) if data.get("camera_norm") else nn.Identity()
         self.needs = ("camera calibration",) if data.get("camera_norm") else ()
+        if self.hparams["backbone"] == "fixed":
+            return
         shape = {name: self.hparams[name] for name in ("width", "depth", "heads", "mlp_ratio", "dropout", "norm")}
-        self.backbone = VideoTransformer(tokens if ordered else None, dimensions, **shape)
+        self.backbone: nn.Module = VideoTransformer(tokens if ordered else None, dimensions, **shape)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         matrices = {layer.weight: None for layer in self.modules() if isinstance(layer, nn.Linear)}

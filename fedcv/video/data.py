@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from fedcv.console import say
 from fedcv.data.sites import FederatedDataModule, Site
@@ -17,9 +17,10 @@ from fedcv.engine.message import Tensors
 from fedcv.errors import listing, require, require_choice, require_positive, require_rate
 from fedcv.storage.digests import digest
 from fedcv.video.agreement import agree_on_clips
+from fedcv.video.batches import Rows, as_is
 from fedcv.video.camera_norm import measure, merge
 from fedcv.video.details import Observed, action_details, make_up
-from fedcv.video.encoders import Encoder, FlowEncoder
+from fedcv.video.encoders import Encoder, FlowEncoder, mirror_order_of
 from fedcv.video.io.cache import default_cache_dir
 from fedcv.video.io.layouts import read_clips
 from fedcv.video.io.manifest import Clip, distinct
@@ -142,7 +143,9 @@ class ClipDataModule(FederatedDataModule):
             "latent_shape": list(self._latents.shape),
             "encoder": self._latents.settings,
         }
-        if self._latents.settings["encoder"] and (order := self.encoder.mirror_order()):
+        if widths := self._latents.widths:
+            found["parts"] = list(widths)
+        if self._latents.settings["encoder"] and (order := mirror_order_of(self.encoder, widths)):
             found["mirror_order"] = order
         if any(not clip.label for clip in self.split.train):
             found["unlabelled"] = True
@@ -262,7 +265,7 @@ class ClipDataModule(FederatedDataModule):
         return action_details(observed, self.classes)
 
     def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
-        return DataLoader(_Latents(latents, [labels]), self.batch_size, shuffle=True, collate_fn=_as_is)
+        return DataLoader(Rows(latents, [labels]), self.batch_size, shuffle=True, collate_fn=as_is)
 
     # And what it does not
 
@@ -277,7 +280,7 @@ class ClipDataModule(FederatedDataModule):
         return self._loader(self._values(clips), self._scoring_columns(clips, kind)) if clips else None
 
     def _loader(self, latents: list[np.ndarray], columns: list[Tensor]) -> DataLoader:
-        return DataLoader(_Latents(latents, columns), max(self.batch_size, _SCORING_BATCH), collate_fn=_as_is)
+        return DataLoader(Rows(latents, columns), max(self.batch_size, _SCORING_BATCH), collate_fn=as_is)
 
     def _report(self) -> None:
         split = self.split
@@ -294,23 +297,3 @@ class ClipDataModule(FederatedDataModule):
         )
         if self._whole and (untrained := set(self.classes) & {c.label for c in split.val + split.test} - trained):
             _log.warning("No training clip has the label %s, so it cannot be predicted.", listing(distinct(untrained)))
-
-
-class _Latents(Dataset[tuple[Tensor, ...]]):
-    """Latents, and tensors with a row for each. A batch is cut from the cache in one step."""
-
-    def __init__(self, latents: list[np.ndarray], columns: list[Tensor]) -> None:
-        self._latents, self._columns = latents, columns
-
-    def __len__(self) -> int:
-        return len(self._latents)
-
-    def __getitem__(self, row: int) -> tuple[Tensor, ...]:
-        return tuple(part[0] for part in self.__getitems__([row]))
-
-    def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
-        return torch.from_numpy(np.stack([self._latents[row] for row in rows])), *(c[rows] for c in self._columns)
-
-
-def _as_is(batch: Any) -> Any:
-    return batch

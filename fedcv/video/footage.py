@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fedcv.console import say
 from fedcv.errors import listing, require
-from fedcv.video.encoders import Encoder, FlowEncoder, MotionEncoder
+from fedcv.video.encoders import Encoder, FlowEncoder, JoinedEncoder, MotionEncoder, encoder_settings
 from fedcv.video.io.cache import default_cache_dir
 from fedcv.video.io.decode import is_features
 from fedcv.video.io.layouts import read_clips
-from fedcv.video.latents import encoder_settings, load_latents
-from fedcv.video.pretrained import ImageEncoder, VideoVAE
+from fedcv.video.latents import load_latents
+from fedcv.video.pretrained import ImageEncoder, VideoEncoder, VideoVAE
 
 _BATCH = 128
 
@@ -25,14 +25,23 @@ _BATCH = 128
 def restore_encoder(settings: dict[str, Any]) -> Encoder:
     """One of our encoders, from its stored settings. A file is never trusted to name other code."""
     require(settings["encoder"], "This model trained on features, so it needs .npy files, not footage.")
-    ours = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in (FlowEncoder, MotionEncoder, ImageEncoder, VideoVAE)}
+    classes = (FlowEncoder, MotionEncoder, JoinedEncoder, ImageEncoder, VideoEncoder, VideoVAE)
+    ours = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in classes}
     require(
         settings["encoder"] in ours,
         f"This model was trained with the encoder {settings['encoder']}, which is not fedcv's. From Python, open it "
         "with fedcv.load_model, and assign that encoder to model.encoder.",
     )
-    cls = ours[settings["encoder"]]
+    if (cls := ours[settings["encoder"]]) is JoinedEncoder:
+        return JoinedEncoder([restore_encoder(part) for part in settings["parts"]])
     return cls(**{name: value for name, value in settings.items() if name in inspect.signature(cls).parameters})
+
+
+def _placeless(settings: dict[str, Any]) -> dict[str, Any]:
+    """A folder of weights may have moved since. What it holds is what counts."""
+    if settings["encoder"] == f"{JoinedEncoder.__module__}.{JoinedEncoder.__name__}":
+        return settings | {"parts": [_placeless(part) for part in settings["parts"]]}
+    return settings | {"name": None} if "contents" in settings else settings
 
 
 class Footage:
@@ -46,9 +55,8 @@ class Footage:
         require(not (features and settings["encoder"]), f"This model reads footage, and {clips[0]} holds features.")
         chosen = Encoder() if features else encoder()
         if not features:
-            # A folder of weights may have moved since. What it holds is what counts.
-            now = encoder_settings(chosen) | ({"name": settings["name"]} if "contents" in settings else {})
-            changed = [name for name in settings | now if settings.get(name) != now.get(name)]
+            then, now = _placeless(settings), _placeless(encoder_settings(chosen))
+            changed = [name for name in then | now if then.get(name) != now.get(name)]
             require(not changed, f"The encoder is not the one that the model trained on: see its {listing(changed)}.")
         latents = load_latents(clips, chosen, settings["frames"], default_cache_dir(), skip)
         require(

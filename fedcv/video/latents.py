@@ -1,6 +1,5 @@
 """From clips to latents: decode in parallel, encode in batches, and fill the cache."""
 
-import json
 import math
 import time
 from collections import Counter, deque
@@ -18,8 +17,8 @@ from filelock import Timeout
 
 from fedcv import limits
 from fedcv.console import progress, say
-from fedcv.errors import FedCVError, require
-from fedcv.video.encoders import Encoder
+from fedcv.errors import FedCVError, listing, require
+from fedcv.video.encoders import Encoder, JoinedEncoder, encoder_settings
 from fedcv.video.io.cache import LatentCache, clip_key, lot_of
 from fedcv.video.io.decode import is_features, read_features, read_frames
 from fedcv.video.io.manifest import Clip, require_sources
@@ -38,15 +37,12 @@ class Latents:
     values: dict[Clip, np.ndarray]
     checksums: dict[Clip, str]
     settings: dict[str, Any]
+    widths: tuple[int, ...] = ()
+    """If encoders were joined, how many of the dimensions each gave."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return next(iter(self.values.values())).shape
-
-
-def encoder_settings(encoder: Encoder) -> dict[str, Any]:
-    settings = {"encoder": f"{type(encoder).__module__}.{type(encoder).__qualname__}", **encoder.settings()}
-    return json.loads(json.dumps(settings, default=str))
 
 
 def load_latents(
@@ -55,6 +51,8 @@ def load_latents(
     """The clips' latents, from the cache where possible. Unreadable clips are reported together, or left out."""
     kinds = {is_features(clip): clip for clip in clips}
     require(len(kinds) == 1, f"A manifest cannot mix features and footage: {kinds.get(True)} and {kinds.get(False)}.")
+    if False in kinds and isinstance(encoder, JoinedEncoder):
+        return _joined(clips, encoder, cache_dir, skip_unreadable)
     if True in kinds:
         limits.FRAMES.check("data.feature_frames", feature_frames)
     else:
@@ -76,7 +74,8 @@ def load_latents(
         if True in kinds:
             faults |= _share(cache, todo, lambda clip: read_features(clip, feature_frames), None)
         else:
-            faults |= _share(cache, todo, lambda clip: read_frames(clip, encoder.frames, encoder.size), encoder)
+            shape = encoder.frames, encoder.size, encoder.centre_crop()
+            faults |= _share(cache, todo, lambda clip: read_frames(clip, *shape), encoder)
 
     failed = {keys[clip]: fault for clip, fault in faults.items() if clip in keys}
     faults |= {clip: failed[key] for clip, key in keys.items() if key in failed}
@@ -86,6 +85,20 @@ def load_latents(
     values = {clip: value for clip, value in values.items() if clip not in faults}
     _report([f"{clip}: {faults[clip]}" for clip in clips if clip in faults], skip_unreadable and bool(values))
     return Latents(values, {clip: cache.checksums[keys[clip]] for clip in values}, settings)
+
+
+def _joined(clips: Sequence[Clip], encoder: JoinedEncoder, cache_dir: Path, skip_unreadable: bool) -> Latents:
+    parts: list[Latents] = []
+    for part in encoder.parts:
+        parts.append(load_latents(clips, part, part.frames, cache_dir, skip_unreadable))
+        clips, tokens = list(parts[-1].values), [found.shape[0] for found in parts]
+        require(len(set(tokens)) == 1, f"data.encoder: the parts give {listing(tokens)} tokens, and must give as many.")
+    cache, keys = LatentCache(cache_dir, settings := encoder_settings(encoder)), {c: clip_key(c) for c in clips}
+    cache.open(keys.values())
+    if todo := {key: clip for clip, key in keys.items() if key not in cache}:
+        _share(cache, todo, lambda clip: np.concatenate([found.values[clip] for found in parts], 1), None)
+    values, checksums = ({clip: held[key] for clip, key in keys.items()} for held in (cache, cache.checksums))
+    return Latents(values, checksums, settings, tuple(found.shape[1] for found in parts))  # type: ignore[arg-type]
 
 
 def _share(cache: LatentCache, todo: dict[str, Clip], read: _Reader, encoder: Encoder | None) -> dict[Clip, str]:

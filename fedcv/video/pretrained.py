@@ -1,4 +1,4 @@
-"""Pretrained frozen encoders: 3D VAEs through diffusers, and image models through transformers.
+"""Pretrained frozen encoders: 3D VAEs through diffusers, and video and image models through transformers.
 
 A model is loaded only when a clip needs encoding, only from safetensors, and never with code from its repository.
 """
@@ -22,6 +22,7 @@ from fedcv.errors import FedCVError, listing, require, require_positive
 from fedcv.video.encoders import Encoder
 
 _VAES = ("AutoencoderKLWan", "AutoencoderKLCogVideoX")
+_PROCESSORS = {"xclip": "preprocessor_config.json", "vjepa2": "video_preprocessor_config.json"}
 _IMAGES_AT_ONCE = 64
 
 
@@ -43,6 +44,12 @@ class _Pretrained(Encoder):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "blake2b").digest())
         return {**super().settings(), "contents": digest.hexdigest()}
+
+    def _load(self, transformers: Any, processor: str) -> tuple[Any, dict[str, Any]]:
+        """A model, and its processor's settings. Those are read as JSON, because its class needs torchvision."""
+        options = {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
+        model = transformers.AutoModel.from_pretrained(self.name, **options)
+        return model, json.loads(Path(transformers.utils.cached_file(self.name, processor)).read_bytes())
 
     @contextmanager
     def _loading(self, library: str) -> Iterator[Any]:
@@ -135,6 +142,65 @@ class VideoVAE(_Pretrained):
         return latents.transpose(1, 2).flatten(2)
 
 
+class VideoEncoder(_Pretrained):
+    """A video model of transformers, X-CLIP or V-JEPA 2, on frames prepared as its own processor prepares them.
+
+    A token is X-CLIP's class token for one frame, which has attended to the other frames; or the mean of V-JEPA 2's
+    patches for one pair of frames.
+
+    Args:
+        name: A name on the Hugging Face hub, or a folder.
+        frames: Frames taken from a clip. X-CLIP takes as many as it was trained on, and V-JEPA 2 any even number.
+        size: The height and width that the model was trained on.
+        stretch: Stretch the whole frame to that size, in place of the model's own centre crop.
+        batch_size: Clips encoded at once.
+        device: By default CUDA if there is one, or else the CPU.
+    """
+
+    def __init__(
+        self,
+        name: str = "microsoft/xclip-base-patch32",
+        frames: int = 8,
+        size: tuple[int, int] = (224, 224),
+        stretch: bool = False,
+        batch_size: int = 4,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(name, frames, size, batch_size, device)
+        self.stretch = stretch
+
+    @cached_property
+    def _model(self) -> tuple[Any, dict[str, Any]]:
+        """The model's visual part, and its processor's settings."""
+        with self._loading("transformers") as transformers:
+            config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            kind, where = config.model_type, f"data.encoder: {self.name}"
+            require(kind in _PROCESSORS, f"{where} is a {kind}. VideoEncoder reads {listing(_PROCESSORS)}.")
+            if kind == "xclip":
+                side, wanted = config.vision_config.image_size, config.vision_config.num_frames
+                require(self.frames == wanted, f"{where} takes {wanted} frames, not {self.frames}.")
+            else:
+                side, step = config.crop_size, config.tubelet_size
+                require(self.frames % step == 0, f"{where} takes a multiple of {step} frames, not {self.frames}.")
+            require(tuple(self.size) == (side, side), f"{where} takes the size [{side}, {side}], not {self.size}.")
+            model, settings = self._load(transformers, _PROCESSORS[kind])
+        return getattr(model, "vision_model", model).eval().to(self._device), settings
+
+    def centre_crop(self) -> float | None:
+        if self.stretch:
+            return None
+        resized = self._model[1].get("size", self.size[0])
+        return self.size[0] / (resized.get("shortest_edge", self.size[0]) if isinstance(resized, dict) else resized)
+
+    def encode(self, clips: Tensor) -> Tensor:
+        model, settings = self._model
+        pixels = _normalised(clips.to(self._device), settings).permute(0, 1, 4, 2, 3)
+        if model.config.model_type == "vjepa2":
+            patches = model(pixels, skip_predictor=True).last_hidden_state
+            return patches.unflatten(1, (self.frames // model.config.tubelet_size, -1)).mean(2)
+        return model(pixels.flatten(0, 1)).pooler_output.unflatten(0, clips.shape[:2])
+
+
 class ImageEncoder(_Pretrained):
     """Any image model of transformers, frame by frame. A token is one frame.
 
@@ -164,20 +230,17 @@ class ImageEncoder(_Pretrained):
         self.layers, self.pooling = layers, pooling
 
     @cached_property
-    def _model(self) -> tuple[Any, Tensor, Tensor]:
-        """The model, and the mean and deviation of the pixels that it expects."""
+    def _model(self) -> tuple[Any, dict[str, Any]]:
+        """The model, and its processor's settings."""
         with self._loading("transformers") as transformers:
-            options = {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
-            model = transformers.AutoModel.from_pretrained(self.name, **options)
-            model = getattr(model, "vision_model", model)
-            require(model.main_input_name == "pixel_values", f"data.encoder: {self.name} is not an image model.")
-            # Read as JSON, because the processor classes need torchvision.
-            settings = json.loads(
-                Path(transformers.utils.cached_file(self.name, "preprocessor_config.json")).read_bytes()
-            )
-        settings = settings if settings.get("do_normalize", True) else {"image_mean": 0.0, "image_std": 1.0}
-        mean, std = (torch.tensor(settings.get(key, 0.5), device=self._device) for key in ("image_mean", "image_std"))
-        return model.eval().to(self._device), mean, std
+            model, settings = self._load(transformers, "preprocessor_config.json")
+        model = getattr(model, "vision_model", model)
+        require(model.main_input_name == "pixel_values", f"data.encoder: {self.name} is not an image model.")
+        if model.config.model_type == "resnet" and 0 <= min(self.layers) <= max(self.layers) <= len(
+            model.config.depths
+        ):
+            del model.encoder.stages[max(self.layers) :]  # nothing reads them
+        return model.eval().to(self._device), settings
 
     def encode(self, clips: Tensor) -> Tensor:
         images = clips.flatten(0, 1)
@@ -186,8 +249,8 @@ class ImageEncoder(_Pretrained):
         return features[new.cumsum(0) - 1].unflatten(0, clips.shape[:2])
 
     def _encode(self, images: Tensor) -> Tensor:
-        model, mean, std = self._model
-        pixels = ((images.to(self._device) / 255 - mean) / std).permute(0, 3, 1, 2)
+        model, settings = self._model
+        pixels = _normalised(images.to(self._device), settings).permute(0, 3, 1, 2)
         resizable = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         try:
             output = model(
@@ -226,3 +289,11 @@ class ImageEncoder(_Pretrained):
             0 < rows * columns <= tokens, f"data.encoder: size {self.size} does not fit the patches of {self.name}."
         )
         return rows, columns
+
+
+def _normalised(pixels: Tensor, settings: dict[str, Any]) -> Tensor:
+    """RGB bytes [..., 3], as a processor with these settings scales them."""
+    if not settings.get("do_normalize", True):
+        return pixels / 255
+    mean, std = (torch.tensor(settings.get(key, 0.5), device=pixels.device) for key in ("image_mean", "image_std"))
+    return (pixels / 255 - mean) / std

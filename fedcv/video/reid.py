@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedcv import losses
+from fedcv import limits, losses
 from fedcv.errors import require, require_non_negative, require_positive
 from fedcv.video.client import ClipClient
 from fedcv.video.retrieval import ReIDScores
@@ -16,6 +16,7 @@ RANKINGS = ("unseen", "uncalibrated", "seen")
 """Whose queries are scored. A scoring batch says for each of these whether a clip is a query, and in the gallery."""
 
 _QUERIES_AT_ONCE = 256
+_MOST_DIRECTIONS = 256
 
 
 class ReIDClient(ClipClient):
@@ -28,6 +29,9 @@ class ReIDClient(ClipClient):
     x − A Aᵀ x plus a correction from the Transformer, where x is the features' mean. The correction starts at zero. The
     term compactness, the variance of x − A Aᵀ x within an identity, turns A to what changes while the person does not.
 
+    With the backbone fixed, the embedding is a linear map of x. It is as wide as x, or has 256 dimensions if there are
+    more training identities than that.
+
     Args:
         embedding_dim: Set it to have only the Transformer and a linear head make an embedding of this width.
         nuisance_rank: The number of columns in A.
@@ -38,6 +42,7 @@ class ReIDClient(ClipClient):
 
     terms = ("cross_entropy", "triplet", "compactness")
     headline_scores = ("unseen/mAP", "seen/mAP")
+    centre: Tensor
 
     def __init__(
         self,
@@ -57,9 +62,16 @@ class ReIDClient(ClipClient):
         require("protocol" in data, "ReIDClient needs a ReIDDataModule: start from --config reid.")
         self.build_backbone(data, ordered=False)
         self.embedding_dim = width = self.hparams["embedding_dim"] or data["latent_shape"][1]
-        self.head = nn.Linear(self.hparams["width"], width, bias=False)
-        self.nuisance = None
-        if not self.hparams["embedding_dim"]:
+        self.nuisance, self._fixed = None, self.hparams["backbone"] == "fixed"
+        if self._fixed:
+            dimensions, many = data["latent_shape"][1], self.num_classes > _MOST_DIRECTIONS
+            limits.SCATTER_WIDTH.check("data.encoder (pool it further, or take fewer layers)", dimensions)
+            self.embedding_dim = width = min(
+                dimensions, self.hparams["embedding_dim"] or (_MOST_DIRECTIONS if many else width)
+            )
+            self.register_buffer("centre", torch.zeros(dimensions))
+        self.head = nn.Linear(dimensions if self._fixed else self.hparams["width"], width, bias=False)
+        if not self.hparams["embedding_dim"] and not self._fixed:
             nn.init.zeros_(self.head.weight)
             rank = max(1, min(self.hparams["nuisance_rank"], width // 4))
             self.nuisance = nn.Parameter(0.1 * torch.randn(width, rank) / width**0.5)
@@ -69,7 +81,7 @@ class ReIDClient(ClipClient):
     def forward(self, latents: Tensor) -> Tensor:
         """Unit embeddings [B, embedding_dim], from any number of tokens."""
         latents = self.camera_norm(latents)
-        embedding = self.head(self.backbone(latents)).float()
+        embedding = self.head(latents.mean(1) - self.centre if self._fixed else self.backbone(latents)).float()
         if self.nuisance is not None:
             embedding = self._cleaned(latents) + self.hparams["correction"] * embedding
         return F.normalize(embedding, dim=1)

@@ -1,8 +1,6 @@
 """Tracklets as a federation: identity-balanced batches, and query and gallery sets."""
 
-import math
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from fedcv.engine.seeds import derive_seed
 from fedcv.errors import listing, require, require_choice, require_positive
+from fedcv.video.batches import IdentityBatches
 from fedcv.video.data import ClipDataModule
 from fedcv.video.details import Observed, reid_details
 from fedcv.video.io.layouts import JUNK
@@ -122,41 +121,3 @@ class ReIDDataModule(ClipDataModule):
 
     def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
         return IdentityBatches(latents, labels, self.batch_size // self.instances, self.instances, self.sampled_tokens)
-
-
-class IdentityBatches:
-    """Batches of P identities with K draws each. An epoch draws every tracklet at least once.
-
-    An identity with too few tracklets repeats them, each time with other tokens.
-    """
-
-    def __init__(self, latents: list[np.ndarray], labels: Tensor, identities: int, instances: int, tokens: int) -> None:
-        self.dataset, self._labels, self._instances = latents, labels, instances
-        self._tokens = min(tokens, len(latents[0]))
-        self._members = list(labels.argsort(stable=True).split(labels.unique(return_counts=True)[1].tolist()))
-        self._identities = min(identities, len(self._members))
-        self._groups = torch.tensor([math.ceil(len(rows) / instances) for rows in self._members])
-
-    def __len__(self) -> int:
-        return max(math.ceil(int(self._groups.sum()) / self._identities), int(self._groups.max()))
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        # Each identity's groups lie side by side and are dealt to the batches in turn, so no batch gets two.
-        groups = [group for person in torch.randperm(len(self._members)).tolist() for group in self._draw(person)]
-        for batch in torch.randperm(len(self)).tolist():
-            chosen = groups[batch :: len(self)]
-            if spare := self._identities - len(chosen):
-                taken = {person for person, _ in chosen}
-                others = [person for person in torch.randperm(len(self._members)).tolist() if person not in taken]
-                chosen += [self._draw(person)[0] for person in others[:spare]]
-            rows = torch.cat([rows for _, rows in chosen])
-            length = len(self.dataset[0])
-            edges = torch.arange(self._tokens + 1) * length // self._tokens
-            tokens = (edges[:-1] + torch.rand(len(rows), self._tokens) * edges.diff()).long().clamp(max=length - 1)
-            drawn = [self.dataset[row][picked] for row, picked in zip(rows.tolist(), tokens.numpy(), strict=True)]
-            yield torch.from_numpy(np.stack(drawn)), self._labels[rows]
-
-    def _draw(self, person: int) -> list[tuple[int, Tensor]]:
-        rows = self._members[person]
-        order = torch.randperm(len(rows))[torch.arange(int(self._groups[person]) * self._instances) % len(rows)]
-        return [(person, group) for group in rows[order].split(self._instances)]

@@ -38,10 +38,13 @@ def frame_files(clip: Clip) -> list[Path]:
     return sorted(files, key=lambda path: natural_key(path.name))
 
 
-def read_frames(clip: Clip, count: int, size: tuple[int, int]) -> np.ndarray:
-    """RGB bytes [count, height, width, 3] that span the clip, upright and resized to ``size`` (height, width)."""
+def read_frames(clip: Clip, count: int, size: tuple[int, int], centre: float | None = None) -> np.ndarray:
+    """RGB bytes [count, height, width, 3] that span the clip, upright and resized to ``size`` (height, width).
+
+    With ``centre`` a frame keeps its aspect ratio: it is cut to that share of the largest centred box of this shape.
+    """
     try:
-        return _read_folder(clip, count, size) if is_frames(clip) else _read_video(clip, count, size)
+        return (_read_folder if is_frames(clip) else _read_video)(clip, count, size, centre)
     except (av.FFmpegError, OSError, Image.DecompressionBombError) as error:
         raise FedCVError(f"it cannot be decoded ({getattr(error, 'strerror', None) or error})") from error
 
@@ -66,24 +69,33 @@ def _segment(clip: Clip, length: int) -> slice:
     return slice(int(start), int(end))
 
 
-def _read_folder(clip: Clip, count: int, size: tuple[int, int]) -> np.ndarray:
+def _read_folder(clip: Clip, count: int, size: tuple[int, int], centre: float | None) -> np.ndarray:
     files = frame_files(clip)
     require(files, "the folder holds no images")
     files = files[_segment(clip, len(files))]
     indices = sample_indices(len(files), count)
-    frames = {index: _read_image(files[index], size) for index in set(indices)}
+    frames = {index: _read_image(files[index], size, centre) for index in set(indices)}
     return np.stack([frames[index] for index in indices])
 
 
-def _read_image(path: Path, size: tuple[int, int]) -> np.ndarray:
+def _read_image(path: Path, size: tuple[int, int], centre: float | None) -> np.ndarray:
     with Image.open(path) as opened:
         image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return np.asarray(image.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR))
+        return _resized(image.convert("RGB"), size, centre)
 
 
-def _read_video(clip: Clip, count: int, size: tuple[int, int]) -> np.ndarray:
+def _resized(image: Image.Image, size: tuple[int, int], centre: float | None) -> np.ndarray:
+    if centre is None:
+        return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
+    zoom = max(size[0] / image.height, size[1] / image.width) / centre
+    height, width = (max(side, int(own * zoom + 1e-6)) for side, own in zip(size, image.size[::-1], strict=True))
+    top, left = (height - size[0]) // 2, (width - size[1]) // 2
+    return _resized(image, (height, width), None)[top : top + size[0], left : left + size[1]]
+
+
+def _read_video(clip: Clip, count: int, size: tuple[int, int], centre: float | None) -> np.ndarray:
     """Decode once, trusting no frame count, and pick frames by their times, which suits variable frame rates too.
 
     Whenever too many frames are held, every second one goes, so a long video takes no more memory than a short one.
@@ -96,13 +108,13 @@ def _read_video(clip: Clip, count: int, size: tuple[int, int]) -> np.ndarray:
         for index, (time, frame) in enumerate(_timed_frames(container, clip)):
             if index % stride == 0:
                 times.append(time)
-                frames.append(_upright(scaler, frame, size))
+                frames.append(_upright(scaler, frame, size, centre))
             if len(frames) > max(_MAX_HELD_FRAMES, 4 * count):
                 times, frames, stride = times[::2], frames[::2], stride * 2
         require(frames, "it has no frames" + (" between start and end" if clip.start or clip.end else ""))
         if index % stride:
             times.append(time)
-            frames.append(_upright(scaler, frame, size))
+            frames.append(_upright(scaler, frame, size, centre))
     wanted = np.linspace(times[0], times[-1], count) if count > 1 else [(times[0] + times[-1]) / 2]
     return np.stack([frames[i] for i in np.interp(wanted, times, range(len(times))).round(6).round().astype(int)])
 
@@ -143,7 +155,10 @@ def _stated_seconds(container: Any, stream: Any) -> float:
     return 0.0
 
 
-def _upright(scaler: Any, frame: av.VideoFrame, size: tuple[int, int]) -> np.ndarray:
+def _upright(scaler: Any, frame: av.VideoFrame, size: tuple[int, int], centre: float | None) -> np.ndarray:
     turns = round(frame.rotation / 90) % 4
+    if centre is not None:
+        pixels = np.rot90(scaler.reformat(frame, format="rgb24").to_ndarray(), turns)
+        return _resized(Image.fromarray(pixels), size, centre)
     height, width = size[::-1] if turns % 2 else size
     return np.rot90(scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray(), turns).copy()

@@ -1,0 +1,22 @@
+"""When a callback that solves for the model, in place of training it, has its turn."""
+
+from fedcv import Callback, Server
+from fedcv.errors import listing, require
+
+_TRAINING_HOOKS = ("loss_terms", "on_gradients", "on_reply", "on_server_update")
+
+
+def solving_round(server: Server, callback: Callback) -> bool:
+    """Whether this round is one of exchanges alone. A run in which nobody would act is refused."""
+    name = type(callback).__name__
+    require(
+        not all(phase.train for phase in server.plan.phases),
+        f"{name} works in rounds without training: use --config method/ridge, or phases=[Phase(train=False)].",
+    )
+    idle = [
+        type(other).__name__
+        for other in server.callbacks
+        if any(getattr(type(other), hook) is not getattr(Callback, hook) for hook in _TRAINING_HOOKS)
+    ]
+    require(server.plan.trains or not idle, f"{listing(idle)} acts on training, and beside {name} there is none.")
+    return not server.phase.train

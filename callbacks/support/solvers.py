@@ -1,0 +1,39 @@
+"""Solving (A + λI) W = B for any λ, where A [D, D] is a sum over clients, and B is [D, K]."""
+
+import torch
+from torch import Tensor
+
+_CONVERGED = 1e-6
+
+
+def solve_in(basis: Tensor, products: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    """The coefficients [M, K] of the best W that is a combination of ``basis`` [D, M]. ``products`` is A · basis."""
+    projected, overlaps = basis.T @ products, basis.T @ basis
+    return torch.linalg.solve((projected + projected.T) / 2 + penalty * overlaps, basis.T @ targets)
+
+
+def next_directions(basis: Tensor, products: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    """The next step of block conjugate gradients: at most K directions, and none once it has converged.
+
+    They span the residual. All earlier directions are kept, so a direction may be rounded before A multiplies it.
+    """
+    residual = targets - (products + penalty * basis) @ solve_in(basis, products, targets, penalty)
+    return orthonormal(residual, _CONVERGED * float(targets.norm()))[:, : len(basis) - basis.shape[1]]
+
+
+def orthonormal(vectors: Tensor, negligible: float) -> Tensor:
+    """A basis of the columns' span, without the directions in which they are no longer than ``negligible``."""
+    directions, lengths, _ = torch.linalg.svd(vectors, full_matrices=False)
+    return directions[:, lengths > negligible]
+
+
+def upper_half(matrix: Tensor) -> Tensor:
+    """The D (D + 1) / 2 numbers of a symmetric matrix, in FP32."""
+    return matrix[torch.ones_like(matrix, dtype=torch.bool).triu_()].float()
+
+
+def symmetric(half: Tensor, size: int) -> Tensor:
+    """The matrix that ``upper_half`` was given."""
+    upper = half.new_ones(size, size, dtype=torch.bool).triu_()
+    matrix = half.new_zeros(size, size).masked_scatter_(upper, half)
+    return torch.where(upper, matrix, matrix.T)
