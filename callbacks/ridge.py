@@ -15,6 +15,7 @@ from callbacks.support import (
     answer_ridge,
     next_directions,
     orthonormal,
+    residual_of,
     solve_in,
     solving_round,
     standardisation,
@@ -210,6 +211,8 @@ class Ridge(Callback):
             problem["basis"] = torch.cat([problem["basis"], sent.double()], 1)
             problem["products"] = torch.cat([problem["products"], products], 1)
         problem["weights"] = self._best_so_far(self._penalty)
+        left = residual_of(problem["basis"], problem["products"], problem["targets"], self._penalty)
+        server.log("ridge/residual", float(left.norm() / problem["targets"].norm().clamp(min=1e-30)))
 
     def _best_so_far(self, penalty: float) -> Tensor:
         problem = self.problem

@@ -27,7 +27,8 @@ class SLA(Callback):
         staleness: Added to a block's priority, which is at most 1, for each round since it was selected. At 0, as
             published, a block can stay gated for good. At 1 or more, blocks take turns.
         decision_interval: Rounds between signatures (τ).
-        mandatory: How many blocks at each end of the model are always selected.
+        mandatory: How many blocks at each end of the model are always selected. By default 2; or none, if that would
+            be every block and more than the budget.
         weak_weight: The upper limit of an unselected block's weight (λ). 0 turns weak synchronisation off.
         agreement_threshold: The agreement at which that weight is half its limit (τ_κ).
         sharpness: How fast the weight rises with agreement (α).
@@ -47,7 +48,7 @@ class SLA(Callback):
         cap: float | str | None = None,
         staleness: float = 0.0,
         decision_interval: int = 5,
-        mandatory: int = 2,
+        mandatory: int | None = None,
         weak_weight: float = 0.3,
         agreement_threshold: float = 0.3,
         sharpness: float = 20.0,
@@ -125,12 +126,13 @@ class SLA(Callback):
         sizes = {name: server.upload_bytes(name) for name in server.weights if name not in server.local}
         costs = {block: sum(sizes.get(name, 0) for name in names) for block, names in self.blocks.items()}
         order, model_bytes = list(costs), sum(sizes.values())
-        mandatory = [block for i, block in enumerate(order) if min(i, len(order) - 1 - i) < self.mandatory]
-        needed, budget, room = (
-            sum(costs[b] for b in mandatory),
-            _to_bytes("budget", self.budget, model_bytes),
-            torch.inf,
-        )
+        budget, room, at_ends = _to_bytes("budget", self.budget, model_bytes), torch.inf, self.mandatory
+        if at_ends is None and len(order) <= 4 and budget + 1e-6 < sum(costs.values()):
+            _require_room("budget", budget, min(costs.values()), model_bytes, "no mandatory blocks and one other")
+            at_ends = 0
+        ends = 2 if at_ends is None else at_ends
+        mandatory = [block for i, block in enumerate(order) if min(i, len(order) - 1 - i) < ends]
+        needed = sum(costs[block] for block in mandatory)
         _require_room("budget", budget, needed, model_bytes, f"its {len(mandatory)} mandatory blocks")
         if self.cap is not None:
             cap, always = _to_bytes("cap", self.cap, model_bytes), model_bytes - sum(costs.values())

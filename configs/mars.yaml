@@ -2,7 +2,10 @@
 # The paper does not name its unseen cameras, so those are ours. Their queries are ranked against the whole gallery.
 model:
   class_path: fedcv.video.ReIDClient
-  init_args: {embedding_dim: 512}
+  init_args:
+    embedding_dim: 512
+    batch_softmax: false  # equation 6 has cross-entropy over all identities, and no triplets
+    loss_weights: {triplet: 0}
 data:
   class_path: fedcv.video.ReIDDataModule
   init_args:

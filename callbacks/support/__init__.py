@@ -7,7 +7,7 @@ from callbacks.support.packing import Packing
 from callbacks.support.phases import solving_round
 from callbacks.support.ridge_client import MARGIN_BINS, SHARPNESSES, answer_ridge
 from callbacks.support.signatures import BlockAgreement, CountSketch, signature
-from callbacks.support.solvers import next_directions, orthonormal, solve_in, symmetric, upper_half
+from callbacks.support.solvers import next_directions, orthonormal, residual_of, solve_in, symmetric, upper_half
 
 __all__ = [
     "EXPERT",
@@ -25,6 +25,7 @@ __all__ = [
     "require_autoencoders",
     "send_moments",
     "signature",
+    "residual_of",
     "solve_in",
     "solving_round",
     "standardisation",

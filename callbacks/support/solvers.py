@@ -8,8 +8,15 @@ _CONVERGED = 1e-6
 
 def solve_in(basis: Tensor, products: Tensor, targets: Tensor, penalty: float) -> Tensor:
     """The coefficients [M, K] of the best W that is a combination of ``basis`` [D, M]. ``products`` is A · basis."""
-    projected, overlaps = basis.T @ products, basis.T @ basis
-    return torch.linalg.solve((projected + projected.T) / 2 + penalty * overlaps, basis.T @ targets)
+    projected = basis.T @ products
+    values, vectors = torch.linalg.eigh((projected + projected.T) / 2)
+    positive = (vectors * values.clamp(min=0)) @ vectors.T  # as A is, but for rounding on the wire
+    return torch.linalg.solve(positive + penalty * basis.T @ basis, basis.T @ targets)
+
+
+def residual_of(basis: Tensor, products: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    """B − (A + λI) W for that W."""
+    return targets - (products + penalty * basis) @ solve_in(basis, products, targets, penalty)
 
 
 def next_directions(basis: Tensor, products: Tensor, targets: Tensor, penalty: float) -> Tensor:
@@ -17,7 +24,8 @@ def next_directions(basis: Tensor, products: Tensor, targets: Tensor, penalty: f
 
     They span the residual. All earlier directions are kept, so a direction may be rounded before A multiplies it.
     """
-    residual = targets - (products + penalty * basis) @ solve_in(basis, products, targets, penalty)
+    residual = residual_of(basis, products, targets, penalty)
+    residual -= basis @ torch.linalg.solve(basis.T @ basis, basis.T @ residual)  # rounding leaves a part in their span
     return orthonormal(residual, _CONVERGED * float(targets.norm()))[:, : len(basis) - basis.shape[1]]
 
 

@@ -63,6 +63,7 @@ class ClipDataModule(FederatedDataModule):
         unlabelled_cameras: For experiments: cameras that train as if their labels were empty.
         skip_unlabelled: Leave out the clips without a label, instead of training on them.
         only_cameras: Read only these cameras' clips. With it, one manifest can stand in for several real sites.
+        skip_absent_subjects: Warn, instead of stopping, if a list of test_subjects names some who are not in the data.
     """
 
     local_options = ("encoder", "skip_unreadable", "only_cameras")  # the encoder's settings are in the description
@@ -86,6 +87,7 @@ class ClipDataModule(FederatedDataModule):
         unlabelled_cameras: Names = None,
         skip_unlabelled: bool = False,
         only_cameras: Names = None,
+        skip_absent_subjects: bool = False,
     ) -> None:
         super().__init__()
         require_positive("data", num_clients=num_clients, batch_size=batch_size, feature_frames=feature_frames)
@@ -98,7 +100,7 @@ class ClipDataModule(FederatedDataModule):
         require_choice("data", "calibration", calibration or "none", _CALIBRATIONS)
         self.skip_unreadable, self.calibration = skip_unreadable, calibration
         self._unlabelled_cameras, self._skip_unlabelled = unlabelled_cameras, skip_unlabelled
-        self._only_cameras = only_cameras
+        self._only_cameras, self._skip_absent = only_cameras, skip_absent_subjects
         self._whole = True
         """False at a real site, which has only its part of the clips."""
         self._terms: dict[str, Any] = {}
@@ -116,6 +118,8 @@ class ClipDataModule(FederatedDataModule):
         clips = read_clips(self.path)[1]
         if only := resolve(self._only_cameras, distinct(clip.camera for clip in clips), "only_cameras", "camera"):
             clips = [clip for clip in clips if clip.camera in only]
+        if self._skip_absent:
+            self._drop_absent_subjects(distinct(self._subject_of(clip) for clip in clips))
         split = self._split(clips)
         self.split = split = hide_labels(split, self._unlabelled_cameras, self._skip_unlabelled, self._whole)
         self._named = distinct(c.camera for c in clips), distinct(self._subject_of(c) for c in clips)
@@ -167,7 +171,7 @@ class ClipDataModule(FederatedDataModule):
         options = {
             "unseen_cameras": match(unseen, cameras),
             "unlabelled_cameras": match(self._unlabelled_cameras, cameras),
-            "test_subjects": match(tested, subjects),
+            "test_subjects": {} if self._skip_absent else match(tested, subjects),
             "val_subjects": match(validated, subjects),
         }
         return {
@@ -268,6 +272,13 @@ class ClipDataModule(FederatedDataModule):
         return DataLoader(Rows(latents, [labels]), self.batch_size, shuffle=True, collate_fn=as_is)
 
     # And what it does not
+
+    def _drop_absent_subjects(self, subjects: list[str]) -> None:
+        unseen, tested, *others = self._held_out
+        present = [name for name, found in match(tested, subjects).items() if found]
+        if present and self._whole and (absent := [name for name in match(tested, subjects) if name not in present]):
+            _log.warning("The data lacks the test subjects %s, so this is not the whole protocol.", listing(absent))
+            self._held_out = (unseen, present, *others)  # type: ignore[assignment]
 
     def _values(self, clips: list[Clip]) -> list[np.ndarray]:
         return [self._latents.values[clip] for clip in clips]

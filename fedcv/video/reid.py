@@ -38,6 +38,7 @@ class ReIDClient(ClipClient):
         correction: Scales the Transformer's correction.
         temperature: Divides the classifier's cosines.
         margin: The triplet loss's margin, in cosine distance.
+        batch_softmax: False puts all training identities in the softmax, as FedCVU's equation 6 does.
     """
 
     terms = ("cross_entropy", "triplet", "compactness")
@@ -52,6 +53,7 @@ class ReIDClient(ClipClient):
         correction: float = 0.02,
         temperature: float = 0.1,
         margin: float = 0.3,
+        batch_softmax: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -95,12 +97,15 @@ class ReIDClient(ClipClient):
         return self(batch[0]), batch[1]
 
     def loss_terms(self, batch: Any, embedding: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        present, targets = labels.unique(return_inverse=True)
-        logits = embedding @ F.normalize(self.identities[present], dim=1).T / self.hparams["temperature"]
-        terms = {
-            "cross_entropy": losses.cross_entropy(logits, targets, self.hparams["label_smoothing"]),
-            "triplet": losses.triplet(embedding, labels, self.hparams["margin"]),
-        }
+        identities: Tensor = self.identities
+        targets = labels
+        if self.hparams["batch_softmax"]:
+            present, targets = labels.unique(return_inverse=True)
+            identities = identities[present]
+        logits = embedding @ F.normalize(identities, dim=1).T / self.hparams["temperature"]
+        terms = {"cross_entropy": losses.cross_entropy(logits, targets, self.hparams["label_smoothing"])}
+        if self.loss_weights.get("triplet", 1):
+            terms["triplet"] = losses.triplet(embedding, labels, self.hparams["margin"])
         if self.nuisance is not None:
             terms["compactness"] = losses.compactness(self._cleaned(self.camera_norm(batch[0])), labels)
         return terms

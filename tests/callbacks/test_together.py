@@ -16,10 +16,12 @@ from tests.helpers import fit
 FOR_ONE_TASK = {
     "Calibrate",
     "Consensus",
+    "Discriminant",
     "FederatedKMeans",
     "LabelsFirst",
     "MixedViews",
     "MixtureOfExperts",
+    "Ridge",
     "SocialLearning",
     "SpectralContrast",
 }

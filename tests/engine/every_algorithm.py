@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import fedcv
-from callbacks import SLA, Calibrate, CVAlign, FedAdam, Quantize, Scaffold, VSNorm
+from callbacks import SLA, Calibrate, CVAlign, FedAdam, Quantize, Ridge, Scaffold, VSNorm
 from fedclust import MultiViewDataModule
 from fedcv._toy import ToyData, ToyModel
 from fedcv.storage.tensors import save_tree
@@ -51,6 +51,16 @@ def video(reid):
     return model, data, {"callbacks": [Calibrate(), VSNorm(), CVAlign(), SLA(budget=0.9)], "rounds": 2}
 
 
+def ridge(reid):
+    options = {"path": "clips", "num_clients": 4, "feature_frames": 4, "calibration": "test"}
+    if reid:
+        model, data = ReIDClient(backbone="fixed"), ReIDDataModule(test_subjects="4-7", unseen_cameras=2, **options)
+    else:
+        model = ActionClient(backbone="fixed", random_features=64)
+        data = ClipDataModule(test_subjects="s2", unlabelled_cameras=1, **options)
+    return model, data, {"callbacks": [Calibrate(), Ridge()], "phases": [fedcv.Phase(rounds=3, train=False)]}
+
+
 def clustering(recipe):
     model, callbacks, phases = recipe(2)
     return model, MultiViewDataModule("views.npz", num_clients=6), {"callbacks": callbacks, "phases": phases}
@@ -65,6 +75,8 @@ CASES = {
     "frozen": frozen,
     "action": partial(video, False),
     "reid": partial(video, True),
+    "ridge": partial(ridge, False),
+    "discriminant": partial(ridge, True),
     "h2_fast": partial(clustering, fast_recipe),
     "h2": partial(clustering, h2_recipe),
 }

@@ -1,11 +1,18 @@
+import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-from fedcv import FedCVError
-from fedcv.video import ImageEncoder, VideoVAE
+from fedcv import FedCVError, load_model
+from fedcv.cli import main
+from fedcv.video import ImageEncoder, VideoEncoder, VideoVAE
+from fedcv.video.io.decode import read_frames
+from fedcv.video.io.manifest import Clip
+from fedcv.video.synthetic import write_video
 from tests.video import trees
 
 CLIPS = torch.randint(256, (2, 5, 32, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -67,3 +74,51 @@ def test_models_that_cannot_be_used(monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     with pytest.raises(FedCVError, match=r"\[encoders\]"):
         VideoVAE("model").encode(CLIPS)
+
+
+def test_a_resnet_gives_the_same_stage_without_the_later_ones():
+    stage = trees.image_model("resnet", "model")((CLIPS[0].permute(0, 3, 1, 2) / 255 - 0.4) / 0.2, True).hidden_states[
+        1
+    ]
+    torch.testing.assert_close(ImageEncoder("model", (1,), **SHAPE).encode(CLIPS)[0], stage.mean((2, 3)))
+
+
+@pytest.mark.parametrize(("kind", "centre"), [("xclip", 1), ("vjepa2", 0.8)])
+def test_a_video_model_gets_its_own_preprocessing(kind, centre):
+    model, clips = trees.video_model(kind, "model"), CLIPS[:, :4, :16]
+    pixels = ((clips / 255 - 0.4) / 0.2).permute(0, 1, 4, 2, 3)
+    if kind == "xclip":
+        expected = torch.stack([model.vision_model(clip).pooler_output for clip in pixels])
+    else:
+        expected = model.get_vision_features(pixels).view(2, 2, 4, 24).mean(2)
+    encoder = VideoEncoder("model", 4, (16, 16), device="cpu")
+    torch.testing.assert_close(encoder.encode(clips), expected)
+    assert encoder.centre_crop() == centre and VideoEncoder("model", stretch=True).centre_crop() is None
+    for frames, size, cause in ((3, (16, 16), "frames, not 3"), (4, (32, 16), "the size")):
+        with pytest.raises(FedCVError, match=cause):
+            VideoEncoder("model", frames, size).encode(clips)
+
+
+@pytest.mark.parametrize("name", ["wide.png", "wide.mp4"])
+def test_a_centre_crop_keeps_the_aspect_ratio(name):
+    ramp = np.arange(0, 256, 2, dtype=np.uint8)[None, :, None].repeat(64, 0).repeat(3, 2)
+    Image.fromarray(ramp).save(name) if name.endswith("png") else write_video(Path(name), np.stack([ramp] * 3))
+    for centre, first, last in ((None, 7, 247), (1.0, 67, 187), (0.5, 97, 157)):
+        frame = read_frames(Clip(Path(name), "", ""), 1, (16, 16), centre)[0]
+        assert frame[8, [0, -1], 1].tolist() == pytest.approx([first, last], abs=4)
+
+
+def test_joined_encoders_train_and_predict():
+    trees.video_model("xclip", "model")
+    parts = [
+        {"class_path": "fedcv.video.FlowEncoder", "init_args": {"tokens": 4, "grid": [2, 2], "size": [16, 16]}},
+        {"class_path": "fedcv.video.VideoEncoder", "init_args": {"name": "model", "frames": 4, "size": [16, 16]}},
+    ]
+    fit = f"fit --config=clips --config=model/flow_xclip --config=method/ridge --data.path={trees.mcad()}".split()
+    assert main([*fit, f"--data.encoder.parts={json.dumps(parts)}", "--model.mirror=true"]) == 0
+    model = load_model("runs/1")
+    assert model.description["parts"] == [20, 24] and model.description["mirror_order"][20:] == list(range(20, 44))
+    columns = model.predict("mcad/ID0001")
+    assert all(label in path for path, label in zip(columns["path"], columns["label"], strict=True))
+    parts[0]["init_args"]["tokens"] = 3
+    assert main([*fit, f"--data.encoder.parts={json.dumps(parts)}"]) == 2

@@ -76,6 +76,26 @@ def vae(kind, folder):
     return model.eval()
 
 
+def video_model(kind, folder):
+    import transformers
+
+    torch.manual_seed(0)
+    small = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
+    mean = {"image_mean": [0.4] * 3, "image_std": [0.2] * 3}
+    if kind == "xclip":
+        vision = small | {"image_size": 16, "num_frames": 4, "intermediate_size": 8, "mit_hidden_size": 8}
+        text = {"hidden_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
+        options = {"vision_config": vision, "text_config": text, "projection_dim": 8, "prompt_layers": 1}
+        name, processor = "preprocessor_config.json", {"size": 16}
+    else:
+        options = small | {"crop_size": 16, "pred_hidden_size": 24, "pred_num_hidden_layers": 1}
+        name, processor = "video_preprocessor_config.json", {"size": {"shortest_edge": 20}}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **options))
+    model.save_pretrained(folder)
+    Path(folder, name).write_text(json.dumps(mean | processor))
+    return model.eval()
+
+
 def image_model(kind, folder):
     import transformers
 

@@ -18,7 +18,7 @@ from fedcv.engine.stacked.trees import Unstackable
 
 # Stacking saves Python's time for each operation, so it pays while tensors are small.
 _FEWEST_CLIENTS = 8
-_LARGEST_LAYER = {"cpu": 2**15}
+_LARGEST_LAYER = {"cpu": 2**16}
 _STACK_BYTES = {"cpu": 2**26}
 _ON_A_GPU = 2**28
 
