@@ -57,7 +57,7 @@ class SLA(Callback):
         blocks: list[str] | None = None,
     ) -> None:
         require_positive("SLA", decision_interval=decision_interval, sketch_width=sketch_width)
-        require_non_negative("SLA", staleness=staleness, mandatory=mandatory, sharpness=sharpness)
+        require_non_negative("SLA", staleness=staleness, mandatory=mandatory or 0, sharpness=sharpness)
         for name, value in (("weak_weight", weak_weight), ("gate_threshold", gate_threshold)):
             require(0 <= value <= 1, f"SLA: {name} must be between 0 and 1, not {value}.")
         self.budget, self.cap, self.staleness, self.decision_interval = budget, cap, staleness, decision_interval

@@ -13,6 +13,7 @@ methods:
   No SLA or rounding: >
     --trainer.lr_scale 0.5 --config method/fedavgm --trainer.callbacks.lr 2 --trainer.callbacks.momentum 0.3
     --config method/vs_norm --config method/cv_align
+  Ridge: --config method/ridge
 folds:
   cameras 4 and 5: --data.unseen_cameras [4,5] --data.test_subjects [rk,tola]
   cameras 5 and 1: --data.unseen_cameras [5,1] --data.test_subjects [jerome,apu]

@@ -12,6 +12,8 @@ methods:
   FedOpt: --config method/fedopt
   FedCVU: --config method/fedcvu
   FedCVU+: --config method/fedcvu_plus
+  Ridge: --config method/ridge
+  Linear ridge: --config method/ridge --model.random_features 0
   No VS-Norm: --config method/cv_align --config method/sla
   No CV-Align: --config method/vs_norm --config method/sla
   No SLA: --config method/vs_norm --config method/cv_align
@@ -24,8 +26,8 @@ folds:
 references: [Pooled]
 tables:
   Baselines:
-    methods: [Pooled, FedAvg, FedProx, SCAFFOLD, MOON, FedBN, FedDyn, FedOpt, FedCVU, FedCVU+]
+    methods: [Pooled, FedAvg, FedProx, SCAFFOLD, MOON, FedBN, FedDyn, FedOpt, FedCVU, FedCVU+, Ridge, Linear ridge]
     baseline: FedAvg
   Ablation:
-    methods: [FedCVU, No VS-Norm, No CV-Align, No SLA]
+    methods: [FedCVU, No VS-Norm, No CV-Align, No SLA, Ridge]
     baseline: FedCVU

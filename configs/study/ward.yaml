@@ -13,6 +13,7 @@ methods:
   FedOpt: --config method/fedopt
   FedCVU: --config method/fedcvu
   FedCVU+: --config method/fedcvu_plus
+  Ridge: --config method/ridge
   No VS-Norm: --config method/cv_align --config method/sla
   No CV-Align: --config method/vs_norm --config method/sla
   No SLA: --config method/vs_norm --config method/cv_align
@@ -23,8 +24,8 @@ folds:
 references: [Untrained, Pooled]
 tables:
   Baselines:
-    methods: [Untrained, Pooled, FedAvg, FedProx, SCAFFOLD, MOON, FedBN, FedDyn, FedOpt, FedCVU, FedCVU+]
+    methods: [Untrained, Pooled, FedAvg, FedProx, SCAFFOLD, MOON, FedBN, FedDyn, FedOpt, FedCVU, FedCVU+, Ridge]
     baseline: FedAvg
   Ablation:
-    methods: [FedCVU, No VS-Norm, No CV-Align, No SLA]
+    methods: [FedCVU, No VS-Norm, No CV-Align, No SLA, Ridge]
     baseline: FedCVU
