@@ -1,6 +1,7 @@
 """Federated algorithms, one to a file."""
 
 from callbacks.calibrate import Calibrate
+from callbacks.cca import CCAClustering
 from callbacks.consensus import Consensus
 from callbacks.cv_align import CVAlign
 from callbacks.discriminant import Discriminant
@@ -24,6 +25,7 @@ from callbacks.vs_norm import VSNorm
 __all__ = [
     "MOON",
     "SLA",
+    "CCAClustering",
     "CVAlign",
     "Calibrate",
     "Consensus",

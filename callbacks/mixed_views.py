@@ -65,7 +65,7 @@ class MixedViews(Callback):
         """A client that missed the first survey joins later, under the statistics that the model has trained with."""
         first = not self.views
         like = {"views": {"held": torch.zeros(len(model.widths), dtype=torch.bool)}}
-        sums = {"statistics": _no_sums(model.widths)}
+        sums = {"statistics": _no_sums(model)}
         for client_id, reply in server.exchange("survey", like | sums, clients):
             self.views[client_id] = reply["views"]["held"].nonzero().flatten().tolist()
         if first and self.views:
@@ -87,25 +87,40 @@ class MixedViews(Callback):
         if client.exchange not in ("survey", "survey/spread"):
             return
         assert isinstance(client.model, ClusterClient)
-        own, sums = _moments(client, client.model.widths), _no_sums(client.model.widths)
+        own, sums = _moments(client, client.model.widths), _no_sums(client.model)
         for view in (own["counts"] >= MIN_GROUP).nonzero().flatten().tolist():
             sums["counts"][view] = count = int(own["counts"][view])
             value = own[f"mean.{view}"]
             if client.exchange == "survey/spread":
                 value = own[f"variance.{view}"] + (value - client.received["statistics"][str(view)].cpu()) ** 2
             sums[str(view)] = count * value
+            if f"filled.{view}" in sums:
+                sums[f"filled.{view}"], sums[str(view)] = _around_gaps(client, view)
         client.send("statistics", sums, exact=True)
         if client.exchange == "survey":
             client.send("views", {"held": own["counts"] > 0})
 
 
-def _no_sums(widths: list[int]) -> Tensors:
-    sums = {str(view): torch.zeros(width, dtype=torch.float64) for view, width in enumerate(widths)}
-    return {"counts": torch.zeros(len(widths), dtype=torch.long), **sums}
+def _no_sums(model: ClusterClient) -> Tensors:
+    """A view with empty cells also counts each column's filled ones."""
+    sums = {"counts": torch.zeros(len(model.widths), dtype=torch.long)}
+    for view, about in enumerate(model.description["views"]):
+        for name in (str(view), *[f"filled.{view}"] * ("gaps" in about)):
+            sums[name] = torch.zeros(about["width"], dtype=torch.float64)
+    return sums
 
 
 def _means(sums: Tensors) -> Tensors:
-    return {str(view): sums[str(view)] / max(count, 1) for view, count in enumerate(sums["counts"].tolist())}
+    counts = [sums.get(f"filled.{view}", count) for view, count in enumerate(sums["counts"])]
+    return {str(view): sums[str(view)] / count.clamp(min=1) for view, count in enumerate(counts)}
+
+
+def _around_gaps(client: Client, view: int) -> tuple[Tensor, Tensor]:
+    """Each column's filled cells, and their sum; or that of their squared deviations, once the mean is known."""
+    values = torch.cat([batch.views[view][batch.present[:, view]] for batch in client.site.train or ()]).double()
+    if client.exchange == "survey/spread":
+        values = (values - client.received["statistics"][str(view)].cpu()) ** 2
+    return (~values.isnan()).double().sum(0), values.nansum(0)
 
 
 def _moments(client: Client, widths: list[int]) -> Tensors:

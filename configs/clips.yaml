@@ -1,7 +1,7 @@
 # Any clip manifest. Give --data.path, and --data.unseen_cameras to score cameras that never train.
 model:
   class_path: fedcv.video.ActionClient
-  init_args: {width: 96, depth: 2, lr: 4.0e-3, equalise_motion: true}
+  init_args: {width: 96, depth: 2, lr: 4.0e-3}
 data:
   class_path: fedcv.video.ClipDataModule
 trainer:

@@ -3,4 +3,4 @@ data:
   class_path: fedclust.Digits
   init_args:
     num_clients: 8
-include: method/h2_fast
+include: method/cca

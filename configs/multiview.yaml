@@ -1,4 +1,4 @@
 # Any multi-view data set. Give --data.path, and --model.num_clusters if it has no labels.
 data:
   class_path: fedclust.MultiViewDataModule
-include: method/h2_fast
+include: method/cca

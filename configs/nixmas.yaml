@@ -2,7 +2,7 @@
 # The cameras film the same performances, so subjects are held out as well as cameras.
 model:
   class_path: fedcv.video.ActionClient
-  init_args: {width: 96, depth: 2, lr: 4.0e-3, equalise_motion: true, mirror: true}
+  init_args: {width: 96, depth: 2, lr: 4.0e-3, mirror: true}
 data:
   class_path: fedcv.video.ClipDataModule
   init_args:

@@ -1,14 +1,16 @@
 """Batches of multi-view samples."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from fedclust.readers.dataset import MultiView
+from fedcv import limits
 
 
 class Batch(NamedTuple):
@@ -16,7 +18,8 @@ class Batch(NamedTuple):
 
     Attributes:
         rows: Their places among that site's samples [B].
-        views: By view number, values [B, D] of the views that the site holds. Absent rows are zeros.
+        views: By view number, values [B, D] of the views that the site holds. Absent rows are zeros, and
+            empty cells are NaN.
         present: Which views each sample has [B, V].
         labels: Class numbers [B], or −1. They are always −1 in training, except in the supervised mode.
     """
@@ -27,14 +30,30 @@ class Batch(NamedTuple):
     labels: Tensor
 
 
-def select(data: MultiView, rows: np.ndarray, present: np.ndarray) -> Batch:
-    """Some samples of a data set, without labels, and with only the views that ``present`` marks."""
-    views = {
-        number: torch.from_numpy(view.values[rows] * present[:, number, None])
-        for number, view in enumerate(data.views)
-        if present[:, number].any()
-    }
+def select(data: MultiView, rows: np.ndarray, present: np.ndarray, sparse: bool = False) -> Batch:
+    """Some samples of a data set, without labels, and with only the views that ``present`` marks.
+
+    With ``sparse``, a view that is stored as a sparse matrix stays one.
+    """
+    views = {}
+    for number in np.flatnonzero(present.any(0)).tolist():
+        values, has = data.views[number].values[rows], present[:, number, None]
+        if not scipy.sparse.issparse(values):
+            views[number] = torch.from_numpy(np.where(has | ~np.isnan(values), values * has, np.float32(0)))
+        elif sparse:
+            kept = values.multiply(has).tocoo()
+            places = torch.from_numpy(np.stack([kept.row, kept.col])).long()
+            views[number] = torch.sparse_coo_tensor(places, kept.data, kept.shape, check_invariants=True).coalesce()
+        else:
+            what = f"{data.views[number].name}, which only method/cca keeps sparse"
+            limits.VIEW_VALUES.check(what, len(data) * values.shape[1])
+            views[number] = torch.from_numpy(values.toarray() * has)
     return Batch(torch.arange(len(rows)), views, torch.from_numpy(present), torch.full((len(rows),), -1))
+
+
+def in_order(loader: Any) -> Iterable[Batch]:
+    """A client's training batches, in the same order every time."""
+    return loader.unshuffled() if isinstance(loader, Batches) else loader
 
 
 class Batches:
@@ -47,6 +66,9 @@ class Batches:
     def __len__(self) -> int:
         return math.ceil(len(self.dataset) / self._size)
 
+    def unshuffled(self) -> "Batches":
+        return Batches(self._samples, self._size, rows=self.dataset)
+
     def __iter__(self) -> Iterator[Batch]:
         samples = self._samples
         if len(self) == 1 and len(self.dataset) == len(samples.rows):
@@ -54,5 +76,9 @@ class Batches:
             return
         order = self.dataset[torch.randperm(len(self.dataset))] if self._shuffle else self.dataset
         for rows in order.split(self._size):
-            views = {number: values[rows] for number, values in samples.views.items()}
+            views = {number: _rows_of(values, rows) for number, values in samples.views.items()}
             yield Batch(rows, views, samples.present[rows], samples.labels[rows])
+
+
+def _rows_of(values: Tensor, rows: Tensor) -> Tensor:
+    return values.index_select(0, rows).coalesce() if values.is_sparse else values[rows]

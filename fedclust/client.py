@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ class Scaler(nn.Module):
         self.register_buffer("scale", torch.ones(width))
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values - self.mean) / self.scale
+        return ((values - self.mean) / self.scale).nan_to_num(0.0)  # an empty cell takes the mean
 
 
 class ClusterClient(ClientModule):
@@ -40,6 +40,8 @@ class ClusterClient(ClientModule):
 
     needs: tuple[str, ...] = ("scaled views", "cluster centres")
     headline_scores = ("acc", "supervised/acc", "silhouette")
+    takes_sparse: ClassVar[bool] = False
+    """Whether a view that was stored as a sparse matrix may come in batches as sparse tensors."""
     centres: Tensor
 
     def __init__(self, num_clusters: int | None, temperature: float, loss_weights: dict[str, float] | None) -> None:
@@ -89,6 +91,11 @@ class ClusterClient(ClientModule):
     def has_centres(self) -> bool:
         return bool(self.centres.any())
 
+    @property
+    def found_clusters(self) -> int:
+        """``num_clusters``, or fewer if the run has chosen the count."""
+        return self.num_clusters
+
     def scaled(self, batch: Batch) -> dict[int, Tensor]:
         return {view: self.scalers[view](values) for view, values in batch.views.items()}
 
@@ -107,12 +114,14 @@ class ClusterClient(ClientModule):
         mask: str | None = None,
         id_column: str | None = None,
         samples_in: str | None = None,
+        skip_columns: list[str] | str | None = None,
     ) -> dict[str, list[Any]]:
         """The cluster of each sample in a data set, from whichever of the model's views it has.
 
         The options are the data module's. A view may be given as "NAME=TRAINED", to say which of the model's it is.
         """
-        return prediction.predict(self, Path(path), Layout.of(views, labels, mask, id_column, samples_in))
+        skipped = skip_columns or self.description.get("skipped_columns")
+        return prediction.predict(self, Path(path), Layout.of(views, labels, mask, id_column, samples_in, skipped))
 
     def observe(self, batch: Batch) -> dict[str, Tensor]:
         embedding, labels = self.embed(batch)
@@ -122,9 +131,10 @@ class ClusterClient(ClientModule):
         if not self.has_centres:
             return
         clusters, views = self(batch).argmax(1), self.scaled(batch)
-        self.balance.update(clusters)
+        centres = self.centres[: self.found_clusters]
+        self.balance.update(clusters, len(centres))
         self.log("balance", self.balance)
-        self.log("silhouette", metrics.silhouette(self.represent(views, batch.present), self.centres).mean())
+        self.log("silhouette", metrics.silhouette(self.represent(views, batch.present), centres).mean())
         for name, metric in self.scores.items():
             assert isinstance(metric, Metric)
             metric.update(clusters, batch.labels)
@@ -135,7 +145,7 @@ class ClusterClient(ClientModule):
             votes = torch.zeros(len(clusters), self.num_clusters, device=self.device)
             for view in views:
                 alone = batch.present & (torch.arange(len(self.widths), device=self.device) == view)
-                nearest = (self.represent({view: views[view]}, alone).float() @ self.centres.T).argmax(1)
+                nearest = (self.represent({view: views[view]}, alone).float() @ centres.T).argmax(1)
                 votes += nn.functional.one_hot(nearest, self.num_clusters) * alone[:, view, None]
             if pairs := int((votes.sum(1) * (votes.sum(1) - 1)).sum()):
                 self.log("agreement", (votes * (votes - 1)).sum() / pairs, batch_size=pairs)

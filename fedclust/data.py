@@ -15,9 +15,11 @@ from fedclust.batches import Batch, Batches, select
 from fedclust.client import ClusterClient
 from fedclust.details import cluster_details
 from fedclust.prediction import arrange_views, assign_all, tabulate
+from fedclust.profiles import describe_clusters
 from fedclust.readers import read_multiview
 from fedclust.readers.dataset import Layout, MultiView, View
-from fedclust.readers.folder import SITES_FILE, list_tables
+from fedclust.readers.folder import SITES_FILE
+from fedclust.readers.grids import Source, list_tables
 from fedclust.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites, view_links
 from fedcv.console import say
 from fedcv.data.sites import FederatedDataModule, Site
@@ -32,7 +34,7 @@ class MultiViewDataModule(FederatedDataModule):
     """Samples seen through several views, dealt among clients. Labels, if there are any, reach only the scores.
 
     Args:
-        path: A .mat or .npz file, or a folder with one CSV for each view.
+        path: A .mat or .npz file, a workbook with a sheet for each view, or a folder with a table for each.
         num_clients: How many clients to simulate. By default one for every 200 samples, from 4 to 48.
         multi_view_fraction: The share of clients that hold every view; the others hold one each. By default 0.5.
         client_views: In place of that, lists of views (names, or numbers from 0) that clients are given in turn.
@@ -49,9 +51,10 @@ class MultiViewDataModule(FederatedDataModule):
         supervised: Let training see labels, as H²-FedMVC's authors did. That is not clustering: only held-out samples
             are scored, under supervised/.
         held_out: The share of each client's samples that the supervised mode never trains on.
+        skip_columns: Columns of tables that are not features.
     """
 
-    local_options = ("sites", "views", "labels", "mask", "id_column", "samples_in")
+    local_options = ("sites", "views", "labels", "mask", "id_column", "samples_in", "skip_columns")
 
     def __init__(
         self,
@@ -72,6 +75,7 @@ class MultiViewDataModule(FederatedDataModule):
         batch_size: int = 4096,
         supervised: bool = False,
         held_out: float = 0.2,
+        skip_columns: list[str] | str | None = None,
     ) -> None:
         super().__init__()
         require_positive("data", batch_size=batch_size, held_out=held_out)
@@ -81,7 +85,7 @@ class MultiViewDataModule(FederatedDataModule):
         self._scenario = Scenario(
             num_clients, multi_view_fraction, client_views, dirichlet_alpha, classes_per_client, size_ratio
         )
-        self._layout = Layout.of(views, labels, mask, id_column, samples_in)
+        self._layout = Layout.of(views, labels, mask, id_column, samples_in, skip_columns)
         self.data: MultiView
         self.shares: list[Share] = []
         self._real_site = ""
@@ -100,7 +104,10 @@ class MultiViewDataModule(FederatedDataModule):
         self.data = data = self.read()
         require(data.labels or not self.supervised, "data.supervised needs labels, and the data has none.")
         rng = np.random.default_rng(np.random.randint(2**31))  # the trainer has seeded the global generator
-        table = self._site_table or (list_tables(self.path).get(SITES_FILE) if self.path else None)
+        for notice in data.notices:
+            say(f"{notice[0].upper()}{notice[1:]}.")
+        beside = list_tables(self.path).get(SITES_FILE) if self.path else None
+        table = Source(self._site_table) if self._site_table else beside
         if table or data.sites:
             require(
                 self._scenario == Scenario(),
@@ -154,9 +161,9 @@ class MultiViewDataModule(FederatedDataModule):
     def describe(self) -> dict[str, Any]:
         if self._terms:
             return self._terms["description"]
-        views = [{"name": view.name, "width": view.width, "columns": view.columns} for view in self.data.views]
-        return {
-            "views": views,
+        skipped = {"skipped_columns": list(self._layout.skip_columns)} if self._layout.skip_columns else {}
+        return skipped | {
+            "views": [view.describe() for view in self.data.views],
             "classes": self.data.classes,
             "clients": len(self.shares),
             "supervised": self.supervised,
@@ -164,7 +171,8 @@ class MultiViewDataModule(FederatedDataModule):
 
     def remarks(self) -> dict[str, str]:
         seen = "SUPERVISED: training saw labels, and only held-out samples are scored"
-        return {"labels": seen if self.supervised else "training saw none"}
+        read = {"data": "; ".join(self.data.notices)} if self.data.notices else {}
+        return {"labels": seen if self.supervised else "training saw none"} | read
 
     def sites(self) -> list[Site]:
         return [self._site(share) for share in self.shares]
@@ -180,8 +188,9 @@ class MultiViewDataModule(FederatedDataModule):
         for share in self.shares:
             sites[share.rows] = share.name
             clusters[share.rows], confidence[share.rows] = assign_all(
-                model, select(self.data, share.rows, share.present)
+                model, select(self.data, share.rows, share.present, model.takes_sparse)
             )
+        self._assigned = clusters
         columns = tabulate(self.data, self._present, clusters, confidence) | {"site": sites.tolist()}
         if self.supervised:
             columns["supervised"] = np.where(self._trains, "trained on", "held out").tolist()
@@ -189,10 +198,12 @@ class MultiViewDataModule(FederatedDataModule):
 
     def details(self, model: LightningModule, observed: dict[str, Tensors]) -> dict[str, Any]:
         assert isinstance(model, ClusterClient)
-        return cluster_details(self.data, self.shares, model.num_clusters, observed)
+        profiles = describe_clusters(self.data, self._present, self._assigned, model.found_clusters)
+        return cluster_details(self.data, self.shares, model.found_clusters, observed) | {"clusters": profiles}
 
     def _site(self, share: Share) -> Site:
-        samples = select(self.data, share.rows, share.present)
+        sparse = getattr(getattr(self.trainer, "lightning_module", None), "takes_sparse", False)
+        samples = select(self.data, share.rows, share.present, sparse)
         labelled = samples._replace(labels=torch.from_numpy(self.data.label_numbers()[share.rows]))
         trains = torch.from_numpy(self._trains[share.rows])
         scored = samples.rows[~trains] if self.supervised else samples.rows
@@ -225,5 +236,6 @@ class Digits(MultiViewDataModule):
 def _fingerprint(samples: Batch) -> str:
     digest = hashlib.blake2b(digest_size=8)
     for tensor in (samples.present, *samples.views.values()):
-        digest.update(tensor.contiguous().numpy().data)
+        for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
+            digest.update(part.contiguous().numpy().data)
     return digest.hexdigest()

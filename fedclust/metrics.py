@@ -64,14 +64,19 @@ class AdjustedRandIndex(_TableMetric):
 class Balance(_TableMetric):
     """The entropy of the clusters' sizes over its maximum: 1 if they are equal, 0 if one has all the samples."""
 
+    unused: Tensor
+
     def __init__(self, num_clusters: int) -> None:
         super().__init__(num_clusters, 1)
+        self.add_state("unused", torch.tensor(0), dist_reduce_fx="max")
 
-    def update(self, clusters: Tensor) -> None:  # type: ignore[override]
+    def update(self, clusters: Tensor, count: int | None = None) -> None:  # type: ignore[override]
+        """``count`` says that only so many of the clusters exist."""
         super().update(clusters, torch.zeros_like(clusters))
+        self.unused.fill_(len(self.table) - (count or len(self.table)))
 
     def compute(self) -> Tensor:
-        return _entropy(self.table) / _entropy(torch.ones_like(self.table))
+        return _entropy(self.table) / _entropy(torch.ones(len(self.table) - int(self.unused)))
 
 
 def silhouette(embeddings: Tensor, centres: Tensor) -> Tensor:

@@ -12,7 +12,9 @@ from lightning.fabric.utilities import move_data_to_device
 
 from fedclust.batches import Batch, Batches, select
 from fedclust.readers import read_multiview
+from fedclust.readers.columns import sources_of
 from fedclust.readers.dataset import Layout, MultiView, View
+from fedcv.console import say
 from fedcv.errors import listing, require, suggestion
 
 if TYPE_CHECKING:
@@ -47,17 +49,22 @@ def tabulate(
 
 def predict(model: ClusterClient, path: Path, layout: Layout) -> dict[str, list[Any]]:
     pairs = [view.partition("=")[::2] for view in layout.views or ()]
-    layout = replace(layout, views=[name for name, _ in pairs] or None, known_widths=tuple(model.widths))
+    kinds = {
+        name.casefold(): kind for view in model.description["views"] for name, kind in view.get("kinds", {}).items()
+    }
+    layout = replace(layout, views=[n for n, _ in pairs] or None, known_widths=tuple(model.widths), known_kinds=kinds)
     data = read_multiview(path, layout)
     told = {name.removesuffix(".csv"): trained for name, trained in pairs if trained}
     data = replace(data, views=arrange_views(data, model.description["views"], told, path))
-    columns = tabulate(data, data.present, *assign_all(model, select(data, np.arange(len(data)), data.present)))
+    samples = select(data, np.arange(len(data)), data.present, model.takes_sparse)
+    columns = tabulate(data, data.present, *assign_all(model, samples))
     return columns | ({"supervised": ["new"] * len(data)} if model.supervised else {})
 
 
 def arrange_views(data: MultiView, trained: list[dict[str, Any]], told: dict[str, str], path: Path) -> list[View]:
     """The data's views in the model's order: as told, by name, by position if all are there, or else by width."""
     names, widths = [view["name"] for view in trained], [view["width"] for view in trained]
+    data = replace(data, views=[_with_categories(view, trained, told.get(view.name, view.name)) for view in data.views])
     complete = [view.width for view in data.views] == widths
     # The elements of a cell are named by position, which says nothing once some are missing.
     by_name = all(view.name in names and (complete or "{" not in view.name) for view in data.views)
@@ -88,3 +95,28 @@ def arrange_views(data: MultiView, trained: list[dict[str, Any]], told: dict[str
             view = replace(view, values=view.values[:, [theirs.index(column) for column in ours]])
         arranged[fitting[0]] = view
     return arranged
+
+
+def _with_categories(view: View, trained: list[dict[str, Any]], name: str) -> View:
+    """The view in the columns of a trained one that has its table's columns, whichever categories occur here."""
+    columns = [column.casefold() for column in view.columns or ()]
+    sources = [source.casefold() for source in sources_of(view.columns or [], view.kinds)]
+    held = {*sources, *(source.casefold() for source in view.kinds)}
+    for target in sorted(trained, key=lambda target: target["name"] != name):
+        wanted = [source.casefold() for source in sources_of(target["columns"] or [], target.get("kinds", {}))]
+        if not wanted or not set(wanted) <= held or (target["name"] != name and set(wanted) != held):
+            continue
+        if target["columns"] == view.columns or (len(wanted) == len(columns) and "kinds" not in target):
+            break
+        values = np.full((len(view.values), len(wanted)), np.nan, np.float32)
+        for place, (column, source) in enumerate(zip(target["columns"], wanted, strict=True)):
+            if column.casefold() in columns:
+                values[:, place] = view.values[:, columns.index(column.casefold())]
+            elif source in sources:
+                as_numbers = source in columns and not np.isnan(view.values[view.present, columns.index(source)]).all()
+                require(not as_numbers, f"In {view.name}, {source} holds numbers here, and categories at other sites.")
+                values[:, place] = 0 * view.values[:, sources.index(source)]
+        if unknown := sorted(set(columns) - {column.casefold() for column in target["columns"]}):
+            say(f"In {view.name}, the model does not know {listing(unknown)}, which counts for nothing.")
+        return replace(view, values=values, columns=target["columns"], kinds=target.get("kinds", {}))
+    return view

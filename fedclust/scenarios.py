@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from fedclust.readers.dataset import MultiView
+from fedclust.readers.grids import Source
 from fedcv.data.tables import natural_key, read_table
 from fedcv.errors import FedCVError, listing, require, require_positive, suggestion
 
@@ -109,12 +109,12 @@ class Scenario:
         return shares
 
 
-def own_sites(data: MultiView, table: Path | None) -> list[Share]:
+def own_sites(data: MultiView, table: Source | None) -> list[Share]:
     """The user's sites: from a CSV with id, site and perhaps views, or else from the data's own site column."""
     sites, present = list(data.sites or [""] * len(data)), data.present
     if table is not None:
         rows, seen = {name: row for row, name in enumerate(data.ids)}, set()
-        for line, cells in read_table(table, ("id", "site"), ("views",)):
+        for line, cells in read_table(table.path, ("id", "site"), ("views",), table.as_csv()):
             name, where = cells["id"], f"{table}, line {line}"
             require(name in rows, f"{where}: the data has no sample {name}. Its ids start {listing(data.ids[:3])}.")
             require(name not in seen, f"{where}: sample {name} is listed twice.")

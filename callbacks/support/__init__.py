@@ -7,7 +7,8 @@ from callbacks.support.packing import Packing
 from callbacks.support.phases import solving_round
 from callbacks.support.ridge_client import MARGIN_BINS, SHARPNESSES, answer_ridge
 from callbacks.support.signatures import BlockAgreement, CountSketch, signature
-from callbacks.support.solvers import next_directions, orthonormal, residual_of, solve_in, symmetric, upper_half
+from callbacks.support.solvers import next_directions, orthonormal, residual_of, solve_in
+from fedcv.data.matrices import symmetric, upper_half
 
 __all__ = [
     "EXPERT",
@@ -23,9 +24,9 @@ __all__ = [
     "orthonormal",
     "own_parameters",
     "require_autoencoders",
+    "residual_of",
     "send_moments",
     "signature",
-    "residual_of",
     "solve_in",
     "solving_round",
     "standardisation",

@@ -19,4 +19,6 @@ def solving_round(server: Server, callback: Callback) -> bool:
         if any(getattr(type(other), hook) is not getattr(Callback, hook) for hook in _TRAINING_HOOKS)
     ]
     require(server.plan.trains or not idle, f"{listing(idle)} acts on training, and beside {name} there is none.")
+    every = server.plan.trains or server.plan.participation == 1
+    require(every, f"{name} solves from the sums of all clients, so trainer.participation must be 1.")
     return not server.phase.train

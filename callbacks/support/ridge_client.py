@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from callbacks.support.moments import send_moments
-from callbacks.support.solvers import upper_half
 from fedcv import Client, Tensors
+from fedcv.data.matrices import upper_half
 from fedcv.video import ActionClient, each_clip
 
 SHARPNESSES = 2 ** torch.arange(0, 10.1, 0.25)
@@ -39,8 +39,8 @@ def _encode(client: Client, model: ActionClient, given: Tensors) -> None:
         labels.append(batch_labels)
         held += [zlib.crc32(clip.tobytes()) % _HELD_OUT == 0 for clip in latents.cpu().numpy()]
     known = torch.cat(labels)
+    client.state["ridge features"] = {"values": torch.cat(features)}
     client.state["ridge"] = {
-        "features": torch.cat(features),
         "labels": known,
         "held": (known >= 0) & known.new_tensor(held, dtype=torch.bool),
         "guesses": known.clone(),
@@ -54,7 +54,7 @@ def _targets(client: Client, model: ActionClient, given: Tensors) -> None:
     sure = kept["margins"] >= given["least_margins"][kept["guesses"]]
     kept["used"] = torch.where(kept["labels"] < 0, sure, ~(kept["held"] & given["hold_out"]))
     labels = torch.where(kept["labels"] < 0, kept["guesses"], kept["labels"])[kept["used"]]
-    features = kept["features"][kept["used"]]
+    features = _used(client)
     sums = features.new_zeros(model.num_classes, features.shape[1]).index_add_(0, labels, features)
     client.send("class_sums", {"sums": sums, "counts": labels.bincount(minlength=len(sums))}, exact=True)
 
@@ -74,7 +74,7 @@ def _products(client: Client, model: ActionClient, given: Tensors) -> None:
 def _losses(client: Client, model: ActionClient, given: Tensors) -> None:
     """For each candidate and sharpness, the held-out clips' cross-entropy with their labels, and with even odds."""
     kept = client.state["ridge"]
-    features, labels = kept["features"][kept["held"]], kept["labels"][kept["held"]]
+    features, labels = _features(client)[kept["held"]], kept["labels"][kept["held"]]
     outputs = (features @ given["weights"] + given["offsets"][:, None]).double()  # [candidates, clips, classes]
     right = outputs[:, torch.arange(len(labels)), labels].sum(1)
     losses = [
@@ -88,7 +88,7 @@ def _losses(client: Client, model: ActionClient, given: Tensors) -> None:
 def _guess(client: Client, model: ActionClient, given: Tensors) -> None:
     """Predict the clips without a label, and count them by class and by their lead over the second class."""
     kept = client.state["ridge"]
-    best, classes = (kept["features"] @ given["weights"] + given["offsets"]).topk(2)
+    best, classes = (_features(client) @ given["weights"] + given["offsets"]).topk(2)
     margins = ((best[:, 0] - best[:, 1]) * MARGIN_BINS).long().clamp(max=MARGIN_BINS - 1)
     kept["guesses"], kept["margins"] = classes[:, 0], margins
     cells = (classes[:, 0] * MARGIN_BINS + margins)[kept["labels"] < 0]
@@ -97,8 +97,11 @@ def _guess(client: Client, model: ActionClient, given: Tensors) -> None:
 
 
 def _used(client: Client) -> Tensor:
-    kept = client.state["ridge"]
-    return kept["features"][kept["used"]]
+    return _features(client)[client.read_state("ridge")["used"]]
+
+
+def _features(client: Client) -> Tensor:
+    return client.read_state("ridge features")["values"]
 
 
 _ANSWERS: dict[str, Callable[[Client, ActionClient, Tensors], None]] = {

@@ -33,15 +33,3 @@ def orthonormal(vectors: Tensor, negligible: float) -> Tensor:
     """A basis of the columns' span, without the directions in which they are no longer than ``negligible``."""
     directions, lengths, _ = torch.linalg.svd(vectors, full_matrices=False)
     return directions[:, lengths > negligible]
-
-
-def upper_half(matrix: Tensor) -> Tensor:
-    """The D (D + 1) / 2 numbers of a symmetric matrix, in FP32."""
-    return matrix[torch.ones_like(matrix, dtype=torch.bool).triu_()].float()
-
-
-def symmetric(half: Tensor, size: int) -> Tensor:
-    """The matrix that ``upper_half`` was given."""
-    upper = half.new_ones(size, size, dtype=torch.bool).triu_()
-    matrix = half.new_zeros(size, size).masked_scatter_(upper, half)
-    return torch.where(upper, matrix, matrix.T)

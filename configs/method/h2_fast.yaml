@@ -1,4 +1,4 @@
-# Our clustering recipe, and the default. It replaces the callbacks before it.
+# A small network for clustering, trained by contrast between views. It replaces the callbacks before it.
 # Clients send one gradient a round, and the server's Adam steps with it.
 model:
   class_path: fedclust.SpectralClient

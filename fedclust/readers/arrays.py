@@ -45,7 +45,7 @@ class _Reading:
         for what, vector in (("ids", ids), ("sites", sites)):
             require(not vector or len(vector) == count, f"{self.path}: the {what} are not one for each sample.")
         require(not ids or len(set(ids)) == count, f"{self.path}: two samples have the same id.")
-        require_size(self.path, sum(math.prod(matrix.shape) for matrix in matrices.values()))
+        require_size(self.path, sum(matrix.size for matrix in matrices.values()))  # of a sparse one, what it stores
 
         ids, views = ids or [str(row) for row in range(count)], []
         if mask is not None:
@@ -58,13 +58,22 @@ class _Reading:
         for number, (name, matrix) in enumerate(matrices.items()):
             rows = matrix.shape[0] == count and not (matrix.shape[-1] == count and by_columns)
             rows = rows if layout.samples_in is None else layout.samples_in == "rows"
-            dense = _dense(matrix) if rows else np.moveaxis(_dense(matrix), -1, 0)
+            if scipy.sparse.issparse(matrix):
+                values = matrix if rows else matrix.T
+            else:
+                values = (matrix if rows else np.moveaxis(matrix, -1, 0)).reshape(count, -1)
             present = None if mask is None else mask[:, number]
-            views.append(make_view(self.path, name, dense.reshape(count, -1), ids, present))
+            views.append(make_view(self.path, name, values, ids, present))
             self.notes.append(f"{name} is {_shape(matrix)}, with samples in {'rows' if rows else 'columns'}")
         if self.left:
             self.notes.append(f"not used: {listing(self.left)}")
-        return MultiView(views, ids, None if unlabelled else labels, sites, self.notes)
+        spare = [
+            name
+            for name, value in self.left.items()
+            if not layout.views and any(_is_numeric(v) and count in v.shape for v in _elements(name, value).values())
+        ]
+        notices = [f"not taken as a view: {listing(spare)}; the option views chooses"] if spare else []
+        return MultiView(views, ids, None if unlabelled else labels, sites, self.notes, notices=notices)
 
     def _get(self, name: str, option: str) -> Any:
         """A variable, or an element of a cell, such as X{2}."""

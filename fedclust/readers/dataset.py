@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from fedcv import limits
 from fedcv.data.tables import natural_key
-from fedcv.errors import require, require_choice
+from fedcv.errors import FedCVError, require, require_choice
 
 NO_LABELS = "none"
 
@@ -22,6 +24,8 @@ class Layout:
         mask: The variable [samples, views] that is 1 where a sample has a view.
         id_column: The variable or column that names the samples.
         samples_in: Whether a matrix has a sample in each row or in each column.
+        skip_columns: Columns of tables that are not features, in lower case.
+        known_kinds: By name in lower case, the kinds of a trained model's columns that are not numbers.
         known_widths: The widths of a trained model's views, which settle the orientation of new samples.
     """
 
@@ -31,6 +35,8 @@ class Layout:
     id_column: str | None = None
     samples_in: str | None = None
     known_widths: tuple[int, ...] = ()
+    skip_columns: tuple[str, ...] = ()
+    known_kinds: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -40,21 +46,37 @@ class Layout:
         mask: str | None = None,
         id_column: str | None = None,
         samples_in: str | None = None,
+        skip_columns: list[str] | str | None = None,
     ) -> "Layout":
         """From options as users give them."""
         require_choice("data", "samples_in", samples_in or "rows", ("rows", "columns"))
-        names = [name.strip() for name in views.split(",")] if isinstance(views, str) else views
-        return cls(names, labels, mask, id_column, samples_in)
+        names, skipped = (
+            [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+            for given in (views, skip_columns)
+        )
+        return cls(names, labels, mask, id_column, samples_in, (), tuple(name.casefold() for name in skipped or ()))
 
 
 @dataclass
 class View:
-    """One view of all samples: ``values`` [N, D] in FP32, with zeros in the rows where ``present`` [N] is false."""
+    """One view of all samples.
+
+    Attributes:
+        values: [N, D] in FP32, as an array or a sparse one. Empty cells are NaN, and absent rows are zeros.
+        present: Which samples have it [N].
+        kinds: By a table's column that did not hold numbers: "date", or the list of its categories.
+    """
 
     name: str
-    values: np.ndarray
+    values: Any
     present: np.ndarray
     columns: list[str] | None = None
+    kinds: dict[str, Any] = field(default_factory=dict)
+
+    def describe(self) -> dict[str, Any]:
+        found = {"name": self.name, "width": self.width, "columns": self.columns}
+        gaps = not scipy.sparse.issparse(self.values) and bool(np.isnan(self.values).any())
+        return found | ({"kinds": self.kinds} if self.kinds else {}) | ({"gaps": True} if gaps else {})
 
     @property
     def width(self) -> int:
@@ -71,6 +93,8 @@ class MultiView:
     sites: list[str] | None = None
     notes: list[str] = field(default_factory=list)
     agreed_classes: list[str] | None = None
+    notices: list[str] = field(default_factory=list)
+    """What a run must say: how columns were changed, and what was left out."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -94,19 +118,25 @@ def require_size(path: Path, values: int) -> None:
     limits.VIEW_VALUES.check(str(path), values)
 
 
-def make_view(path: Path, name: str, values: np.ndarray, ids: list[str], present: np.ndarray | None = None) -> View:
-    """A row that is all NaN is a sample without this view. Any other value that is not finite is refused."""
+def make_view(
+    path: object, name: str, values: Any, ids: list[str], present: np.ndarray | None = None, gaps: bool = False
+) -> View:
+    """A row that is all NaN is a sample without this view. Infinity is refused, as is any other NaN unless ``gaps``."""
     with np.errstate(over="ignore"):
-        values = np.array(values, dtype=np.float32, order="C")
-    has = ~np.isnan(values).all(1)
-    has = has if present is None else has & present
-    values[~has] = 0
-    if not np.isfinite(values).all():
-        row, column = np.argwhere(~np.isfinite(values))[0]
-        require(
-            False,
+        if scipy.sparse.issparse(values):
+            has = np.ones(len(ids), bool) if present is None else present
+            values = scipy.sparse.csr_array(values, dtype=np.float32)
+            values.data[~np.repeat(has, np.diff(values.indptr))] = 0
+            faults = np.stack(values.tocoo().coords, 1)[~np.isfinite(values.data)]
+        else:
+            values = np.array(values, dtype=np.float32, order="C")
+            has = ~np.isnan(values).all(1) & (True if present is None else present)
+            values[~has] = 0
+            faults = np.argwhere(np.isinf(values) if gaps else ~np.isfinite(values))
+    for row, column in faults:
+        raise FedCVError(
             f"{path}: in view {name}, feature {column + 1} of sample {ids[row]} is empty, NaN or infinite. Fill it "
-            "in, or leave out all of that sample's values in this view.",
+            "in, or leave out all of that sample's values in this view."
         )
     require(has.any(), f"{path}: no sample has view {name}.")
     return View(name, values, has)

@@ -1,15 +1,15 @@
-"""One CSV of a multi-view folder: its header if it has one, its text columns, and its numbers."""
+"""One table of a multi-view data set: its header if it has one, its text columns, and its numbers."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from fedcv.data.tables import HEADER_WITHIN, read_number, read_text, split_rows
+from fedclust.readers.columns import DECIMAL_COMMA, MISSING, NUMBER, Columns
+from fedclust.readers.grids import Grid, Source, as_text, used_width
 from fedcv.errors import FedCVError, require
 
 ROLES = {
@@ -17,72 +17,125 @@ ROLES = {
     "label": r"labels?|class|target",
     "site": r"(site|client)(id)?",
 }
-_MISSING = {"", "na", "nan", "n/a", "#n/a", "null"}
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
-_NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 @dataclass
 class Sheet:
     """``text`` has the columns that play a role, such as "id". ``values`` [rows, features] has all the others."""
 
-    path: Path
+    path: Source
     text: dict[str, list[str]]
     values: np.ndarray
     columns: list[str] | None
     gaps: tuple[int, ...]
     """The rows that come after an empty line."""
+    has_header: bool = False
+    kinds: dict[str, Any] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
 
 
-def read_sheet(path: Path, chosen: dict[str, str], only: str | None = None) -> Sheet:
-    """``chosen`` names columns by role. A file that is ``only`` for one role has it in its last column by default."""
-    rows = _split(path, read_text(path))
-    top = list(islice(rows, 2))
+def read_sheet(
+    path: Source,
+    chosen: dict[str, str],
+    only: str | None = None,
+    transposed: bool = False,
+    known: Mapping[str, Any] | None = None,
+    skipped: tuple[str, ...] = (),
+) -> Sheet:
+    """``chosen`` names columns by role. A file that is ``only`` for one role has it in its last column by default.
+
+    ``known`` has the kinds of a trained model's columns, and ``skipped`` the names of columns to leave out.
+    """
+    grid = Grid(path if isinstance(path, Source) else Source(path), transposed)
+    top = [(0, grid.top[0]), *enumerate(grid.top[1:2], 1)] if grid.has_header else _without_titles(grid.top)[:2]
     require(top, f"{path} is empty.")
     first, second = top[0][1], top[-1][1]
-    has_header = _is_header(first, second, [name.casefold() for name in chosen.values()])
-    width = max(index for cells in (first, second) for index, cell in enumerate(cells) if cell) + 1
-    header = (first + [""] * width)[:width] if has_header else None
-    roles = _find_roles(path, header, second, width, chosen, only)
-    features = [] if only else [column for column in range(width) if column not in roles.values()]
-    require(features or only, f"{path} has no column of features.")
+    width = max(used_width(first), used_width(second))
+    first, second = first[:width], second[:width]
+    runs = _numbered(first, second)
+    named = [name.casefold() for name in chosen.values()]
+    header = first if grid.has_header or runs or _is_header(first, second, named, bool(only)) else None
+    roles, guessed = _find_roles(path, header, second, width, chosen, only)
 
-    text: dict[str, list[str]] = {role: [] for role in roles}
-    numbers = _Numbers(path, [header[column] if header else str(column + 1) for column in features])
-    values, lines = [], []
-    for line, cells in chain(top[has_header:], rows):
-        if has_header and cells == first:
-            continue
-        require(not any(cells[width:]), f"{path}, line {line}: {len(cells)} cells under {width} columns.")
-        cells += [""] * (width - len(cells))
-        for role, column in roles.items():
-            text[role].append(cells[column])
-        require("id" not in roles or text["id"][-1], f"{path}, line {line}: the id is empty.")
-        require(
-            "id" not in roles or text["id"][-1].casefold() not in _TOTALS,
-            f"{path}, line {line} looks like a row of totals, not a sample. Remove it.",
-        )
-        lines.append(line)
-        values.append(numbers.read(line, [cells[column] for column in features]))
-    require(values, f"{path} has a header and no rows.")
-    numbers.finish()
-    gaps = tuple(row for row in range(1, len(lines)) if lines[row] > lines[row - 1] + 1)
-    return Sheet(path, text, np.stack(values), numbers.names if header else None, gaps)
+    start = top[0][0] + bool(header)
+    frame = _samples(path, grid.body(start, roles.values()), header, width)
+    texts = (as_text(frame[column].head(1000)) for column in frame if frame[column].dtype.kind not in "fiub")
+    if any(DECIMAL_COMMA.fullmatch(cell) for column in texts for cell in column):
+        frame = _samples(path, grid.body(start, None), header, width)  # so that a decimal point shows too
+    if guessed and header and header[0] and 2 * frame[0].nunique() <= len(frame):
+        del roles["id"]  # a category
+    if runs[1:] == [1] and "label" not in roles and 2 * frame[width - 1].nunique() <= len(frame):
+        roles["label"] = width - 1  # as pandas.concat([features, labels], axis=1) leaves it
+    text = {role: as_text(frame[column]).tolist() for role, column in roles.items()}
+    for row, name in zip(frame.index, text.get("id", ()), strict=False):
+        require(name, f"{path}, line {row + 1}: the id is empty.")
+        advice = "looks like a row of totals, not a sample. Remove it"
+        require(name.casefold() not in _TOTALS, f"{path}, line {row + 1} {advice}.")
+    gaps = tuple((np.flatnonzero(np.diff(frame.index) > 1) + 1).tolist())
+    if only:
+        return Sheet(path, text, np.empty((len(frame), 0)), None, gaps, bool(header))
+
+    columns = Columns(str(path), known or {})
+    for column in (column for column in range(width) if column not in roles.values()):
+        if (name := header[column] if header else str(column + 1)).casefold() in skipped:
+            columns.notices.append(f"{name} is left out, as asked")
+        else:
+            columns.add(name, frame[column])
+    values, names = columns.finish(), columns.names if header or columns.kinds else None
+    return Sheet(path, text, values, names, gaps, bool(header), columns.kinds, columns.notices)
 
 
-def _is_header(first: list[str], second: list[str], chosen: list[str]) -> bool:
+def _samples(path: Source, frame: Any, header: list[str] | None, width: int) -> Any:
+    """Without empty rows, comments and repeats of the header."""
+    filled = frame.notna()
+    for column in (column for column in frame if frame[column].dtype.kind not in "fiub"):
+        filled[column] = as_text(frame[column]) != ""
+    firsts, kept = as_text(frame[0]), filled.any(axis=1)
+    kept &= ~firsts.str.startswith("#") | (filled.sum(axis=1) > 1)
+    for row in frame.index[kept & (firsts == header[0])] if header else ():
+        kept[row] = as_text(frame.loc[row].iloc[:width]).tolist() != header
+    for row in frame.index[kept & filled.iloc[:, width:].any(axis=1)]:
+        raise FedCVError(f"{path}, line {row + 1}: {used_width(filled.loc[row].tolist())} cells under {width} columns.")
+    require(kept.any(), f"{path} has a header and no rows.")
+    return frame.loc[kept].iloc[:, :width]
+
+
+def _without_titles(rows: list[list[str]]) -> list[tuple[int, list[str]]]:
+    """The numbered rows from the header on, without empty ones and comments."""
+    kept = [(n, cells) for n, cells in enumerate(rows) if any(cells[1:]) or cells[0][:1] not in ("", "#")]
+    widths = Counter(used_width(cells) for _, cells in reversed(kept))
+    for place, (_, cells) in enumerate(kept):
+        if sum(map(bool, cells)) + (not cells[0]) >= widths.most_common(1)[0][0] or all(map(_is_value, cells)):
+            return kept[place:]
+    return kept
+
+
+def _numbered(first: list[str], second: list[str]) -> list[int]:
+    """If the first row only numbers the columns, as pandas and R do, the lengths of its counting runs."""
+    counted = first[not first[0] :]  # pandas leaves its index unnamed
+    if not all(cell.isdecimal() for cell in counted) or len(first) <= 2 - (not first[0]):
+        return []
+    numbers = list(map(int, counted))
+    starts = [place for place, number in enumerate(numbers) if number == numbers[0]]
+    runs = np.diff([*starts, len(numbers)]).tolist()
+    counts = numbers[0] < 2 and numbers == [numbers[0] + step for length in runs for step in range(length)]
+    sure = runs[0] > 5 or (runs[0] > 2 and any("." in cell for cell in second))  # a row of small counts is a sample
+    return runs if counts and (sure or (len(runs) == 1 and not numbers[0])) else []
+
+
+def _is_header(first: list[str], second: list[str], chosen: list[str], only_text: bool) -> bool:
     """A first row of numbers with one bad cell must not pass for a header, or a sample would silently be lost."""
     if any(_role(cell) or cell.casefold() in chosen for cell in first):
         return True
-    counted = first[not first[0] :]  # pandas numbers its columns, and leaves its index unnamed
-    if len(first) > 2 - (not first[0]) and counted == [str(number) for number in range(len(counted))]:
-        return True
-    above_numbers = [above for above, below in zip(first, second, strict=False) if above and _NUMBER.fullmatch(below)]
+    above_numbers = [above for above, below in zip(first, second, strict=False) if above and NUMBER.fullmatch(below)]
+    if not above_numbers and not only_text:
+        return not any(map(NUMBER.fullmatch, first)) and not all(map(_is_value, first))
     return 2 * sum(not _is_value(cell) for cell in above_numbers) > len(above_numbers)
 
 
 def _is_value(cell: str) -> bool:
-    return cell.casefold() in _MISSING or bool(_NUMBER.fullmatch(cell))
+    return cell.casefold() in (*MISSING, "true", "false") or bool(NUMBER.fullmatch(cell))
 
 
 def _role(cell: str) -> str | None:
@@ -90,29 +143,10 @@ def _role(cell: str) -> str | None:
     return next((role for role, pattern in ROLES.items() if re.fullmatch(pattern, plain)), None)
 
 
-def _split(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows from the header on, without empty ones and comments."""
-    top = "\n".join(text.lstrip("\n").split("\n", HEADER_WITHIN)[:HEADER_WITHIN])
-    delimiter, width = ",", 1
-    for candidate in ";\t|,":  # the comma is last, because it may be a decimal mark
-        rows = [cells for _, cells in split_rows(path, top, candidate, strict=False) if any(cells)]
-        widths = Counter(max(i for i, cell in enumerate(cells) if cell) + 1 for cells in reversed(rows))
-        if widths and (usual := widths.most_common(1)[0][0]) > 1:
-            delimiter, width = candidate, usual
-            break
-    started = False
-    for line, cells in split_rows(path, text, delimiter, strict=True):
-        if not any(cells) or (cells[0].startswith("#") and not any(cells[1:])):
-            continue
-        filled = sum(map(bool, cells)) + (not cells[0])
-        started = started or filled >= width or all(map(_is_value, cells))  # anything before is a title
-        if started:
-            yield line, cells
-
-
 def _find_roles(
-    path: Path, header: list[str] | None, row: list[str], width: int, chosen: dict[str, str], only: str | None
-) -> dict[str, int]:
+    path: Source, header: list[str] | None, row: list[str], width: int, chosen: dict[str, str], only: str | None
+) -> tuple[dict[str, int], bool]:
+    """Each role's column, and whether the first is taken as the id only because it is text."""
     roles: dict[str, int] = {}
     for role in ROLES:
         columns = [i for i, name in enumerate(header or ()) if name.casefold() == chosen.get(role, "\0").casefold()]
@@ -129,52 +163,5 @@ def _find_roles(
     elif (
         "id" not in roles and 0 not in roles.values() and (only or not _is_value(row[0]) or (header and not header[0]))
     ):
-        roles["id"] = 0
-    return roles
-
-
-class _Numbers:
-    """Reads rows of numbers. A file has one decimal mark, and 1,234 counts as 1.234 only if another cell shows it."""
-
-    def __init__(self, path: Path, names: list[str]) -> None:
-        self.path, self.names = path, names
-        self._doubtful: tuple[str, str] | None = None
-        self._seen: dict[str, int] = {}
-
-    def read(self, line: int, cells: list[str]) -> np.ndarray:
-        joined = " ".join(cells)
-        if "." in joined:
-            self._seen.setdefault("point", line)
-        if "," in joined and "comma" not in self._seen:
-            for name, cell in zip(self.names, cells, strict=True):
-                if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell):
-                    self._doubtful = self._doubtful or (cell.lstrip("+-"), self._where(line, name))
-                elif re.fullmatch(r"[+-]?\d*,\d+([eE][+-]?\d+)?", cell):
-                    self._seen["comma"] = line
-        if "_" not in joined:
-            try:
-                return np.array([cell.replace(",", ".") for cell in cells] if "," in joined else cells, dtype=float)
-            except ValueError:
-                pass
-        return np.array([self._read_cell(line, name, cell) for name, cell in zip(self.names, cells, strict=True)])
-
-    def finish(self) -> None:
-        if self._doubtful and "comma" not in self._seen:
-            read_number(*self._doubtful)
-        require(
-            len(self._seen) < 2,
-            f"{self.path} has a decimal point on line {self._seen.get('point')} and a decimal comma on line "
-            f"{self._seen.get('comma')}. Use one of them, and no thousands separator.",
-        )
-
-    def _read_cell(self, line: int, name: str, cell: str) -> float:
-        if cell.casefold() in _MISSING:
-            return np.nan
-        if cell.casefold() in ("true", "false"):
-            return float(cell.casefold() == "true")
-        cell = cell.replace("\u2212", "-")
-        plain = cell.count(",") == 1 and "." not in cell
-        return read_number(cell.replace(",", ".") if plain else cell, self._where(line, name))
-
-    def _where(self, line: int, name: str) -> str:
-        return f"{self.path}, line {line}, column {name}"
+        return roles | {"id": 0}, not only
+    return roles, False

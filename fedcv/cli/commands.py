@@ -13,6 +13,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fedcv.cli import comparison, deployment, inspection, prediction
+from fedcv.cli.former import parse_either_way
 from fedcv.cli.parser import ConfigAction, Parser, as_mistake
 from fedcv.console import format_bytes, say
 from fedcv.errors import FedCVError, require
@@ -81,7 +82,7 @@ class FederatedCLI(LightningCLI):
             ("data", "fedcv.video.ClipDataModule"),
             ("model", "fedcv.video.ActionClient"),
             ("data", "fedclust.MultiViewDataModule"),
-            ("model", "fedclust.SpectralClient"),
+            ("model", "fedclust.CCAClient"),
         ]
         self._subcommand_parsers["test"].add_argument("--json", action="store_true", help="Print one JSON object.")
 
@@ -118,7 +119,7 @@ class FederatedCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         compares = self._arguments[0] == "compare"
         arguments, passed = comparison.split_fit_options(self._arguments) if compares else (self._arguments, [])
-        self.config = parser.parse_args(arguments)
+        self.config = parse_either_way(parser, self._subcommand_parsers.get(arguments[0]), arguments)
         if compares:
             self.config.compare.fit_options = passed
 

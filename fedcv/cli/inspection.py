@@ -23,8 +23,11 @@ LAYOUT_OPTIONS: dict[str, tuple[Any, str]] = {
     "mask": (str | None, "The variable that is 1 where a sample has a view."),
     "id_column": (str | None, "The column or variable that names the samples."),
     "samples_in": (str | None, "rows or columns."),
+    "skip_columns": (list[str] | str | None, "Columns of tables that are not features, joined by commas."),
 }
 """How to read multi-view data, where it is not to be inferred. ``fit`` has the same under ``data``."""
+
+_MULTI_VIEW = (".mat", ".npz", ".xlsx", ".xlsm", ".parquet", ".pq")
 
 
 def add_options(parser: Parser, title: str, options: dict[str, tuple[Any, str]]) -> None:
@@ -67,7 +70,9 @@ def _is_multi_view(path: Path) -> bool:
         top = "\n".join(read_text(table).split("\n", HEADER_WITHIN)[:HEADER_WITHIN])
         if re.search(r"""(^|[,;\t|])[ "]*(path|camera)s?[ "]*([,;\t|]|$)""", top, re.IGNORECASE | re.MULTILINE):
             return False
-    return bool(tables) or any(file.suffix.lower() in (".mat", ".npz") for file in files)
+    if not tables and any(folder.is_dir() for folder in (path.iterdir() if path.is_dir() else ())):
+        return any(file.suffix.lower() in (".mat", ".npz") for file in files)  # a workbook may lie beside clips
+    return bool(tables) or any(file.suffix.lower() in _MULTI_VIEW for file in files)
 
 
 def _inspect_clips(path: Path) -> tuple[dict[str, Any], list[str]]:

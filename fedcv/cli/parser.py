@@ -35,6 +35,8 @@ set_loader("fedcv", load_yaml, (yaml.YAMLError,))
 class Parser(LightningArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"parser_mode": "fedcv", **kwargs})
+        self.former_defaults = False
+        """Whether a config for data brings the recipe that it brought in fedcv 0.1.0."""
         self.also_describe: list[tuple[str, str]] = []
         """Classes whose options the help lists, by key, although a config has yet to choose them."""
 
@@ -61,7 +63,7 @@ class ConfigAction(ActionConfigFile):
     """``--config``, by path or by the name of a shipped config."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        for path, content in read_configs(find_config(values)):
+        for path, content in read_configs(find_config(values), former=parser.former_defaults):
             folder = RunFolder(path.parent)
             if path == folder.config and folder.holds_run_config():
                 # A run's own config means that run, wherever its folder has been moved.

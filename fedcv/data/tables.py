@@ -47,13 +47,16 @@ def read_text(path: Path) -> str:
     raise FedCVError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
 
 
-def read_table(path: Path, required: Collection[str], optional: Collection[str]) -> list[tuple[int, dict[str, str]]]:
+def read_table(
+    path: Path, required: Collection[str], optional: Collection[str], text: str | None = None
+) -> list[tuple[int, dict[str, str]]]:
     """The rows under the header that has the required columns, as (line number, cells by column).
 
     The delimiter is whichever gives such a header, and anything above it is a title. Column names ignore case, cells
     lose their outer spaces, and empty rows are skipped. Cells stay text, so ``01`` and ``NA`` are kept as written.
+    ``text`` stands in for the file's, if that is not CSV.
     """
-    rows, header = _find_header(path, read_text(path), required)
+    rows, header = _find_header(path, read_text(path) if text is None else text, required)
     known = [*required, *optional]
     for name in known:
         require(header.count(name) <= 1, f"{path} has two columns named {name}.")

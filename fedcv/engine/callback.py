@@ -114,6 +114,9 @@ class Callback:
     def on_global_model(self, server: Server, weights: Tensors) -> None:
         """Replace entries of the model that is about to be exported, or scored by sites that do not train."""
 
+    def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
+        """Add JSON values to the finished run's summary. The command and the report show its ``remarks``."""
+
     # The client half
 
     def on_train_start(self, client: Client) -> None:

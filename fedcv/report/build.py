@@ -122,8 +122,16 @@ def _compare(comparison: Comparison, rows: dict[str, Row], wanted: list[str], ma
         return name in comparison.references, -direction(lead) * fmean(values) if values else float("inf")
 
     ranked = {name: rows[name] for name in sorted(rows, key=standing)}
-    details = [item for kind in ("embedding", *_HEAT_MAPS) for item in _detail(kind, ranked)]
+    details = _clusters(ranked) + [item for kind in ("embedding", *_HEAT_MAPS) for item in _detail(kind, ranked)]
     return Part(comparison.title, shown, details)
+
+
+def _clusters(rows: dict[str, Row]) -> list[Table | figures.Figure]:
+    """What the best row's first run says of its clusters."""
+    name, row = next(iter(rows.items()))
+    repeat, run = next(iter(row.items()))
+    whose = f"{name}, {repeat}. " if repeat else f"{name}. " * (len(rows) > 1)
+    return [item for item in (figures.count_evidence(run, whose), tables.clusters_table(run, whose)) if item]
 
 
 def _detail(kind: str, rows: dict[str, Row]) -> list[Table | figures.Figure]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedcv.data.tables import natural_key
-from fedcv.report.results import Row
+from fedcv.report.results import Result, Row
 from fedcv.report.statistics import mean_curve
 from fedcv.report.tables import scale, title_of
 
@@ -124,6 +124,18 @@ def cumulative_match(rows: Mapping[str, Row]) -> Figure | None:
         for number, runs, ranking in lines.values():
             ranks, mean, _ = mean_curve([dict(enumerate(run[ranking], 1)) for run in runs if ranking in run])
             axes.plot(ranks, 100 * mean, **_line(number, len(ranks)))
+    return figure
+
+
+def count_evidence(run: Result, whose: str) -> Figure | None:
+    found = run.summary.get("clustering", {})
+    if "count_evidence" not in found:
+        return None
+    note = "How far apart the clusters are, times what one view's cluster says about the others'."
+    figure = Figure("Evidence for the number of clusters", f"{whose}{note} The run chose {found['count']}.")
+    with _drawing(figure, ["Evidence"], "Clusters", "Silhouette × information, nats", whole=True) as axes:
+        axes.plot(*zip(*found["count_evidence"], strict=True), **_line(0, 0))
+        axes.axvline(found["count"], color=_COLOURS[1], linestyle=":")
     return figure
 
 

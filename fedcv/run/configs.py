@@ -11,6 +11,8 @@ from fedcv.data.tables import read_text
 from fedcv.errors import FedCVError, listing, require, suggestion
 from fedcv.storage.run_folder import RunFolder
 
+FORMER_DEFAULTS = {"method/cca": "method/h2_fast"}
+
 
 def shipped_configs(studies: bool = False) -> dict[str, Path]:
     package = Path(__file__).parents[1]
@@ -37,11 +39,12 @@ def find_config(name: str, studies: bool = False) -> Path:
 
 
 def read_configs(
-    path: Path, including: tuple[Path, ...] = (), stop_at: Container[Path] = ()
+    path: Path, including: tuple[Path, ...] = (), stop_at: Container[Path] = (), former: bool = False
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     """A config's options in the order in which they apply. Those of an ``include`` come where that key stands.
 
-    The files in ``stop_at`` are not read, and have no options.
+    The files in ``stop_at`` are not read, and have no options. With ``former``, a shipped config for data includes
+    the recipe that was its default in fedcv 0.1.0.
     """
     require(path.resolve() not in including, f"{path} includes itself.")
     options: dict[str, Any] = {}
@@ -52,9 +55,11 @@ def read_configs(
         yield path, options
         options = {}
         for name in map(str, value if isinstance(value, list) else [value]):
+            if former and path.parent == shipped_configs()["multiview"].parent:
+                name = FORMER_DEFAULTS.get(name, name)
             beside = path.parent / name
             yield from read_configs(
-                beside if beside.is_file() else find_config(name), (*including, path.resolve()), stop_at
+                beside if beside.is_file() else find_config(name), (*including, path.resolve()), stop_at, former
             )
     yield path, options
 

@@ -66,6 +66,8 @@ class Run:
             "metrics": self.history.scores,
             **federation.summary(),
         }
+        for callback in server.callbacks:
+            callback.on_summary(server, summary)
         if self.folder is not None:
             self.folder.write_summary(summary)
         return summary

@@ -10,12 +10,11 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from fedcv import limits, losses
 from fedcv.errors import require, require_positive, require_rate
-from fedcv.video.augment import crop_in_time, mirror_half, whole_standardised
+from fedcv.video.augment import crop_in_time, mirror_half
 from fedcv.video.client import ClipClient
 from fedcv.video.kernel import KernelFeatures
 
 Batch = tuple[Tensor, Tensor]
-_MOTION = ("fedcv.video.encoders.FlowEncoder", "fedcv.video.encoders.MotionEncoder")
 
 
 class ActionClient(ClipClient):
@@ -31,8 +30,6 @@ class ActionClient(ClipClient):
         mirror: Mirror half the training clips. It needs an encoder that can, and classes without a left or a right.
         temperature: Divides the cosines in the contrastive and leader terms.
         confidence: The share of the softmax over prototypes that the nearest needs, for the leader term.
-        equalise_motion: Standardise each clip as a whole before the Transformer, if its latents are FlowEncoder's or
-            MotionEncoder's. Their level says how large the actor is and how strong the contrast, not what is done.
         random_features: How many Fourier features the backbone fixed has. With 0, the model is linear in the latents.
     """
 
@@ -48,7 +45,6 @@ class ActionClient(ClipClient):
         mirror: bool = False,
         temperature: float = 0.2,
         confidence: float = 0.7,
-        equalise_motion: bool = False,
         random_features: int = 2048,
         **kwargs: Any,
     ) -> None:
@@ -66,11 +62,8 @@ class ActionClient(ClipClient):
             "mirror_order" in data or not self.hparams["mirror"],
             "model.mirror needs an encoder with a mirror_order, such as FlowEncoder. Set it to false.",
         )
-        self._equalises = False
         if self.hparams["backbone"] == "fixed":
             self._fix_backbone(data)
-        elif self.hparams["equalise_motion"]:
-            self._equalises = data["encoder"]["encoder"] in _MOTION
         self.head = nn.Linear(self.embedding_dim, self.num_classes)
         self.register_buffer("mirror_order", torch.tensor(data.get("mirror_order", [0])), persistent=False)
         self.register_buffer("prototypes", torch.zeros(self.num_classes, self.embedding_dim), persistent=False)
@@ -95,14 +88,10 @@ class ActionClient(ClipClient):
 
     def forward(self, latents: Tensor) -> Tensor:
         """Logits [B, classes]."""
-        return self.head(self.backbone(self._prepared(latents)))
-
-    def _prepared(self, latents: Tensor) -> Tensor:
-        latents = self.camera_norm(latents)
-        return whole_standardised(latents) if self._equalises else latents
+        return self.head(self.backbone(self.camera_norm(latents)))
 
     def embed(self, batch: Batch) -> Batch:
-        return self.backbone(self._prepared(batch[0])), batch[1]
+        return self.backbone(self.camera_norm(batch[0])), batch[1]
 
     def take_prototypes(self, prototypes: Tensor) -> None:
         self.prototypes.copy_(prototypes)
@@ -111,7 +100,9 @@ class ActionClient(ClipClient):
         latents, labels = batch
         # Every client takes the same path, with masks, so that labelled and unlabelled ones can be stacked.
         copies = 2 if self.description.get("unlabelled") else 1
-        embedding, *second = self.backbone(self._augmented(self._prepared(latents).repeat(copies, 1, 1))).chunk(copies)
+        embedding, *second = self.backbone(self._augmented(self.camera_norm(latents).repeat(copies, 1, 1))).chunk(
+            copies
+        )
         terms = self.loss_terms(batch, embedding, labels)
         terms |= self._unlabelled_terms(embedding, second[0], labels < 0) if second else {}
         return {"loss": self.weigh_terms(terms, len(labels)), "embedding": embedding, "labels": labels}

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 
 def crop_in_time(latents: Tensor, shortest: float) -> Tensor:
@@ -18,11 +17,6 @@ def stretch_of(latents: Tensor, place: Tensor, length: Tensor) -> Tensor:
     times = place * (1 - length) * (tokens - 1) + length * steps
     with torch.autocast(latents.device.type, enabled=False):
         return (1 - (times[..., None] - steps).abs()).clamp(min=0) @ latents
-
-
-def whole_standardised(latents: Tensor) -> Tensor:
-    """Each clip [..., tokens, dimensions] less its own mean, over its own deviation."""
-    return F.layer_norm(latents, latents.shape[-2:])
 
 
 def mirror_half(latents: Tensor, order: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedcv.video.augment import stretch_of, whole_standardised
+from fedcv.video.augment import stretch_of
 
 _SHARPNESS = 1.5  # γ, times the mean squared distance between two clips
 _STILL = 0.5  # how much of what stays the same throughout a clip is taken out of the kernel's input
@@ -83,7 +83,7 @@ class KernelFeatures(nn.Module):
         if views.shape[2] > 1:
             views = views - _STILL * views.mean(2, keepdim=True)
         parts = [
-            whole_standardised(part) if part[0, 0].numel() >= _FEWEST_TO_STANDARDISE else part
+            F.layer_norm(part, part.shape[2:]) if part[0, 0].numel() >= _FEWEST_TO_STANDARDISE else part
             for part in views.split(self._parts, -1)
         ]
         angles = self._projected(self._balanced(torch.cat(parts, -1)).flatten(2) * (_SHARPNESS / views.shape[2]) ** 0.5)

@@ -14,6 +14,7 @@ from tests.helpers import fit
 
 # These need their own task's model, and are checked with it.
 FOR_ONE_TASK = {
+    "CCAClustering",
     "Calibrate",
     "Consensus",
     "Discriminant",

@@ -24,12 +24,15 @@ def test_every_overlay_trains_and_its_run_can_be_tested(npz, method, capsys):
     assert json.loads(capsys.readouterr().out) == summary("runs/1")["metrics"]
 
 
-def test_the_default_is_h2_fast_and_an_overlay_replaces_it(capsys):
+def test_the_default_is_cca_and_an_overlay_replaces_it(capsys):
     def config(options):
         assert run(f"fit --config bdgp --model.num_clusters 7 {options} --print_config") == 0
         return yaml.safe_load(capsys.readouterr().out)
 
-    assert config("") == config("--config method/h2_fast") == config("--config method/h2 --config method/h2_fast")
+    assert config("") == config("--config method/cca") == config("--config method/h2 --config method/cca")
+    assert config("--config method/h2_fast") == config("--config method/h2 --config method/h2_fast") != config("")
+    for released in ("--model.hidden [8]", "--trainer.callbacks.lr 0.1", "--config method/quantize"):
+        assert config(released) == config(f"--config method/h2_fast {released}")
     h2 = config("--config method/h2")
     assert [h2["model"]["init_args"][name] for name in ("num_clusters", "hidden", "lr")] == [7, [500, 500, 2000], 1e-4]
     assert (h2["data"]["init_args"]["num_clients"], len(h2["trainer"]["callbacks"])) == (12, 5)

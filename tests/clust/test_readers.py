@@ -6,6 +6,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 
+from fedclust.batches import select
 from fedclust.readers import read_multiview
 from fedclust.readers.dataset import Layout
 from fedcv import FedCVError
@@ -31,7 +32,7 @@ def mat(**variables):
 
 
 def assert_is_the_sample(data, labelled=True):
-    assert [view.values.tolist() for view in data.views] == [A.tolist(), B.tolist()]
+    assert [scipy.sparse.csr_array(view.values).toarray().tolist() for view in data.views] == [A.tolist(), B.tolist()]
     assert data.label_numbers().tolist() == ((Y - 1).tolist() if labelled else [-1] * 8)
 
 
@@ -114,8 +115,10 @@ def test_bad_containers(monkeypatch):
             read(name)
     with pytest.raises(FedCVError, match="Did you mean X1"):
         read("data.mat", views="XX1")
+    wide = read(mat(X=scipy.sparse.csc_matrix(([1.0], ([5], [7])), (100_000, 50_000))))
+    assert select(wide, np.arange(9), wide.present[:9], sparse=True).views[0].indices().tolist() == [[5], [7]]
     with pytest.raises(FedCVError, match="limit is 2,000,000,000"):
-        read(mat(X=scipy.sparse.csc_matrix((100_000, 50_000))))
+        select(wide, np.arange(9), wide.present[:9])
 
 
 def folder(encoding="utf-8", **files):
@@ -169,12 +172,16 @@ def test_csvs_without_ids_are_matched_by_position():
         ({"a": "1,2\n3,4\n", "b": "1,2\n"}, "matched by position"),
         ({"a": "1,2\n,\n3,4\n5,6\n", "b": "1,2\n3,4\n,\n5,6\n"}, "empty rows in different places"),
         ({"a": "1,#REF!,3\n4,5,6\n"}, "line 1, column 2"),
-        ({"a": ",2,3\n4,5,6\n"}, "feature 1 of sample 0"),
+        ({"a": "id,p\nx,inf\ny,1\n"}, "feature 1 of sample x"),
         ({"a": "id,p\nx,1\nTotal,1\n"}, "row of totals"),
         ({"a": "id,p\nx,1\nx,2\n"}, "id x is on more than one row"),
         ({"a": "id,p\nx,1\n,2\n"}, "line 3: the id is empty"),
         ({"a": "id,p,q\nx,1,2\ny,3,tall\n"}, "line 3, column q: 'tall' is not a number"),
-        ({"a": "id,p,q\nx,1,2\ny,3,\n"}, "feature 2 of sample y is empty"),
+        ({"a": "id,p\nx,01/02/2024\ny,03/04/2024\n"}, "the day or the month"),
+        ({"a": "id,p\nx,2024-02-30\ny,2024-02-03\n"}, "line 2, column p: '2024-02-30' is not a date"),
+        ({"a": "id,p\nx,2024-02-01\ny,2024-02-03\nz,soon\n"}, "line 4, column p: 'soon' is not a date"),
+        ({"a": "id,p\n" + "".join(f"s{n},{n} kg\n" for n in range(12))}, "'0 kg' is not a number"),
+        ({"a": 'id,p\nx,"1\ny,2\n'}, "never closed"),
         ({"a": "id;p\nx;1,234\ny;5\n"}, "could be 1234 or 1.234"),
         ({"a": "id;p\nx;1,5\ny;1.234\n"}, "decimal point on line 3"),
         ({"a": "id,p\nx,1\ny,1\nz,1,2\n"}, "3 cells under 2 columns"),

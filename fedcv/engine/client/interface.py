@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fedcv.data.sites import Site
+from fedcv.engine.client.state import Draft
 from fedcv.engine.message import Message, Tensors, from_wire, to_wire
 from fedcv.engine.plan import Phase, Plan
 
@@ -88,6 +89,10 @@ class Client:
         sent = to_wire(tensors, None if exact else self.plan.wire)
         self.reply.setdefault(kind, {}).update(sent)
         return from_wire(sent, self.model.device)
+
+    def read_state(self, group: str) -> Tensors:
+        """A group of ``state``, to read and not to change. That spares a large one being copied and stored again."""
+        return self.state.peek(group) if isinstance(self.state, Draft) else self.state.get(group, {})
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Add a number to the round's metrics, where it is averaged over calls and clients as a module's logs are.

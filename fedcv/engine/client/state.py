@@ -49,6 +49,11 @@ class Draft(MutableMapping[str, Tensors]):
     def pop(self, group: str, *default: Any) -> Any:
         return super().pop(group) if group in self else dict[str, Any]().pop(group, *default)
 
+    def peek(self, group: str) -> Tensors:
+        """A group without a copy, so it must not be changed."""
+        held = self.opened[group] if group in self.opened else self.stored.get(group, {})
+        return {name: tensor.to(self._device) for name, tensor in held.items()}
+
     def changes(self) -> Message:
         """Copies of the groups that may have changed. An empty one has been removed."""
         return {group: to_wire(tensors, None) for group, tensors in self.opened.items()}

@@ -1,0 +1,170 @@
+"""The default clustering recipe: regularised generalised CCA, from sums over clients."""
+
+import logging
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+
+from callbacks.support import solving_round
+from fedclust import MIN_GROUP
+from fedclust.cca import KERNEL, LINEAR, CCAClient, Clustering, Features, Search, SharedDirections, Sums, answer
+from fedcv import Callback, Client, Server, Stage, Tensors
+from fedcv.errors import listing, require, require_non_negative
+
+_log = logging.getLogger("fedcv")
+_COUNTS = (*range(2, 13), 14, 16, 18, 20, 25, 30, 40, 50)
+_LINKED_A_CLUSTER = 10  # with fewer, the views can agree on a cluster by chance
+_PATIENCE = 6
+_SIGNIFICANT = 2.0
+
+
+class CCAClustering(Callback):
+    """Finds what the views have in common, clusters it, and lets each view learn those clusters.
+
+    1. Each view is scaled by rules on its columns' sums, and reduced to principal components: its linear code.
+    2. The principal components of their random Fourier features are its kernel code.
+    3. For each form, the covariances between the views' codes give the shared directions. With auto, each count of
+       clusters is tried, and the one with the highest silhouette × information is kept.
+    4. k-means runs in those directions, and each view then learns the clusters by ridge regression, in turns with
+       reassigning the samples. The form whose views then say most about each other's choice is kept.
+    5. It clusters random halves of the samples, to see which clusters come back.
+
+    Each of these is one round, and the last round of the phase does all that are left.
+
+    Args:
+        steps: How often the samples are reassigned. With 0, the clusters are those of k-means, under the linear form.
+        repeats: How many halves are clustered. With 0, stability is not measured.
+    """
+
+    saved = ("stages_done", "held", "found", "findings")
+    provides = ("cluster scores",)
+    single_replies = ("views",)
+    order = Stage.FINAL_MODEL
+
+    def __init__(self, steps: int = 8, repeats: int = 2) -> None:
+        require_non_negative("CCAClustering", steps=steps, repeats=repeats)
+        self.steps, self.repeats = steps, repeats
+
+    def setup(self, model: LightningModule) -> None:
+        require(isinstance(model, CCAClient), "CCAClustering needs fedclust.CCAClient: use --config multiview.")
+        assert isinstance(model, CCAClient)
+        self._names = [view["name"] for view in model.description["views"]]
+        self._forms = (LINEAR, KERNEL) if model.hparams["random_features"] and self.steps else (LINEAR,)
+        self._views, self._auto = range(len(self._names)), model.hparams["num_clusters"] == "auto"
+        self.stages_done = 0
+        self.held: dict[int, list[int]] = {}
+        self.found: Tensors = {}
+        self.findings: dict[str, Any] = {"count": model.num_clusters}
+
+    def on_request(self, client: Client) -> None:
+        answer(client)
+
+    def on_round_end(self, server: Server) -> None:
+        if not solving_round(server, self):
+            return
+        assert isinstance(server.model, CCAClient)
+        sums, stages = Sums(server, self.held), (self._reduce, self._kernelise, self._link, self._cluster, self._repeat)
+        last = server.plan.locate(server.round)[1] + 1 == server.phase.rounds
+        for stage in stages[self.stages_done : None if last else self.stages_done + 1]:
+            stage(sums, Features(sums, server.model, self.found), Search(sums, self.found, len(self._views)))
+            self.stages_done += 1
+
+    def _reduce(self, sums: Sums, features: Features, search: Search) -> None:
+        samples, count = sum(sums.server.samples.values()), 2 if self._auto else self.findings["count"]
+        require(
+            MIN_GROUP * count <= samples, f"model.num_clusters: {samples} samples are too few for {count} clusters."
+        )
+        like = {"views": {"held": torch.zeros(len(self._views), dtype=torch.bool)}}
+        for client_id, reply in sums.server.exchange("cca/views", like):
+            if views := reply["views"]["held"].nonzero().flatten().tolist():
+                self.held[client_id] = views
+        require(self.held, f"No client that answers has {MIN_GROUP} samples with the same view.")
+        self.findings["scaling"] = {self._names[view]: features.scale(view) for view in self._views}
+        for view in self._views:
+            features.reduce(view)
+
+    def _kernelise(self, sums: Sums, features: Features, search: Search) -> None:
+        for view in self._views if KERNEL in self._forms else ():
+            features.kernelise(view)
+
+    def _link(self, sums: Sums, features: Features, search: Search) -> None:
+        shared = [SharedDirections(self.found, form, len(self._views)) for form in self._forms]
+        for directions in shared:
+            directions.measure(sums, self.findings["count"])
+        if len(self._views) > 1:
+            scores = map(max, zip(*(directions.evidence() for directions in shared), strict=True))
+            self.findings["shared"] = {name: round(z, 1) for name, z in zip(self._names, scores, strict=True)}
+            if warning := self._warning():
+                _log.warning("%s.", warning[0].upper() + warning[1:])
+        if self._auto:
+            self._choose_count(search, [k for k in _COUNTS if k <= max(4, shared[0].linked // _LINKED_A_CLUSTER)])
+
+    def _choose_count(self, search: Search, counts: list[int]) -> None:
+        """More clusters always carry more information, and fewer are always better apart."""
+        steps, linked, evidence = min(self.steps, 4), len(self._views) > 1, dict[int, float]()
+        probe = counts[min(len(counts) - 1, _PATIENCE)]
+        form = max((search.cluster(form, probe, steps, linked) for form in self._forms), key=_merit).form
+        for number, count in enumerate(counts):
+            found = search.cluster(form, count, steps, linked)
+            evidence[count] = found.silhouette * (found.information if linked and steps else 1)
+            self.findings["count"] = best = max(evidence, key=evidence.__getitem__)
+            if number >= counts.index(best) + _PATIENCE and count >= 12:
+                break
+        self.findings["count_evidence"] = [[count, round(value, 4)] for count, value in evidence.items()]
+
+    def _cluster(self, sums: Sums, features: Features, search: Search) -> None:
+        count, starts = self.findings["count"], (True, False) if len(self._views) > 1 and self.steps else (False,)
+        tried = [(search.cluster(form, count, self.steps, only), only) for form in self._forms for only in starts]
+        best, only = max(tried, key=lambda pair: _merit(pair[0]))
+        for view, weights in enumerate(best.weights):
+            features.put_readout(view, best.form, weights)
+            self.found[f"weights/{view}"] = weights
+        axes = torch.eye(len(sums.server.weights["centres"]))
+        axes[count:] = 0
+        sums.server.put({"centres": axes, "sharpness": torch.tensor(best.sharpness)})
+        information = {form: max(round(c.information, 3) for c, _ in tried if c.form == form) for form in self._forms}
+        self.findings |= {"form": best.form, "linked_only": only, "information": information}
+        self.findings["agreement"] = round(best.agreement, 4)
+
+    def _repeat(self, sums: Sums, features: Features, search: Search) -> None:
+        if self.repeats:
+            best = Clustering(self.findings["form"], [self.found[f"weights/{view}"] for view in self._views])
+            indices = search.stability(best, self.steps, self.findings["linked_only"], self.repeats)
+            self.findings["stability"] = [round(index, 3) for index in indices.tolist()]
+
+    def _warning(self) -> str:
+        lonely = [name for name, z in self.findings.get("shared", {}).items() if z < _SIGNIFICANT]
+        if len(lonely) == len(self._names):
+            return "the views share no structure that shows on held-out samples, so these clusters may be arbitrary"
+        return f"no structure in common with the other views shows in {listing(lonely)}" if lonely else ""
+
+    def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
+        found, remarks = self.findings, summary["remarks"]
+        if "form" not in found:
+            return
+        summary["clustering"] = found
+        remarks["scaling"] = "; ".join(f"{name}: {how}" for name, how in found["scaling"].items())
+        remarks["recipe"] = f"the {found['form']} form"
+        if len(self._forms) > 1 and len(self._views) > 1:
+            compared = " and ".join(f"{value:.2f} nats under the {f} form" for f, value in found["information"].items())
+            remarks["recipe"] += f", because one view's cluster says most about the others' there: {compared}"
+        elif len(self._forms) > 1:
+            remarks["recipe"] += ", because its silhouette is higher. With one view, nothing can confirm the clusters"
+        if self._auto:
+            (first, _), *_, (last, _) = found["count_evidence"]
+            remarks["clusters"] = f"{found['count']}, for which the evidence is strongest from {first} to {last}"
+        if indices := found.get("stability"):
+            weak = [number for number, index in enumerate(indices) if index < 0.6]
+            remarks["stability"] = (
+                f"a mean Jaccard index of {sum(indices) / len(indices):.2f} with halves of the samples"
+            )
+            remarks["stability"] += f"; it is below 0.6 for cluster {listing(weak)}" if weak else ""
+        if absent := sorted(server.samples.keys() - self.held.keys()):
+            remarks["left out"] = f"client {listing(absent)} did not take part in every step"
+        if warning := self._warning():
+            remarks["warning"] = warning
+
+
+def _merit(found: Clustering) -> tuple[float, float]:
+    return found.information, found.silhouette

@@ -1,0 +1,83 @@
+"""The directions that the views share: regularised generalised CCA, and a test of whether there are any."""
+
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from fedclust.cca.sums import Sums
+from fedcv import Tensors
+
+_SAMPLES_TO_TRUST = 150  # with this many linked samples, the regulariser equals the leading variances
+_MOST_DIRECTIONS = 256
+_TESTED_DIRECTIONS = 5
+
+
+class SharedDirections:
+    """Holds the sums Σ aᵀb between the leading columns of each two views' codes, for two halves of the samples.
+
+    Args:
+        found: What ``Features`` keeps. The sums are added to it.
+    """
+
+    def __init__(self, found: Tensors, form: str, views: int) -> None:
+        self._found, self._form = found, form
+        self._variances = [found[f"variances/{form}/{view}"] for view in range(views)]
+        self._pairs = list(combinations(range(views), 2))
+
+    def measure(self, sums: Sums, clusters: int) -> None:
+        most = max(100, 3 * clusters // 2)
+        sizes = [min(most, len(variances)) for variances in self._variances]
+        like: dict = {f"{a}/{b}": (2, sizes[a], sizes[b]) for a, b in self._pairs}
+        like["counts"] = torch.zeros(2, len(sizes), len(sizes), dtype=torch.long)
+        linking = [client_id for client_id, views in sums.held.items() if len(views) > 1]
+        total = sums.ask(f"{self._form}_links", like, {"sizes": torch.tensor(sizes)}, clients=linking)
+        self._found |= {f"links/{self._form}/{name}": tensor for name, tensor in total.items()}
+        self._found[f"sizes/{self._form}"] = torch.tensor(sizes)
+
+    @property
+    def linked(self) -> int:
+        """How many samples the best linked two views share. With one view, how many have it."""
+        return int(self._link("counts").sum(0).max()) if self._pairs else int(self._found["count/0"])
+
+    def solve(self, count: int, halves: slice = slice(None)) -> list[Tensor]:
+        """For each view, its part [m, d] of the leading directions, where d is ``count`` or as near as there is.
+
+        Each code is whitened, with a regulariser that falls as more samples link the views. The directions are the
+        eigenvectors of the covariances between views. One view alone has its principal components.
+        """
+        sizes, share = self._found[f"sizes/{self._form}"].tolist(), _SAMPLES_TO_TRUST / max(1, self.linked)
+        gains = [
+            (variances[:size] + min(1.5, max(0.03, share)) * variances[:count].mean()).rsqrt()
+            for variances, size in zip(self._variances, sizes, strict=True)
+        ]
+        count = min(count, _MOST_DIRECTIONS)
+        if not self._pairs:
+            return [torch.eye(sizes[0])[:, :count]]
+        blocks = [[torch.zeros(rows, columns) for columns in sizes] for rows in sizes]
+        for a, b in self._pairs:
+            covariance = self._link(f"{a}/{b}")[halves].sum(0) / self._link("counts")[halves, a, b].sum().clamp(min=1)
+            blocks[a][b] = gains[a][:, None] * covariance * gains[b]
+            blocks[b][a] = blocks[a][b].T
+        values, vectors = torch.linalg.eigh(torch.cat([torch.cat(row, 1) for row in blocks]))
+        leading = vectors.flip(1)[:, : min(count, max(1, int((values > 0).sum())))]
+        return [gain[:, None] * part for gain, part in zip(gains, leading.split(sizes), strict=True)]
+
+    def evidence(self) -> list[float]:
+        """For each view, its covariance with the others along directions found on other samples, in standard errors.
+
+        It is near 0 for a view that has nothing in common with them, however much the directions have overfitted.
+        """
+        scores = torch.zeros(len(self._variances))
+        for fitted, tested in ((0, 1), (1, 0)):
+            parts = self.solve(_TESTED_DIRECTIONS, slice(fitted, fitted + 1))
+            spreads = [(own[: len(part)] @ part**2).sqrt() for own, part in zip(self._variances, parts, strict=True)]
+            sums, errors = torch.zeros(2, len(parts), parts[0].shape[1])
+            for a, b in self._pairs:
+                sums[[a, b]] += (parts[a] * (self._link(f"{a}/{b}")[tested] @ parts[b])).sum(0)
+                errors[[a, b]] += self._link("counts")[tested, a, b].sqrt() * spreads[a] * spreads[b]
+            scores += sums.sum(1) / errors.norm(dim=1).clamp(min=1e-12) / 2
+        return scores.tolist()
+
+    def _link(self, name: str) -> Tensor:
+        return self._found[f"links/{self._form}/{name}"]
