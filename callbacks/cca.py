@@ -15,7 +15,8 @@ from fedcv.errors import listing, require, require_non_negative
 _log = logging.getLogger("fedcv")
 _COUNTS = (*range(2, 13), 14, 16, 18, 20, 25, 30, 40, 50)
 _LINKED_A_CLUSTER = 10  # with fewer, the views can agree on a cluster by chance
-_PATIENCE = 6
+_PATIENCE, _REWEIGHINGS = 6, 2
+_HARDLY_LINKED = 0.2
 _SIGNIFICANT = 2.0
 
 
@@ -24,8 +25,9 @@ class CCAClustering(Callback):
 
     1. Each view is scaled by rules on its columns' sums, and reduced to principal components: its linear code.
     2. The principal components of their random Fourier features are its kernel code.
-    3. For each form, the covariances between the views' codes give the shared directions. With auto, each count of
-       clusters is tried, and the one with the highest silhouette × information is kept.
+    3. For each form, the covariances between the views' codes give the shared directions. If the samples that link
+       views are not like the rest, they are reweighed. With auto, each count of clusters is tried, and the one with the
+       highest silhouette × information is kept.
     4. k-means runs in those directions, and each view then learns the clusters by ridge regression, in turns with
        reassigning the samples. The form whose views then say most about each other's choice is kept.
     5. It clusters random halves of the samples, to see which clusters come back.
@@ -97,6 +99,12 @@ class CCAClustering(Callback):
             self.findings["shared"] = {name: round(z, 1) for name, z in zip(self._names, scores, strict=True)}
             if warning := self._warning():
                 _log.warning("%s.", warning[0].upper() + warning[1:])
+        count = 10 if self._auto else self.findings["count"]
+        self.findings["skewed"] = bool(self.steps) and shared[0].skewed()
+        for _ in range(_REWEIGHINGS * self.findings["skewed"]):
+            search.reweigh(LINEAR, count)
+            for directions in shared:
+                directions.measure(sums, self.findings["count"])
         if self._auto:
             self._choose_count(search, [k for k in _COUNTS if k <= max(4, shared[0].linked // _LINKED_A_CLUSTER)])
 
@@ -104,9 +112,9 @@ class CCAClustering(Callback):
         """More clusters always carry more information, and fewer are always better apart."""
         steps, linked, evidence = min(self.steps, 4), len(self._views) > 1, dict[int, float]()
         probe = counts[min(len(counts) - 1, _PATIENCE)]
-        form = max((search.cluster(form, probe, steps, linked) for form in self._forms), key=_merit).form
+        form = max((search.cluster(form, probe, steps, False) for form in self._forms), key=_merit).form
         for number, count in enumerate(counts):
-            found = search.cluster(form, count, steps, linked)
+            found = search.cluster(form, count, steps, False)
             evidence[count] = found.silhouette * (found.information if linked and steps else 1)
             self.findings["count"] = best = max(evidence, key=evidence.__getitem__)
             if number >= counts.index(best) + _PATIENCE and count >= 12:
@@ -114,9 +122,13 @@ class CCAClustering(Callback):
         self.findings["count_evidence"] = [[count, round(value, 4)] for count, value in evidence.items()]
 
     def _cluster(self, sums: Sums, features: Features, search: Search) -> None:
-        count, starts = self.findings["count"], (True, False) if len(self._views) > 1 and self.steps else (False,)
-        tried = [(search.cluster(form, count, self.steps, only), only) for form in self._forms for only in starts]
-        best, only = max(tried, key=lambda pair: _merit(pair[0]))
+        count, starts = self.findings["count"], (False, True) if self.steps else (False,)
+        tried = [(search.cluster(form, count, self.steps, wide), wide) for form in self._forms for wide in starts]
+        best, wide = max(tried, key=lambda pair: _merit(pair[0]))
+        if self.findings["skewed"] and count > 2 and best.least_linked > 2 * _HARDLY_LINKED:
+            other = search.with_unlinked_cluster(LINEAR, count, self.steps + self.steps // 2)
+            self.findings["unlinked_cluster"] = other.least_linked < _HARDLY_LINKED
+            best = other if self.findings["unlinked_cluster"] else best
         for view, weights in enumerate(best.weights):
             features.put_readout(view, best.form, weights)
             self.found[f"weights/{view}"] = weights
@@ -124,13 +136,13 @@ class CCAClustering(Callback):
         axes[count:] = 0
         sums.server.put({"centres": axes, "sharpness": torch.tensor(best.sharpness)})
         information = {form: max(round(c.information, 3) for c, _ in tried if c.form == form) for form in self._forms}
-        self.findings |= {"form": best.form, "linked_only": only, "information": information}
+        self.findings |= {"form": best.form, "wide": wide, "information": information}
         self.findings["agreement"] = round(best.agreement, 4)
 
     def _repeat(self, sums: Sums, features: Features, search: Search) -> None:
         if self.repeats:
             best = Clustering(self.findings["form"], [self.found[f"weights/{view}"] for view in self._views])
-            indices = search.stability(best, self.steps, self.findings["linked_only"], self.repeats)
+            indices = search.stability(best, self.steps, self.findings["wide"], self.repeats)
             self.findings["stability"] = [round(index, 3) for index in indices.tolist()]
 
     def _warning(self) -> str:
@@ -146,11 +158,15 @@ class CCAClustering(Callback):
         summary["clustering"] = found
         remarks["scaling"] = "; ".join(f"{name}: {how}" for name, how in found["scaling"].items())
         remarks["recipe"] = f"the {found['form']} form"
-        if len(self._forms) > 1 and len(self._views) > 1:
+        if found.get("unlinked_cluster"):
+            remarks["recipe"] += ", with one cluster that few samples with several views have, matched by elimination"
+        elif len(self._forms) > 1 and len(self._views) > 1:
             compared = " and ".join(f"{value:.2f} nats under the {f} form" for f, value in found["information"].items())
             remarks["recipe"] += f", because one view's cluster says most about the others' there: {compared}"
         elif len(self._forms) > 1:
             remarks["recipe"] += ", because its silhouette is higher. With one view, nothing can confirm the clusters"
+        if found["skewed"]:
+            remarks["skew"] = "the samples that have several views are not like the others, so they were reweighed"
         if self._auto:
             (first, _), *_, (last, _) = found["count_evidence"]
             remarks["clusters"] = f"{found['count']}, for which the evidence is strongest from {first} to {last}"

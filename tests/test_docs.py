@@ -57,16 +57,16 @@ def test_the_table_of_hooks_is_complete():
 def test_the_readmes_python(manifest):
     (code,) = blocks("README.md", "python")
     scope = {}
-    exec(code.replace("rounds=30", "rounds=3").replace("[4, 5]", "[3]"), scope)
+    exec(code.replace("[4, 5]", "[3]"), scope)
     assert scope["summary"]["metrics"]["unseen/top1"] > 0.6
 
 
 def test_the_clustering_pages_python():
     np.savez("blobs.npz", **{name: np.eye(3)[np.arange(90) % 3] for name in "ab"}, y=np.arange(90) % 3)
-    (code,) = blocks("docs/clustering.md", "python")
-    scope = {}
-    exec(code.replace("rounds=60", "rounds=10"), scope)
-    assert scope["summary"]["metrics"]["acc"] == 1
+    for code in blocks("docs/clustering.md", "python"):
+        scope = {}
+        exec(code.replace("rounds=60", "rounds=10"), scope)
+        assert scope["summary"]["metrics"]["acc"] == 1
 
 
 def test_the_demo_runs_from_a_wheel():

@@ -86,6 +86,8 @@ class _Site:
         for view in self.views:
             sums[f"sums/{view}"].index_add_(0, clusters, self.code(view) * used[:, None])
         members = used.new_zeros(count, len(like), dtype=torch.int32)
+        linked = used & (self.present.sum(1) > 1)
+        sums["members"] = torch.stack([clusters[rows].bincount(minlength=count) for rows in (used, linked)]).int()
         return sums | {"counts": members.index_add_(0, clusters, (self.present & used[:, None]).int()).T}
 
     def left_out_scores(self, given: Tensors) -> dict[int, Tensor]:
@@ -101,7 +103,8 @@ class _Site:
 def _views(site: _Site, given: Tensors) -> Tensors:
     """A view that only one or two samples have here counts as absent, or its sums would be those samples."""
     present = torch.cat([batch.present for batch in in_order(site.client.site.train)]).to(site.model.device)
-    site.client.state["cca"] = {"present": (present := present & (present.sum(0) >= MIN_GROUP))}
+    present = present & (present.sum(0) >= MIN_GROUP)
+    site.client.state["cca"] = {"present": present, "weights": torch.ones(len(present), device=present.device)}
     return {"held": present.any(0)}
 
 
@@ -165,9 +168,14 @@ def _kernel_components(site: _Site, given: Tensors) -> Tensors:
 def _links(site: _Site, given: Tensors) -> Tensors:
     """Σ aᵀb for each two views, over the even samples and over the odd ones."""
     sizes, present = given["sizes"].tolist(), site.present
-    codes = {view: site.code(view)[:, : sizes[view]] for view in site.views}
+    roots = site.client.read_state("cca")["weights"].sqrt()[:, None]
+    codes = {view: site.code(view)[:, : sizes[view]] * roots for view in site.views}
     sums = {"counts": torch.stack([present[half::2].double().T @ present[half::2].double() for half in (0, 1)]).long()}
     sums["counts"].diagonal(dim1=1, dim2=2).zero_()
+    linked = present & (present.sum(1, keepdim=True) > 1)
+    sums["linked"] = linked.sum(0)
+    for view, size in enumerate(sizes):
+        sums[f"sum/{view}"] = codes[view][linked[:, view]].sum(0) if view in codes else roots.new_zeros(size)
     for a, b in combinations(range(len(sizes)), 2):
         sums[f"{a}/{b}"] = torch.zeros(2, sizes[a], sizes[b], device=present.device)
         for half in (0, 1) if a in codes and b in codes else ():
@@ -196,18 +204,31 @@ def _lloyd(site: _Site, given: Tensors) -> Tensors:
         clusters.append((rows @ centres.T).argmax(1))
         sums.index_add_(0, clusters[-1], rows)
         apart += silhouette(rows, centres).sum() if len(centres) > 1 else 0
-    return {"sums": sums, "counts": torch.cat(clusters).bincount(minlength=len(centres)).int(), "silhouette": apart}
+    every, linked = torch.cat(clusters), site.present[kept["placing"]].sum(1) > 1
+    counts = {
+        name: own.bincount(minlength=len(centres)).int() for name, own in (("counts", every), ("linked", every[linked]))
+    }
+    return {"sums": sums, "silhouette": apart, **counts}
+
+
+def _weigh(site: _Site, given: Tensors) -> Tensors:
+    cells = (site.client.read_state("cca/embedding")["values"] @ given["centres"].T).argmax(1)
+    site.client.state["cca"]["weights"] = given["weights"][cells]
+    return {}
 
 
 def _assign(site: _Site, given: Tensors) -> Tensors:
-    """The first regression learns from the samples that placed the centres."""
+    """The first regression learns from the samples that placed the centres, or also from the rest as one cluster."""
     kept, leverages = site.client.read_state("cca/embedding"), torch.zeros_like(site.present, dtype=torch.float32)
     for view in site.views:
         leverages[:, view] = (site.code(view).square() @ given[f"inverse/{view}"]).clamp(max=0.95)
     clusters = (kept["values"] @ given["centres"].T).argmax(1)
-    own = {"clusters": clusters, "used": kept["placing"], "leverages": leverages, "widths": given["widths"]}
-    site.client.state["cca/search"] = own | {"count": torch.tensor(len(given["centres"]))}
-    return site.cluster_sums(clusters, kept["placing"], given["widths"])
+    used, count = kept["placing"], len(given["centres"])
+    if given["one_unlinked"]:
+        clusters, used, count = clusters.where(used, count), kept["taken"], count + 1
+    own = {"clusters": clusters, "used": used, "leverages": leverages, "widths": given["widths"]}
+    site.client.state["cca/search"] = own | {"count": torch.tensor(count)}
+    return site.cluster_sums(clusters, used, given["widths"])
 
 
 def _reassign(site: _Site, given: Tensors) -> Tensors:
@@ -223,13 +244,14 @@ def _reassign(site: _Site, given: Tensors) -> Tensors:
 def _compare(site: _Site, given: Tensors) -> Tensors:
     """For each view, a table of its own choice by the other views' choice, and the cross-entropy between them."""
     scores, present = site.left_out_scores(given), site.present
+    weights = site.client.read_state("cca")["weights"]
     whole = torch.stack(list(scores.values())).sum(0)
     count, losses = whole.shape[1], whole.new_zeros(len(SHARPNESSES))
-    tables = torch.zeros(present.shape[1], count * count, dtype=torch.int32, device=whole.device)
+    tables = torch.zeros(present.shape[1], count * count, device=whole.device)
     for view, own in scores.items():
         linked = present[:, view] & (present.sum(1) > 1)
         others, own = (whole - own)[linked].argmax(1), own[linked]
-        tables[view] = (own.argmax(1) * count + others).bincount(minlength=count * count)
+        tables[view] = (own.argmax(1) * count + others).bincount(weights[linked], count * count)
         for number, factor in enumerate(SHARPNESSES.tolist()):
             losses[number] += F.cross_entropy(factor * own, others, reduction="sum", label_smoothing=1e-3)
     return {"tables": tables.view(-1, count, count), "losses": losses}
@@ -246,6 +268,6 @@ _ANSWERS: dict[str, Callable[[_Site, Tensors], Tensors]] = {
     function.__name__[1:]: function
     for function in (
         *(_views, _columns, _scaling, _products, _components, _fourier_sum, _fourier_moment, _kernel_components),
-        *(_links, _embed, _lloyd, _assign, _reassign, _compare, _overlap),
+        *(_links, _embed, _lloyd, _weigh, _assign, _reassign, _compare, _overlap),
     )
 }

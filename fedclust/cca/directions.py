@@ -11,6 +11,7 @@ from fedcv import Tensors
 _SAMPLES_TO_TRUST = 150  # with this many linked samples, the regulariser equals the leading variances
 _MOST_DIRECTIONS = 256
 _TESTED_DIRECTIONS = 5
+_SKEWED = 50  # χ² with ten degrees of freedom exceeds this less than once in a million
 
 
 class SharedDirections:
@@ -30,6 +31,7 @@ class SharedDirections:
         sizes = [min(most, len(variances)) for variances in self._variances]
         like: dict = {f"{a}/{b}": (2, sizes[a], sizes[b]) for a, b in self._pairs}
         like["counts"] = torch.zeros(2, len(sizes), len(sizes), dtype=torch.long)
+        like |= {f"sum/{view}": (size,) for view, size in enumerate(sizes)} | {"linked": torch.tensor(sizes)}
         linking = [client_id for client_id, views in sums.held.items() if len(views) > 1]
         total = sums.ask(f"{self._form}_links", like, {"sizes": torch.tensor(sizes)}, clients=linking)
         self._found |= {f"links/{self._form}/{name}": tensor for name, tensor in total.items()}
@@ -40,18 +42,21 @@ class SharedDirections:
         """How many samples the best linked two views share. With one view, how many have it."""
         return int(self._link("counts").sum(0).max()) if self._pairs else int(self._found["count/0"])
 
-    def solve(self, count: int, halves: slice = slice(None)) -> list[Tensor]:
+    def solve(self, count: int, wide: bool = False, halves: slice = slice(None)) -> list[Tensor]:
         """For each view, its part [m, d] of the leading directions, where d is ``count`` or as near as there is.
 
         Each code is whitened, with a regulariser that falls as more samples link the views. The directions are the
         eigenvectors of the covariances between views. One view alone has its principal components.
+
+        With ``wide`` there are twice as many, each weighted by the root of its eigenvalue, and the regulariser is
+        strong. That keeps a small cluster whose direction ranks below the structure within the large ones.
         """
         sizes, share = self._found[f"sizes/{self._form}"].tolist(), _SAMPLES_TO_TRUST / max(1, self.linked)
         gains = [
-            (variances[:size] + min(1.5, max(0.03, share)) * variances[:count].mean()).rsqrt()
+            (variances[:size] + min(1.5, max(0.3 if wide else 0.03, share)) * variances[:count].mean()).rsqrt()
             for variances, size in zip(self._variances, sizes, strict=True)
         ]
-        count = min(count, _MOST_DIRECTIONS)
+        count = min(count * (1 + wide), _MOST_DIRECTIONS)
         if not self._pairs:
             return [torch.eye(sizes[0])[:, :count]]
         blocks = [[torch.zeros(rows, columns) for columns in sizes] for rows in sizes]
@@ -61,7 +66,19 @@ class SharedDirections:
             blocks[b][a] = blocks[a][b].T
         values, vectors = torch.linalg.eigh(torch.cat([torch.cat(row, 1) for row in blocks]))
         leading = vectors.flip(1)[:, : min(count, max(1, int((values > 0).sum())))]
+        if wide:
+            leading = leading * values.flip(0)[: leading.shape[1]].clamp(min=1e-12).sqrt()
         return [gain[:, None] * part for gain, part in zip(gains, leading.split(sizes), strict=True)]
+
+    def skewed(self) -> bool:
+        """Whether, in some view, the samples that have other views too are clearly no random part of all."""
+        for view, variances in enumerate(self._variances if self._pairs else ()):
+            linked, samples = int(self._link("linked")[view]), int(self._found[f"count/{view}"])
+            leading = variances[: 2 * _TESTED_DIRECTIONS].clamp(min=1e-3 * float(variances.max()))
+            chi_squared = (self._link(f"sum/{view}")[: len(leading)] ** 2 / leading).sum()
+            if 0 < linked < samples and chi_squared > _SKEWED * linked * (1 - linked / samples):
+                return True
+        return False
 
     def evidence(self) -> list[float]:
         """For each view, its covariance with the others along directions found on other samples, in standard errors.
@@ -70,7 +87,7 @@ class SharedDirections:
         """
         scores = torch.zeros(len(self._variances))
         for fitted, tested in ((0, 1), (1, 0)):
-            parts = self.solve(_TESTED_DIRECTIONS, slice(fitted, fitted + 1))
+            parts = self.solve(_TESTED_DIRECTIONS, halves=slice(fitted, fitted + 1))
             spreads = [(own[: len(part)] @ part**2).sqrt() for own, part in zip(self._variances, parts, strict=True)]
             sums, errors = torch.zeros(2, len(parts), parts[0].shape[1])
             for a, b in self._pairs:

@@ -15,6 +15,7 @@ from callbacks.support.blocks import find_blocks
 from callbacks.support.signatures import BlockAgreement, CountSketch
 from fedcv import FedCVError
 from fedcv._toy import ToyModel
+from fedcv.run.configs import find_config, read_config
 from fedcv.video import ReIDClient
 from fedcv.video.transformer import VideoTransformer
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit
@@ -289,3 +290,15 @@ def test_a_block_is_the_transformers_however_wide_the_encoder():
     model.build({"classes": ["a", "b"], "latent_shape": [2, 512], "protocol": "torchreid"})
     sla.setup(model)
     assert list(sla.blocks) == [f"backbone.blocks.{number}" for number in range(3)]
+
+
+def test_the_presets_synchronise_weakly_at_the_agreement_of_real_video():
+    for name in ("method/sla", "method/fedcvu"):
+        sla = SLA(**read_config(find_config(name))["trainer"]["callbacks+"][-1]["init_args"])
+        assert sla.soft_weight(0.01) == 0 and sla.soft_weight(0.05) == pytest.approx(0.15)
+
+
+def test_a_model_of_two_blocks_has_no_mandatory_ones():
+    run = fit(Stack(2), Quadratics([[1.0] * 4] * 2), callbacks=[SLA(staleness=1, weak_weight=0)], wire="fp32")
+    weights = [[value for name, value in row.items() if name.startswith("sla/weight")] for row in run.history]
+    assert weights == [[1, 0], [0, 1]]

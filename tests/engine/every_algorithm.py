@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 import fedcv
-from callbacks import SLA, Calibrate, CVAlign, FedAdam, Quantize, Ridge, Scaffold, VSNorm
-from fedclust import MultiViewDataModule
+from callbacks import SLA, Calibrate, CCAClustering, CVAlign, FedAdam, Quantize, Ridge, Scaffold, VSNorm
+from fedclust import CCAClient, MultiViewDataModule
 from fedcv._toy import ToyData, ToyModel
 from fedcv.storage.tensors import save_tree
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
@@ -78,6 +78,11 @@ CASES = {
     "ridge": partial(ridge, False),
     "discriminant": partial(ridge, True),
     "h2_fast": partial(clustering, fast_recipe),
+    "cca": lambda: (
+        CCAClient(random_features=16),
+        MultiViewDataModule("views.npz", num_clients=4),
+        {"callbacks": [CCAClustering(1, 1)], "phases": [fedcv.Phase(rounds=3, train=False)]},
+    ),
     "h2": partial(clustering, h2_recipe),
 }
 

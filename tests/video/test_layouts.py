@@ -116,9 +116,10 @@ def test_mars_with_the_vae(capsys):
     assert [(row["rank"], row["match_label"]) for row in table] == [("1", "11"), ("2", "11"), ("3", "11")]
 
 
-def test_mcad_with_the_vae(capsys):
+def test_mcad_with_the_vae(capsys, caplog):
     trees.vae("cogvideox", "vae")
     found, table = fit_test_predict(f"mcad --data.path {trees.mcad()}", "mcad/ID0001 --top 2", capsys)
     assert {"camera/PTZ04/top1", "camera/Cam05/top1", "unseen/top1"} <= found["metrics"].keys()
+    assert "lacks the test subjects ID0004, ID0013" in caplog.text  # of its eight, this tree has 1 and 3
     assert len(table) == 16 and {row["label"] for row in table[:2]} == {"A01", "A02"}
     assert float(table[0]["confidence"]) + float(table[1]["confidence"]) == pytest.approx(1, abs=1e-3)

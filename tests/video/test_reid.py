@@ -8,6 +8,7 @@ import torch
 import fedcv
 from callbacks import Calibrate, VSNorm
 from fedcv import FedCVError
+from fedcv.run.configs import find_config, read_config
 from fedcv.testing import check_callback
 from fedcv.video import ActionClient, ClipDataModule, MotionEncoder, ReIDClient, ReIDDataModule
 from fedcv.video.camera_norm import measure, merge
@@ -172,3 +173,14 @@ def test_mistakes(people):
         fit(model(), data(calibration=None), callbacks=[Calibrate()])
     with pytest.raises(FedCVError, match="ReIDClient"):
         fit(ActionClient(), data(calibration=None))
+
+
+def test_the_mars_preset_has_cross_entropy_over_all_identities_and_no_triplets():
+    model = ReIDClient(**read_config(find_config("mars"))["model"]["init_args"], width=8, depth=1)
+    model.build({"classes": list("abcde"), "latent_shape": [2, 4], "protocol": "official"})
+    embedding, labels = torch.nn.functional.normalize(torch.randn(4, 512)), torch.tensor([1, 1, 3, 3])
+    logits = embedding @ torch.nn.functional.normalize(model.identities).T / 0.1
+    terms = model.loss_terms(None, embedding, labels)
+    assert {name: term.item() for name, term in terms.items()} == {
+        "cross_entropy": pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item())
+    }
