@@ -170,6 +170,7 @@ class CCAClustering(Callback):
         if self._auto:
             (first, _), *_, (last, _) = found["count_evidence"]
             remarks["clusters"] = f"{found['count']}, for which the evidence is strongest from {first} to {last}"
+            remarks["clusters"] += ". It is still rising there, so set the count yourself" * (found["count"] == last)
         if indices := found.get("stability"):
             weak = [number for number, index in enumerate(indices) if index < 0.6]
             remarks["stability"] = (

@@ -6,8 +6,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from callbacks.support import send_moments, solving_round, standardisation, symmetric, upper_half
+from callbacks.support import send_moments, solving_round, standardisation
 from fedcv import Callback, Client, Server, Stage
+from fedcv.data.matrices import symmetric, upper_half
 from fedcv.errors import require, require_positive
 from fedcv.video import ReIDClient, each_clip
 

@@ -19,9 +19,9 @@ from callbacks.support import (
     solve_in,
     solving_round,
     standardisation,
-    symmetric,
 )
 from fedcv import Callback, Client, Server, Stage, Tensors, limits
+from fedcv.data.matrices import symmetric
 from fedcv.errors import require, require_choice, require_positive
 from fedcv.video import ActionClient, ReIDClient
 
@@ -84,10 +84,10 @@ class Ridge(Callback):
         """The means of Φ and Y, the targets ΦᵀY, the directions so far with their products, and the weights W."""
 
     def state_dict(self) -> dict[str, Any]:
-        return self._discriminant.state_dict() if self._discriminant else super().state_dict()
+        return Callback.state_dict(self._discriminant or self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        (self._discriminant or super()).load_state_dict(state)
+        Callback.load_state_dict(self._discriminant or self, state)
 
     def on_request(self, client: Client) -> None:
         with torch.no_grad():

@@ -19,7 +19,7 @@ from fedclust.profiles import describe_clusters
 from fedclust.readers import read_multiview
 from fedclust.readers.dataset import Layout, MultiView, View
 from fedclust.readers.folder import SITES_FILE
-from fedclust.readers.grids import Source, list_tables
+from fedclust.readers.grids import list_tables
 from fedclust.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites, view_links
 from fedcv.console import say
 from fedcv.data.sites import FederatedDataModule, Site
@@ -106,8 +106,7 @@ class MultiViewDataModule(FederatedDataModule):
         rng = np.random.default_rng(np.random.randint(2**31))  # the trainer has seeded the global generator
         for notice in data.notices:
             say(f"{notice[0].upper()}{notice[1:]}.")
-        beside = list_tables(self.path).get(SITES_FILE) if self.path else None
-        table = Source(self._site_table) if self._site_table else beside
+        table = self._site_table or (list_tables(self.path).get(SITES_FILE) if self.path else None)
         if table or data.sites:
             require(
                 self._scenario == Scenario(),

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -109,10 +110,11 @@ class Scenario:
         return shares
 
 
-def own_sites(data: MultiView, table: Source | None) -> list[Share]:
+def own_sites(data: MultiView, table: Source | Path | None) -> list[Share]:
     """The user's sites: from a CSV with id, site and perhaps views, or else from the data's own site column."""
     sites, present = list(data.sites or [""] * len(data)), data.present
     if table is not None:
+        table = table if isinstance(table, Source) else Source(table)
         rows, seen = {name: row for row, name in enumerate(data.ids)}, set()
         for line, cells in read_table(table.path, ("id", "site"), ("views",), table.as_csv()):
             name, where = cells["id"], f"{table}, line {line}"

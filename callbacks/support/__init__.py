@@ -8,7 +8,6 @@ from callbacks.support.phases import solving_round
 from callbacks.support.ridge_client import MARGIN_BINS, SHARPNESSES, answer_ridge
 from callbacks.support.signatures import BlockAgreement, CountSketch, signature
 from callbacks.support.solvers import next_directions, orthonormal, residual_of, solve_in
-from fedcv.data.matrices import symmetric, upper_half
 
 __all__ = [
     "EXPERT",
@@ -30,9 +29,7 @@ __all__ = [
     "solve_in",
     "solving_round",
     "standardisation",
-    "symmetric",
     "tensors_of",
-    "upper_half",
     "views_held",
     "views_of",
 ]

@@ -1,8 +1,11 @@
 """When a callback that solves for the model, in place of training it, has its turn."""
 
+import logging
+
 from fedcv import Callback, Server
 from fedcv.errors import listing, require
 
+_log = logging.getLogger("fedcv")
 _TRAINING_HOOKS = ("loss_terms", "on_gradients", "on_reply", "on_server_update")
 
 
@@ -19,6 +22,6 @@ def solving_round(server: Server, callback: Callback) -> bool:
         if any(getattr(type(other), hook) is not getattr(Callback, hook) for hook in _TRAINING_HOOKS)
     ]
     require(server.plan.trains or not idle, f"{listing(idle)} acts on training, and beside {name} there is none.")
-    every = server.plan.trains or server.plan.participation == 1
-    require(every, f"{name} solves from the sums of all clients, so trainer.participation must be 1.")
+    if server.round == 1 and not server.plan.trains and server.plan.participation < 1:
+        _log.warning("%s solves from the sums of all clients, so trainer.participation has no effect.", name)
     return not server.phase.train

@@ -1,15 +1,18 @@
 """The server's questions to the clients. It reads only the totals of their answers."""
 
+import time
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from fedcv import Server, Tensors
+from fedcv.console import say
 from fedcv.errors import require
 
 LINEAR, KERNEL = "linear", "kernel"
 PREFIX = "cca/"
+_SECONDS_BETWEEN_NOTICES = 20
 
 
 class Sums:
@@ -21,6 +24,7 @@ class Sums:
 
     def __init__(self, server: Server, held: dict[int, list[int]]) -> None:
         self.server, self.held = server, held
+        self._asked, self._said = 0, time.monotonic()
 
     def having(self, view: int) -> list[int]:
         return [client_id for client_id, views in self.held.items() if view in views]
@@ -41,6 +45,10 @@ class Sums:
 
         Every client is sent ``given``, and for each of its views ``by_view``, under names that end in /VIEW.
         """
+        self._asked += 1
+        if time.monotonic() - self._said > _SECONDS_BETWEEN_NOTICES:
+            say(f"Round {self.server.round} is at its exchange {self._asked}: {question.replace('_', ' ')}.")
+            self._said = time.monotonic()
         parts = {view: by_view(view) for view in set().union(*self.held.values())} if by_view else {}
 
         def message(client_id: int) -> dict[str, Tensors]:

@@ -10,7 +10,7 @@ from fedcv.errors import FedCVError
 
 _MODEL, _CALLBACK = "CCAClient", "CCAClustering"
 _UNUSED = dict.fromkeys(("local_epochs", "local_steps", "gradient_clip_val", "monitor"))
-_UNUSED |= {"participation": 1, "lr_schedule": "constant", "lr_scale": 1, "warmup_rounds": 0}  # type: ignore[dict-item]
+_UNUSED |= {"participation": 1, "lr_schedule": "constant", "lr_scale": 1, "warmup_rounds": 0}
 """The trainer's options that only training reads, with their defaults."""
 
 

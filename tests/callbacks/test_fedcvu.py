@@ -299,6 +299,6 @@ def test_the_presets_synchronise_weakly_at_the_agreement_of_real_video():
 
 
 def test_a_model_of_two_blocks_has_no_mandatory_ones():
-    run = fit(Stack(2), Quadratics([[1.0] * 4] * 2), callbacks=[SLA(staleness=1, weak_weight=0)], wire="fp32")
+    run = fit(Stack(2), Quadratics([[1.0] * 4] * 2), callbacks=[SLA(0.6, staleness=1, weak_weight=0)], wire="fp32")
     weights = [[value for name, value in row.items() if name.startswith("sla/weight")] for row in run.history]
     assert weights == [[1, 0], [0, 1]]

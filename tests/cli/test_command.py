@@ -8,7 +8,8 @@ from fedcv.cli import main
 from fedcv.run.configs import read_config, shipped_configs
 
 CLUSTERING = [name for name in shipped_configs() if name.startswith(("method/h2", "method/fmcsc"))]
-METHODS = [name for name in shipped_configs() if name.startswith("method/") and name not in CLUSTERING]
+FROM_SUMS = ["method/ridge", "method/cca", "method/linear_cca", "method/kmeans"]  # they have tests of their own
+METHODS = [name for name in shipped_configs() if name.startswith("method/") and name not in CLUSTERING + FROM_SUMS]
 
 
 @pytest.fixture

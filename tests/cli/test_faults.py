@@ -56,7 +56,7 @@ def views():
 def test_views_that_cannot_be_clustered(views, options, message, capsys):
     Path("lonely.csv").write_text("id,site\n" + "".join(f"s{i},{'north' if i else 'south'}\n" for i in range(24)))
     Path("holed").mkdir()
-    Path("holed/a.csv").write_text(Path("views/a.csv").read_text().replace(",3.5", ",NaN"))
+    Path("holed/a.csv").write_text(Path("views/a.csv").read_text().replace(",3.5", ",inf"))
     assert message in refused(f"{VIEWS} {options}", capsys)
 
 

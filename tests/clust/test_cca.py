@@ -156,6 +156,15 @@ def test_many_clusters_of_a_few_samples_each():
     assert solve(save(labels, a=a, b=b), model(random_features=0), num_clients=6, multi_view_fraction=1).acc > 0.9
 
 
+def test_a_class_that_no_sample_with_both_views_has_is_found():
+    rng, labels = np.random.default_rng(0), np.arange(900) % 4
+    a, b = (3 * np.eye(4, 8)[labels] + 0.4 * rng.normal(size=(900, 8)) for _ in "ab")
+    sites = np.where(labels == 3, rng.integers(1, 3, 900), rng.integers(0, 3, 900))
+    a[sites == 2], b[sites == 1] = np.nan, np.nan
+    run = solve(save(labels, a=a, b=b, site=sites), model(random_features=0))
+    assert run.acc > 0.98 and "reweighed" in run.remarks["skew"]
+
+
 def test_check_callback(npz):
     data, phases = MultiViewDataModule(npz, num_clients=2), [Phase(rounds=4, train=False)]
     check_callback(CCAClustering(1, 1), model=model(), datamodule=data, phases=phases, participation=1)

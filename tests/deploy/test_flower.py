@@ -93,12 +93,12 @@ def test_only_sites_with_a_valid_key_and_the_same_settings_get_in():
     refused = {
         "does not know its key": deployed.join("north", "--keys", "../theirs/north"),
         "cannot be trusted": deployed.join("south", "--keys", "../theirs/south"),
-        "model.lr is 0.002 at the server, and 0.5 at the site": deployed.join("west", "--model.lr", 0.5),
+        "model.lr is 0.004 at the server, and 0.5 at the site": deployed.join("west", "--model.lr", 0.5),
     }
     for reason, site in refused.items():
         assert site.status() == 2 and reason in site.log
     server.until("Refused a site at 127.0.0.1")
-    server.until("Site west has stopped: The settings differ: model.lr is 0.002 at the server")
+    server.until("Site west has stopped: The settings differ: model.lr is 0.004 at the server")
 
     trusting = ssl.create_default_context(cafile="keys/north/ca.crt")
     with httpx.Client(base_url=f"https://{deployed.address}", verify=trusting, trust_env=False) as client:

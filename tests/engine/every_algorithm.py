@@ -79,9 +79,9 @@ CASES = {
     "discriminant": partial(ridge, True),
     "h2_fast": partial(clustering, fast_recipe),
     "cca": lambda: (
-        CCAClient(random_features=16),
+        CCAClient(random_features=0),
         MultiViewDataModule("views.npz", num_clients=4),
-        {"callbacks": [CCAClustering(1, 1)], "phases": [fedcv.Phase(rounds=3, train=False)]},
+        {"callbacks": [CCAClustering(1, 0)], "phases": [fedcv.Phase(rounds=3, train=False)]},
     ),
     "h2": partial(clustering, h2_recipe),
 }

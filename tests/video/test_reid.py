@@ -181,6 +181,5 @@ def test_the_mars_preset_has_cross_entropy_over_all_identities_and_no_triplets()
     embedding, labels = torch.nn.functional.normalize(torch.randn(4, 512)), torch.tensor([1, 1, 3, 3])
     logits = embedding @ torch.nn.functional.normalize(model.identities).T / 0.1
     terms = model.loss_terms(None, embedding, labels)
-    assert {name: term.item() for name, term in terms.items()} == {
-        "cross_entropy": pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item())
-    }
+    assert list(terms) == ["cross_entropy"]
+    torch.testing.assert_close(terms["cross_entropy"], torch.nn.functional.cross_entropy(logits, labels))
