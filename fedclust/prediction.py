@@ -114,7 +114,11 @@ def _with_categories(view: View, trained: list[dict[str, Any]], name: str) -> Vi
                 values[:, place] = view.values[:, columns.index(column.casefold())]
             elif source in sources:
                 as_numbers = source in columns and not np.isnan(view.values[view.present, columns.index(source)]).all()
-                require(not as_numbers, f"In {view.name}, {source} holds numbers here, and categories at other sites.")
+                require(
+                    not as_numbers and column.casefold() != source,
+                    f"In {view.name}, {source} holds numbers for some samples and categories for others. "
+                    "Write it alike everywhere.",
+                )
                 values[:, place] = 0 * view.values[:, sources.index(source)]
         if unknown := sorted(set(columns) - {column.casefold() for column in target["columns"]}):
             say(f"In {view.name}, the model does not know {listing(unknown)}, which counts for nothing.")

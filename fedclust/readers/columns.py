@@ -1,6 +1,7 @@
 """A table's columns as numbers: what is done with categories, dates and empty cells."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,7 +45,9 @@ class Columns:
 
     def add(self, name: str, column: Any) -> None:
         """``column`` is a pandas Series, whose index is the rows' numbers."""
-        is_category = isinstance(self.known.get(name.casefold()), list)
+        is_category = isinstance(known := self.known.get(name.casefold()), list)
+        if known == DATE and column.dtype.kind in "fiub":
+            require(column.isna().all(), f"{self.where}: {name} holds numbers, where the model had dates.")
         if column.dtype.kind in "fiub" and not is_category:
             return self._append(name, column.to_numpy(float, na_value=np.nan))
         cells = as_text(column)
@@ -93,7 +96,7 @@ class Columns:
         self.values.append(values)
 
     def _categories(self, name: str, cells: Any, filled: Any) -> None:
-        keys = filled.map(spelling_key).reindex(cells.index)
+        keys = filled.map(_category).reindex(cells.index)
         self.kinds[name] = values = sorted(keys.dropna().unique(), key=natural_key)
         for value in values:
             self._append(f"{name}={value}", np.where(keys.isna(), np.nan, keys == value))
@@ -137,6 +140,10 @@ class Columns:
 
     def _at(self, line: int, name: str) -> str:
         return f"{self.where}, line {line}, column {name}"
+
+
+def _category(cell: str) -> str:
+    return spelling_key(unicodedata.normalize("NFKC", cell).rstrip(".") or cell)
 
 
 def _is_number(cell: str) -> bool:

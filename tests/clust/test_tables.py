@@ -18,7 +18,7 @@ FRAME = pd.DataFrame(
         "patient_id": ["007", "b", "c", "d"],
         "weight": [1.5, NAN, 3, 4],
         "smoker": [True, False, True, False],
-        "ward": ["North", "south", None, "north"],
+        "ward": ["North", "south", None, "north."],
         "seen": pd.to_datetime(["1970-01-02", "1970-01-13", "1970-02-01", None]),
     }
 )
@@ -141,6 +141,9 @@ def test_from_fit_to_predict(blobs, method, capsys):
     labs[labs.ward == "a"].iloc[:3, ::-1].assign(ward=["a", "new", None]).to_csv("labs.csv")
     assert model.predict("labs.csv")["cluster"] == np.array(whole)[labs.ward == "a"][:3].tolist()
     assert "does not know ward=new" in capsys.readouterr().err
+    labs.assign(lab0="high").to_csv("labs.csv")
+    with pytest.raises(FedCVError, match="lab0 holds numbers for some"):
+        model.predict("labs.csv")
 
 
 def _held(view):
