@@ -32,7 +32,8 @@ def copy_clips(data: Path, folder: Path, times: int) -> list[str]:
             for path in {clip.path for clip in clips}:
                 shutil.copyfile(path, folder / f"{copy}-{path.name}")
             table.writerows([f"{copy}-{c.path.name}", c.camera, c.label, c.subject, c.start, c.end] for c in clips)
-    options = ["--config=nixmas", "--config=method/fedcvu_plus", "--trainer.rounds=3"]
+    options = ["--config=nixmas", "--config=method/fedcvu_plus", "--trainer.rounds=3", "--trainer.local_epochs=2"]
+    options += ["--model.width=48", "--model.depth=12"]
     return [*options, f"--data.path={folder}", f"--data.cache_dir={folder / 'cache'}"]
 
 
@@ -40,7 +41,12 @@ def copy_samples(data: Path, folder: Path, times: int) -> list[str]:
     found = read_multiview(data / "multiview" / "MNIST_USPS.mat", Layout())
     views = {view.name: np.tile(view.values, (times, 1)) for view in found.views}
     np.savez(folder / "views.npz", y=np.tile(found.label_numbers(), times), **views)
-    return ["--config=mnist_usps", "--trainer.rounds=20", f"--data.path={folder / 'views.npz'}"]
+    return [
+        "--config=mnist_usps",
+        "--config=method/h2_fast",
+        "--trainer.rounds=20",
+        f"--data.path={folder / 'views.npz'}",
+    ]
 
 
 def measure(name: str, arguments: list[str]) -> None:

@@ -25,7 +25,7 @@ from fedcv.data.matrices import symmetric
 from fedcv.errors import require, require_choice, require_positive
 from fedcv.video import ActionClient, ReIDClient
 
-_PENALTIES = (0.01, 0.1, 1.0, 10.0)
+_PENALTIES = (0.03, 0.2, 1.5, 10.0)
 _USUAL_PENALTY, _USUAL_SHARPNESS = 0.1, 10.0
 _SHARES = (0.4, 0.6, 0.8, 1.0)
 
