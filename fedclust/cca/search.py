@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from fedclust.cca.answers import SHARPNESSES
 from fedclust.cca.directions import SharedDirections
 from fedclust.cca.sums import Sums
-from fedclust.kmeans import fit_kmeans
+from fedclust.kmeans import fit_kmeans, moved
 from fedcv import Tensors
 
 _SPLITS, _LLOYD_STEPS = 3, 4
@@ -68,7 +68,7 @@ class Search:
         centres = self._start(count, parts[0].shape[1], samples)
         for _ in range(_LLOYD_STEPS):
             total = self._lloyd(centres)
-            centres = torch.where(total["counts"][:, None] > 0, F.normalize(total["sums"], dim=1), centres)
+            centres = moved(centres, total)
         found = Clustering(form, silhouette=float(total["silhouette"] / total["counts"].sum().clamp(min=1)))
         if steps:
             self._refine(found, centres, steps)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedcv.data.tables import HEADER_WITHIN, TABLE_SUFFIXES, natural_key, read_text
+from fedcv.data.tables import HEADER_WITHIN, TABLE_SUFFIXES, read_text, visible_entries
 from fedcv.errors import FedCVError, listing, require
 
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
@@ -42,9 +42,7 @@ class Source:
 
 
 def files_in(path: Path) -> list[Path]:
-    """The files in a folder, or the one that ``path`` is, without hidden files and Excel's locks."""
-    files = sorted(path.iterdir(), key=lambda file: natural_key(file.name)) if path.is_dir() else [path]
-    return [file for file in files if file.is_file() and not file.name.startswith((".", "~$"))]
+    return [entry for entry in visible_entries(path) if entry.is_file()]
 
 
 def list_tables(path: Path) -> dict[str, Source]:

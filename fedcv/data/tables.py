@@ -117,10 +117,15 @@ def spelling_key(name: str) -> str:
     return key if len(key) == 1 else key.casefold()
 
 
+def visible_entries(path: Path) -> list[Path]:
+    """What a folder holds, or the file that ``path`` is, without hidden files and Excel's locks."""
+    entries = sorted(path.iterdir(), key=lambda entry: natural_key(entry.name)) if path.is_dir() else [path]
+    return [entry for entry in entries if not entry.name.startswith((".", "~$"))]
+
+
 def find_tables(path: Path) -> list[Path]:
-    """The CSV and TSV files in a folder, or the one that ``path`` is, without hidden files and Excel's locks."""
-    files = sorted(path.iterdir(), key=lambda file: natural_key(file.name)) if path.is_dir() else [path]
-    return [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and not file.name.startswith((".", "~$"))]
+    """The CSV and TSV files among those."""
+    return [file for file in visible_entries(path) if file.suffix.lower() in TABLE_SUFFIXES]
 
 
 def split_rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
