@@ -1,121 +1,108 @@
-"""Seconds a round for fedcv, pfl and a plain loop, on one thread. It fails unless all reach the same weights.
+"""Seconds a round for pfl, a bare PyTorch loop and fedcv, on one thread. It fails unless all reach the same weights.
 
 pip install -e '.[benchmarks]'
-python benchmarks/speed.py
+python benchmarks/speed.py small transformer
+python benchmarks/speed.py --device cuda small transformer paper
 """
 
 import argparse
-import copy
-import os
+import gc
+import json
 import statistics
-import time
+import sys
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
+from bare import run_bare
+from rival import run_pfl
 from torch import Tensor, nn
-from torch.nn import functional as F
-from workloads import RATE, Workload, make, run_fedcv
+from workloads import NAMES, Workload, make, run_fedcv
 
-ROUNDS, REPEATS, TOLERANCE = 4, 3, 1e-4
-Result = tuple[list[float], nn.Module]
-
-
-def run_plain(workload: Workload, rounds: int, device: str) -> Result:
-    shared, local = (copy.deepcopy(workload.network).to(device) for _ in range(2))
-    seconds, samples = [], sum(len(labels) for _, labels in workload.clients)
-    for _ in range(rounds):
-        started, sums = time.perf_counter(), [torch.zeros_like(p) for p in shared.parameters()]
-        for inputs, labels in workload.clients:
-            local.load_state_dict(shared.state_dict())
-            optimizer = torch.optim.SGD(local.parameters(), lr=RATE)
-            for x, y in zip(inputs.split(workload.batch_size), labels.split(workload.batch_size), strict=True):
-                optimizer.zero_grad()
-                F.cross_entropy(local(x.to(device)), y.to(device)).backward()
-                optimizer.step()
-            for total, parameter in zip(sums, local.parameters(), strict=True):
-                total.add_(parameter.detach(), alpha=len(labels) / samples)
-        for total, parameter in zip(sums, shared.parameters(), strict=True):
-            parameter.detach().copy_(total)
-        sums[0].sum().item()  # waits for a GPU
-        seconds.append(time.perf_counter() - started)
-    return seconds, shared
+Run = Callable[[Workload, int, str, str], tuple[list[float], nn.Module]]
+SIMULATORS = ("pfl", "bare", "fedcv")
+TOLERANCES = {"32-true": 1e-3, "bf16-mixed": 0.2}
+"""The distance from pfl's weights, over the distance that those have moved."""
 
 
-def run_pfl(workload: Workload, rounds: int, device: str) -> Result:
-    os.environ["PFL_PYTORCH_DEVICE"] = device
-    from pfl.aggregate.simulate import SimulatedBackend
-    from pfl.aggregate.weighting import WeightByDatapoints
-    from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
-    from pfl.callback.base import TrainingProcessCallback
-    from pfl.data.dataset import Dataset
-    from pfl.data.federated_dataset import FederatedDataset
-    from pfl.data.sampling import get_user_sampler
-    from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
-    from pfl.metrics import Metrics, Weighted
-    from pfl.model.pytorch import PyTorchModel
+def settings(workload: Workload, device: str, compiled: bool) -> dict[str, dict[str, Run]]:
+    """The ways to run each simulator. pfl and the bare loop are given their fastest, and fedcv only its default."""
+    clients = len(workload.clients)
+    stacks = [clients] if device == "cuda" else [clients, clients // 2, clients // 4]
+    pfl: dict[str, Run] = {"default": run_pfl, "fused SGD": partial(run_pfl, fused=True)}
+    if compiled:
+        pfl["fused SGD, compiled"] = partial(run_pfl, fused=True, compiled=True)
+    bare: dict[str, Run] = {f"stacks of {size}": partial(run_bare, stack=size) for size in stacks}
+    return {"pfl": pfl, "bare": bare, "fedcv": {"default": run_fedcv}}
 
-    class Network(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.network = copy.deepcopy(workload.network)
 
-        def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-            return F.cross_entropy(self.network(inputs), labels)
+def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
+    workload, on_gpu = make(name), options.device == "cuda"
+    ways = settings(workload, options.device, options.compile_pfl)
+    found: dict[tuple[str, str], dict[str, Any]] = {}
+    for _ in range(options.repeats):  # in turns, so that a busy moment slows all alike
+        for who, setting in [(who, setting) for who in ways for setting in ways[who]]:
+            print(f"{name}: {who}, {setting}", file=sys.stderr, flush=True)
+            gc.collect()
+            if on_gpu:
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats()
+            seconds, network = ways[who][setting](workload, options.rounds, options.device, options.precision)
+            entry = found.setdefault((who, setting), {"seconds": [], "first_round": seconds[0]})
+            entry["seconds"] += seconds[1:]  # the first round warms up, and pfl evaluates in it
+            entry["weights"] = _flat(network)
+            entry["peak_mb"] = round(torch.cuda.max_memory_allocated() / 1e6) if on_gpu else None
+            del network
+    reference = found["pfl", "default"]["weights"]
+    for (who, setting), entry in found.items():
+        entry["distance"] = float((entry["weights"] - reference).norm() / (reference - _flat(workload.network)).norm())
+        if not entry["distance"] < TOLERANCES[options.precision]:
+            raise SystemExit(f"{name}: {who} ({setting}) and pfl reached different weights: {entry['distance']:.1e}.")
+    medians = {key: statistics.median(entry["seconds"]) for key, entry in found.items()}
+    best = {who: min(((who, setting) for setting in ways[who]), key=medians.__getitem__) for who in ways}
+    return {
+        **{who: medians[key] for who, key in best.items()},
+        **{n: {who: found[key][n] for who, key in best.items()} for n in ("first_round", "peak_mb", "distance")},
+        "settings": {who: {setting: medians[who, setting] for setting in ways[who]} for who in ways},
+        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
+        "precision": options.precision,
+    }
 
-        def metrics(self, inputs: Tensor, labels: Tensor) -> dict[str, Any]:
-            return {"samples": Weighted(len(labels), 1)}
 
-    class Clock(TrainingProcessCallback):
-        def after_central_iteration(self, *_: Any, **__: Any) -> tuple[bool, Any]:
-            next(network.parameters()).sum().item()  # waits for a GPU
-            times.append(time.perf_counter())
-            return False, Metrics()
-
-    network, users = Network(), [Dataset(data, str(number)) for number, data in enumerate(workload.clients)]
-    data = FederatedDataset(users.__getitem__, get_user_sampler("minimize_reuse", list(range(len(users)))))
-    model = PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), lr=1.0))
-    times = [time.perf_counter()]
-    FederatedAveraging().run(
-        NNAlgorithmParams(rounds, evaluation_frequency=10**9, train_cohort_size=len(users), val_cohort_size=0),
-        SimulatedBackend(data, None, [WeightByDatapoints()]),
-        model,
-        NNTrainHyperParams(local_num_epochs=1, local_learning_rate=RATE, local_batch_size=workload.batch_size),
-        NNEvalHyperParams(local_batch_size=None),
-        [Clock()],
-        send_metrics_to_platform=False,
-    )
-    return [end - start for start, end in pairwise(times)], network.network
+def _flat(network: nn.Module) -> Tensor:
+    return torch.cat([parameter.detach().cpu().flatten() for parameter in network.parameters()])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", help=f"Any of {', '.join(NAMES)}. By default, paper only on a GPU.")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    device = parser.parse_args().device
+    parser.add_argument("--precision", default="32-true", choices=list(TOLERANCES))
+    parser.add_argument("--rounds", type=int, default=4, help="In each run. The first is reported apart.")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--compile_pfl", action="store_true", help="Also try pfl with torch.compile.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object, with median seconds a round.")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(NAMES):
+        parser.error(f"there is no workload {min(unknown)}")
+    if options.rounds < 2 or options.repeats < 1:
+        parser.error("it takes at least two rounds and one repeat")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        print("Skipped: PyTorch finds no CUDA device.", file=sys.stderr)
+        return
     torch.set_num_threads(1)
-    contenders: dict[str, Callable[[Workload, int, str], Result]] = {
-        "pfl": run_pfl,
-        "Plain loop": run_plain,
-        "fedcv, one client at a time": partial(run_fedcv, stack_clients=1),
-        "fedcv": run_fedcv,
-    }
-    print("| Workload | Simulator | Best seconds | Median seconds | pfl's best over this | Largest difference |")
-    print("|---|---|---|---|---|---|")
-    for name in ("small", "transformer"):
-        workload, weights = make(name), {}
-        seconds: dict[str, list[float]] = {who: [] for who in contenders}
-        for _ in range(REPEATS):  # in turns, so that a busy moment slows all alike
-            for who, run in contenders.items():
-                times, network = run(workload, ROUNDS, device)
-                seconds[who] += times[1:]  # the first round warms up, and pfl evaluates in it
-                weights[who] = nn.utils.parameters_to_vector(network.parameters()).detach().cpu()
-        for who, times in seconds.items():
-            gap, ratio = float((weights[who] - weights["pfl"]).abs().max()), min(seconds["pfl"]) / min(times)
-            print(f"| {name} | {who} | {min(times):.3f} | {statistics.median(times):.3f} | {ratio:.2f} | {gap:.0e} |")
-            if not gap < TOLERANCE:
-                raise SystemExit(f"{who} and pfl reached different weights.")
+    names = options.workloads or (NAMES if options.device == "cuda" else NAMES[:2])
+    results = {name: measure(name, options) for name in names}
+    if options.json:
+        print(json.dumps(results))
+        return
+    print("| Workload | Simulator | Seconds a round | Times pfl's speed | First round | Peak MB | From pfl's weights |")
+    print("|---|---|---|---|---|---|---|")
+    for name, result in results.items():
+        for who in SIMULATORS:
+            times = f"{result[who]:.4f} | {result['pfl'] / result[who]:.1f} | {result['first_round'][who]:.2f}"
+            print(f"| {name} | {who} | {times} | {result['peak_mb'][who] or ''} | {result['distance'][who]:.0e} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The two synthetic workloads of the speed benchmarks: FedAvg with SGD, one local epoch, FP32, and no scoring."""
+"""The synthetic workloads of the speed benchmarks: FedAvg with SGD for one local epoch, without scoring."""
 
 import copy
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ import fedcv
 from fedcv.video.transformer import VideoTransformer
 
 RATE = 0.05
+NAMES = ("small", "transformer", "paper")
 
 
 @dataclass
@@ -28,9 +29,12 @@ def make(name: str, clients: int | None = None) -> Workload:
     if name == "small":
         network = nn.Sequential(nn.Linear(96, 64), nn.ReLU(), nn.Linear(64, 10))
         count, shape, batch_size = 100, (50, 96), 10
-    else:
+    elif name == "transformer":
         network = nn.Sequential(VideoTransformer(8, 48, width=64, depth=12, heads=4), nn.Linear(64, 10))
         count, shape, batch_size = 20, (24, 8, 48), 8
+    else:
+        network = nn.Sequential(VideoTransformer(8, 120, width=512, depth=12, heads=8), nn.Linear(512, 10))
+        count, shape, batch_size = 20, (320, 8, 120), 32
     data = [(torch.randn(shape), torch.randint(10, shape[:1])) for _ in range(clients or count)]
     return Workload(network, data, batch_size)
 
@@ -59,9 +63,12 @@ class Sites(fedcv.FederatedDataModule):
         ]
 
 
-def run_fedcv(workload: Workload, rounds: int, device: str = "cpu", **options: Any) -> tuple[list[float], nn.Module]:
+def run_fedcv(
+    workload: Workload, rounds: int, device: str = "cpu", precision: str = "32-true", **options: Any
+) -> tuple[list[float], nn.Module]:
     """Each round's seconds, and the trained network."""
     model = Classifier(workload.network)
-    trainer = fedcv.Trainer(rounds=rounds, wire="fp32", accelerator=device, enable_progress_bar=False, **options)
+    options = {"wire": "fp32", "precision": precision, "enable_progress_bar": False, **options}
+    trainer = fedcv.Trainer(rounds=rounds, accelerator=device, **options)
     trainer.fit(model, Sites(workload))
     return [row["seconds"] for row in trainer.history], model.network
