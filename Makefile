@@ -3,13 +3,16 @@ BIN := .venv/bin
 # The test dependencies are installed without bytecode, so each process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-cuda lint
 
 demo: .venv/installed
 	$(BIN)/fedcv fit --config demo --config method/fedcvu
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-cuda: .venv/installed-dev
+	$(BIN)/pytest --cuda tests/cuda
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -50,7 +50,8 @@ def run_bare(
     """Each round's seconds, and the trained network. ``stack`` clients train at once, or all."""
     network = copy.deepcopy(workload.network).to(device)
     forward = mlp if isinstance(network[0], nn.Linear) else transformer
-    own = {n: p.detach().T if n.endswith("weight") and p.ndim == 2 else p.detach() for n, p in network.named_parameters()}
+    own = {name: parameter.detach() for name, parameter in network.named_parameters()}
+    own |= {name: tensor.T for name, tensor in own.items() if name.endswith("weight") and tensor.ndim == 2}
     shared = {name: tensor.contiguous() for name, tensor in own.items()}
     inputs, labels = (torch.stack(part).to(device) for part in zip(*workload.clients, strict=True))
     stack = stack or len(inputs)

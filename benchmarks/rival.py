@@ -14,7 +14,12 @@ from workloads import RATE, Workload
 
 
 def run_pfl(
-    workload: Workload, rounds: int, device: str, precision: str = "32-true", fused: bool = False, compiled: bool = False
+    workload: Workload,
+    rounds: int,
+    device: str,
+    precision: str = "32-true",
+    fused: bool = False,
+    compiled: bool = False,
 ) -> tuple[list[float], nn.Module]:
     """Each round's seconds, and the trained network."""
     os.environ["PFL_PYTORCH_DEVICE"] = device

@@ -20,6 +20,8 @@ from rival import run_pfl
 from torch import Tensor, nn
 from workloads import NAMES, Workload, make, run_fedcv
 
+from fedcv.run.allocator import keep_freed_memory
+
 Run = Callable[[Workload, int, str, str], tuple[list[float], nn.Module]]
 SIMULATORS = ("pfl", "bare", "fedcv")
 TOLERANCES = {"32-true": 1e-3, "bf16-mixed": 0.2}
@@ -41,8 +43,9 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     workload, on_gpu = make(name), options.device == "cuda"
     ways = settings(workload, options.device, options.compile_pfl)
     found: dict[tuple[str, str], dict[str, Any]] = {}
+    turns = [(who, setting) for who in ways for setting in ways[who]]
     for _ in range(options.repeats):  # in turns, so that a busy moment slows all alike
-        for who, setting in [(who, setting) for who in ways for setting in ways[who]]:
+        for who, setting in turns:
             print(f"{name}: {who}, {setting}", file=sys.stderr, flush=True)
             gc.collect()
             if on_gpu:
@@ -92,6 +95,7 @@ def main() -> None:
         print("Skipped: PyTorch finds no CUDA device.", file=sys.stderr)
         return
     torch.set_num_threads(1)
+    keep_freed_memory()  # fedcv would, so all get it
     names = options.workloads or (NAMES if options.device == "cuda" else NAMES[:2])
     results = {name: measure(name, options) for name in names}
     if options.json:

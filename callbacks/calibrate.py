@@ -22,6 +22,7 @@ class Calibrate(Callback):
     saved = ("norms",)
     provides = ("camera calibration",)
     single_replies = ("camera_norm",)
+    any_device = True
     order = Stage.LOCAL_TENSORS - 5  # other callbacks must know what stays local, and must see the fitted model
 
     def setup(self, model: LightningModule) -> None:

@@ -31,6 +31,7 @@ class Consensus(Callback):
     terms = ("model_contrast",)
     needs = ("scaled views",)
     single_replies = ("information",)
+    any_device = True
     order = Stage.DEFAULT - 15  # it reads the global model before a callback loads a client's own
 
     def __init__(self, temperature: float = 0.7, pretrain_on: Literal["all", "first"] = "all") -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedclust import MIN_GROUP, ClusterClient, kmeans
+from fedclust.h2 import LEADER
 from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require, require_choice, require_positive
 
@@ -34,6 +35,7 @@ class FederatedKMeans(Callback):
     provides = ("cluster centres",)
     needs = ("scaled views",)
     single_replies = ("group_sums",)
+    any_device = True
     order = Stage.FINAL_MODEL  # it clusters what the other callbacks have left
 
     def __init__(
@@ -59,6 +61,10 @@ class FederatedKMeans(Callback):
         )
         if server.phase.name in self.phases and not server.weights["centres"].any():
             self._fit(server)
+        require(
+            server.phase.name != LEADER or server.weights["centres"].any(),
+            "The leader phase needs centres: name it in FederatedKMeans's phases.",
+        )
 
     def on_round_end(self, server: Server) -> None:
         phase, before = server.plan.locate(server.round)
@@ -73,7 +79,7 @@ class FederatedKMeans(Callback):
 
     def _fit(self, server: Server) -> None:
         """All starts [S, K, d] take their steps together, and the one with the highest sum of cosines wins."""
-        old = server.weights["centres"]
+        old = server.weights["centres"].cpu()  # these few numbers go through scikit-learn and SciPy
         like = {"group_sums": kmeans.no_sums(2 * len(old), old.shape[1])}
         groups = [reply["group_sums"] for _, reply in server.exchange("kmeans/groups", like, with_weights=True)]
         if self.init == "groups":
@@ -84,7 +90,7 @@ class FederatedKMeans(Callback):
         for _ in range(self.steps):
             send = {"centres": {"values": centres.unflatten(0, (len(starts), -1))}}
             server.exchange("kmeans/lloyd", {"cluster_sums": kmeans.no_sums(*centres.shape)}, send=send)
-            totals = server.sum("cluster_sums")
+            totals = {name: total.cpu() for name, total in server.sum("cluster_sums").items()}
             centres, before = kmeans.moved(centres, totals), centres
             if (centres - before).norm(dim=1).max() < _SETTLED:
                 break
@@ -93,7 +99,7 @@ class FederatedKMeans(Callback):
 
     def _start(self, groups: list[Tensors], count: int, restarts: int) -> Tensor:
         require(groups, "No client answered the request for cluster sums.")
-        sums, sizes = (torch.cat([group[name] for group in groups]) for name in ("sums", "counts"))
+        sums, sizes = (torch.cat([group[name] for group in groups]).cpu() for name in ("sums", "counts"))
         sums, sizes = sums[sizes > 0], sizes[sizes > 0]
         require(len(sizes) >= count, f"The clients are too small to show {count} clusters. Use fewer of either.")
         members = F.one_hot(kmeans.fit_kmeans(sums / sizes[:, None], count, restarts, sizes), count).float()

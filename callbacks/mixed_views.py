@@ -28,6 +28,7 @@ class MixedViews(Callback):
     saved = ("views",)
     provides = ("scaled views",)
     single_replies = ("views",)
+    any_device = True
     order = Stage.SITES  # other callbacks must know who holds what
 
     def __init__(self, equalise: float = 0.0) -> None:

@@ -34,6 +34,7 @@ class MixtureOfExperts(Callback):
     terms = ("cross_entropy",)
     needs = ("scaled views", "cluster centres")
     single_replies = ("expert",)
+    any_device = True
 
     def __init__(self, top_k: int = 6, confident: float = 0.8) -> None:
         require_positive("MixtureOfExperts", top_k=top_k)
@@ -109,7 +110,8 @@ class MixtureOfExperts(Callback):
 
     def on_score_start(self, client: Client) -> None:
         assert isinstance(client.model, AutoencoderClient)
-        client.model.expert_features = client.state[_FEATURES]
+        if _FEATURES in client.state or client.model.expert_features:
+            client.model.expert_features = client.state[_FEATURES]
 
     def on_train_start(self, client: Client) -> None:
         self.on_score_start(client)

@@ -29,6 +29,7 @@ class Quantize(Codec):
 
     saved = ("reference", "steps", "versions", "held")
     single_replies = ()
+    any_device = True
 
     def __init__(self, bits: Literal[1, 2, 4, 8] = 8, group_size: int = 128) -> None:
         require_choice("Quantize", "bits", bits, (1, 2, 4, 8))
@@ -83,8 +84,8 @@ class Quantize(Codec):
 
     def decode_message(self, client: Client, message: Message) -> None:
         held, weights = client.state["quantize_model"], dict(message[_WEIGHTS])
-        missed = message.pop(_STEPS, {})
-        weights |= {name: held[name].cpu() for name in missed}
+        missed = {name: steps.to(client.model.device) for name, steps in message.pop(_STEPS, {}).items()}
+        weights |= {name: held[name] for name in missed}
         for number in range(max(map(len, missed.values()), default=0)):
             weights |= self._advance(weights, {n: steps[number] for n, steps in missed.items() if number < len(steps)})
         held.update(weights)
@@ -97,13 +98,13 @@ class Quantize(Codec):
         }
         encoded = self.packing.pack(owed)
         for name, sent in self.packing.unpack(encoded, owed).items():
-            client.update[name] = sent.to(owed[name].device)
+            client.update[name] = sent
             residuals[name] = owed[name] - client.update[name]
         return encoded
 
     # Both halves
 
     def _advance(self, weights: Tensors, steps: Tensors) -> Tensors:
-        """Both halves do this on the CPU, so that their copies agree bit for bit."""
+        """A product, a sum and a cast, each rounded alone. So the halves agree bit for bit, on any devices."""
         changes = self.packing.unpack(steps, weights)
         return {name: (weights[name] + change).to(weights[name].dtype) for name, change in changes.items()}

@@ -40,6 +40,7 @@ class SLA(Callback):
 
     saved = ("agreement", "salience", "last_selected")
     single_replies = ("signatures",)
+    any_device = True
     order = Stage.SHARED_TENSORS  # after VS-Norm, and before callbacks that must know what is gated
 
     def __init__(
@@ -84,7 +85,7 @@ class SLA(Callback):
             width = self._sketch.width_for(sum(server.parameters[name].numel() for name in names))
             signature_bytes += (width + 1) * server.plan.wire.itemsize
             if self._decides(server.round):
-                self._tallies[block] = BlockAgreement(width)
+                self._tallies[block] = BlockAgreement(width, server.device)
                 server.expect(
                     "signatures", {f"{block}/direction": torch.empty(width), f"{block}/norm": torch.empty(())}
                 )

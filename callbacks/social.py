@@ -25,6 +25,7 @@ class SocialLearning(Callback):
 
     needs = ("scaled views", "cluster centres")
     single_replies = ("standing", "leader")
+    any_device = True
 
     def __init__(self, rate: float = 0.2) -> None:
         require(0 <= rate <= 1, f"SocialLearning: rate must be from 0 to 1, not {rate}.")

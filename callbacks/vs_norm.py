@@ -51,6 +51,9 @@ class VSNorm(Callback):
             "would be plain FedAvg. Remove the callback, or name the model's own type of norm in extra_types.",
         )
 
+    def idle_hooks(self) -> tuple[str, ...]:
+        return () if self.frozen else ("on_gradients",)
+
     def on_round_start(self, server: Server) -> None:
         server.withhold(self.names, always=True)
 

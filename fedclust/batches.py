@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
 from fedclust.readers.dataset import MultiView
 from fedcv import limits
+from fedcv.data.loaders import DeviceData, OnDevice
 
 
 class Batch(NamedTuple):
@@ -56,7 +58,7 @@ def in_order(loader: Any) -> Iterable[Batch]:
     return loader.unshuffled() if isinstance(loader, Batches) else loader
 
 
-class Batches:
+class Batches(OnDevice):
     """A loader over tensors that are already in memory. It may be limited to some of them."""
 
     def __init__(self, samples: Batch, size: int, shuffle: bool = False, rows: Tensor | None = None) -> None:
@@ -69,13 +71,20 @@ class Batches:
     def unshuffled(self) -> "Batches":
         return Batches(self._samples, self._size, rows=self.dataset)
 
+    def on_device(self, data: DeviceData) -> "Batches":
+        samples = self._samples
+        size = sum((values.values() if values.is_sparse else values).nbytes for values in samples.views.values())
+        if not data.reserve(size):
+            return self
+        return Batches(move_data_to_device(samples, data.device), self._size, self._shuffle, self.dataset)
+
     def __iter__(self) -> Iterator[Batch]:
         samples = self._samples
         if len(self) == 1 and len(self.dataset) == len(samples.rows):
             yield samples
             return
         order = self.dataset[torch.randperm(len(self.dataset))] if self._shuffle else self.dataset
-        for rows in order.split(self._size):
+        for rows in order.to(samples.rows.device, non_blocking=True).split(self._size):
             views = {number: _rows_of(values, rows) for number, values in samples.views.items()}
             yield Batch(rows, views, samples.present[rows], samples.labels[rows])
 

@@ -135,17 +135,17 @@ class AutoencoderClient(ClusterClient):
     def _multi_view_terms(
         self, views: dict[int, Tensor], codes: dict[int, Tensor], embedding: Tensor, present: Tensor, lead: bool
     ) -> dict[str, Any]:
-        require(not lead or self.has_centres, "The leader phase needs centres: name it in FederatedKMeans's phases.")
+        """Masks stand in for indexing, so that clients can be stacked, and a GPU is not waited for."""
         clusters = (embedding @ self.centres.T).argmax(1)
         terms: dict[str, Any] = dict.fromkeys(("contrastive", "helper", *(("leader",) if lead else ())), 0)
         for view, values in views.items():
             has = present[:, view]
-            own = self.joint.heads[str(view)](codes[view][has])
-            terms["contrastive"] += losses.contrastive(embedding[has], own, self.hparams["temperature"], False)
+            own = self.joint.heads[str(view)](codes[view])
+            terms["contrastive"] += losses.contrastive(embedding, own, self.hparams["temperature"], False, among=has)
             alone = self.single[view]({view: values}, present)
             terms["helper"] += _mean_of((alone - embedding.detach()).square().sum(1), has)
             if lead:
-                terms["leader"] += losses.leader(own, self.centres, self.temperature, clusters[has])
+                terms["leader"] += losses.leader(own, self.centres, self.temperature, clusters.where(has, -1))
         return terms
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

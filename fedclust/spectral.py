@@ -11,7 +11,7 @@ from fedclust.autoencoders import mlp
 from fedclust.batches import Batch
 from fedclust.client import ClusterClient
 from fedcv import losses
-from fedcv.errors import require, require_choice, require_positive, require_rate
+from fedcv.errors import require_choice, require_positive, require_rate
 
 CONTRAST, LEADER = PHASES = ("contrast", "leader")
 
@@ -90,7 +90,6 @@ class SpectralClient(ClusterClient):
 
     def _leader(self, views: dict[int, Tensor], noisy: dict[int, Tensor], present: Tensor) -> Tensor:
         """A mean over all samples, in which one that is not confident counts as zero."""
-        require(self.has_centres, "The leader phase needs centres: name it in FederatedKMeans's phases.")
         with torch.no_grad():
             share, clusters = (2 * self.represent(views, present) @ self.centres.T / self.temperature).softmax(1).max(1)
         counts = present.sum(1)

@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 __all__ = ["contrastive", "cross_entropy", "cv_align", "leader", "model_contrast", "spectral", "triplet"]
 
+_ABSENT = 1e30  # finite, so that a row of nothing but absent samples has a gradient
+
 
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """−log p(label), for logits [B, K] and labels [B]. Samples with a negative label have none, and are left out."""
@@ -26,20 +28,27 @@ def cv_align(embeddings: Tensor, labels: Tensor, prototypes: Tensor, known: Tens
 
 
 def contrastive(
-    anchors: Tensor, positives: Tensor, temperature: float, include_positive: bool = True, weights: Tensor | None = None
+    anchors: Tensor,
+    positives: Tensor,
+    temperature: float,
+    include_positive: bool = True,
+    weights: Tensor | None = None,
+    among: Tensor | None = None,
 ) -> Tensor:
     """−log [exp(cos(aᵢ, pᵢ)/T) / Σⱼ exp(cos(aᵢ, pⱼ)/T)], for two views [B, d] of the same samples.
 
     This is InfoNCE. Without ``include_positive`` the sum is over j ≠ i, as in H²-FedMVC. A lone sample gives 0.
-    ``weights`` [B] scale the samples' terms before the mean.
+    ``weights`` [B] scale the samples' terms before the mean. With ``among`` [B], only the samples that it marks exist.
     """
     logits = _cosines(anchors, positives) / temperature
     if len(logits) < 2:
         return logits.sum() * 0
     own = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
     rivals = logits if include_positive else logits.masked_fill(own, -torch.inf)
+    rivals = rivals if among is None else rivals.masked_fill(~among, -_ABSENT)
     terms = rivals.logsumexp(1) - logits.diagonal()
-    return (terms if weights is None else terms * weights).mean()
+    terms = terms if weights is None else terms * weights
+    return terms.mean() if among is None else (terms * (among & (among.sum() > 1))).sum() / among.sum().clamp(min=1)
 
 
 def spectral(one: Tensor, other: Tensor, means: Tensor, moment: Tensor, repulsion: float) -> Tensor:

@@ -13,6 +13,12 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=2, help="Random kills in each test of tests/cli/test_kills.py.")
+    parser.addoption("--cuda", action="store_true", help="Run tests/cuda on the GPU. Without it, no test sees one.")
+
+
+def pytest_configure(config):
+    if not config.getoption("cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_finish():

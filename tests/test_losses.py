@@ -63,3 +63,13 @@ def test_terms_keep_full_precision_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         mixed = losses.contrastive(a, b, 0.1)
     assert mixed == losses.contrastive(a, b, 0.1)
+
+
+@pytest.mark.parametrize("kept", [0, 1, 4])
+@pytest.mark.parametrize("include_positive", [True, False])
+def test_contrast_among_some_samples_is_contrast_of_those_alone(kept, include_positive):
+    a, b = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(kept))
+    among, a = torch.arange(6).flip(0) < kept, a.requires_grad_()
+    found = losses.contrastive(a, b, 0.5, include_positive, among=among)
+    expected = losses.contrastive(a[among], b[among], 0.5, include_positive)
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, a)) for loss in (found, expected)))

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedcv import Tensors
 
-_VALUES_AT_ONCE = 2**19
+_VALUES_AT_ONCE, _ON_A_GPU = 2**19, 2**24
 
 
 class Packing:
@@ -32,8 +33,8 @@ class Packing:
     def pack(self, tensors: Mapping[str, Tensor]) -> Tensors:
         packed: Tensors = {}
         for counts in self._batches(tensors):
-            flats = [tensors[name].detach().cpu().float().flatten() for name in counts]
-            pads = torch.zeros(len(counts), self._group)
+            flats = [tensors[name].detach().float().flatten() for name in counts]
+            pads = flats[0].new_zeros(len(counts), self._group)
             groups = torch.cat(
                 [p for flat, pad in zip(flats, pads, strict=True) for p in (flat, pad[: -len(flat) % self._group])]
             )
@@ -54,7 +55,7 @@ class Packing:
         for counts in self._batches({name: like[name] for name in packed}):
             heads: list[Tensor] = []
             bodies: list[Tensor] = []
-            pad = torch.zeros(self._group, dtype=torch.uint8)
+            pad = torch.zeros(self._group, dtype=torch.uint8, device=packed[next(iter(counts))].device)
             for name, count in counts.items():
                 head, body, spare = self._sizes(count)
                 if packed[name].dtype != torch.uint8 or packed[name].shape != (head + body,):
@@ -62,7 +63,8 @@ class Packing:
                 parts = packed[name].split_with_sizes((head, body))
                 heads.append(parts[0])
                 bodies += (parts[1], pad[:spare]) if spare else parts[1:]
-            values = self._multiples.index_select(0, torch.cat(bodies).int()).view(-1, self._group)
+            table = self._multiples.to(pad.device, non_blocking=True)
+            values = table.index_select(0, torch.cat(bodies).int()).view(-1, self._group)
             values *= torch.cat(heads).view(torch.bfloat16)[:, None] if len(values) else 1
             pieces = values.flatten().split_with_sizes(
                 [n for count in counts.values() for n in (count, -count % self._group)]
@@ -72,9 +74,9 @@ class Packing:
 
     def _round(self, groups: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
         """Each group's scale, and its values as multiples of that. Padding gets the lowest multiple."""
-        lengths = [n for count in counts for n in [self._group] * (count // self._group) + [count % self._group] if n]
-        filled = torch.tensor(lengths, dtype=torch.long)[:, None]
-        real = torch.arange(self._group) < filled
+        lengths = [np.minimum(np.arange(count, 0, -self._group), self._group) for count in counts]
+        filled = torch.from_numpy(np.concatenate(lengths)[:, None]).to(groups.device, non_blocking=True)
+        real = torch.arange(self._group, device=groups.device) < filled
         if self._bits > 2:
             scales = (groups.abs().amax(1) / self._top).bfloat16()
             multiples = (groups / scales[:, None]).nan_to_num(0).round().clamp(-self._top, self._top)
@@ -94,7 +96,7 @@ class Packing:
         total = 0
         for name, tensor in tensors.items():
             counts[name], total = tensor.numel(), total + tensor.numel()
-            if total >= _VALUES_AT_ONCE:
+            if total >= (_VALUES_AT_ONCE if tensor.is_cpu else _ON_A_GPU):
                 yield counts
                 counts, total = {}, 0
         if counts:

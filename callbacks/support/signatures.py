@@ -1,5 +1,7 @@
 """Block signatures, and the statistics that the server takes from them (FedCVU's equations 7 to 10)."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,6 @@ class CountSketch:
 
     def __init__(self, width: int | None) -> None:
         self._width = width
-        self._hashes: dict[int, tuple[Tensor, Tensor]] = {}
 
     def width_for(self, length: int) -> int:
         return min(length, self._width or length)
@@ -24,15 +25,19 @@ class CountSketch:
         length, width = len(vector), self.width_for(len(vector))
         if width == length:
             return vector
-        if length not in self._hashes:
-            generator = torch.Generator().manual_seed(seed)
-            buckets = torch.randint(width, (min(length, _FOLD),), generator=generator)
-            self._hashes[length] = buckets, torch.randint(2, (length,), generator=generator).float() * 2 - 1
-        buckets, signs = self._hashes[length]
-        folded = torch.zeros(len(buckets))
-        for values, flips in zip(vector.cpu().split(_FOLD), signs.split(_FOLD), strict=True):
+        buckets, signs = _hashes(length, width, seed, vector.device)
+        folded = vector.new_zeros(len(buckets), dtype=torch.float32)
+        for values, flips in zip(vector.split(_FOLD), signs.split(_FOLD), strict=True):
             folded[: len(values)].addcmul_(values, flips)
-        return torch.zeros(width).index_add_(0, buckets, folded)
+        return folded.new_zeros(width).index_add_(0, buckets, folded)
+
+
+@lru_cache(maxsize=32)
+def _hashes(length: int, width: int, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Buckets and signs. They are drawn on the CPU, so that sites with different devices share them."""
+    generator = torch.Generator().manual_seed(seed)
+    buckets = torch.randint(width, (min(length, _FOLD),), generator=generator)
+    return buckets.to(device), (torch.randint(2, (length,), generator=generator).float() * 2 - 1).to(device)
 
 
 def signature(change: Tensor, sketched: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,24 +48,24 @@ def signature(change: Tensor, sketched: Tensor) -> tuple[Tensor, Tensor]:
 class BlockAgreement:
     """One block's agreement and salience, from running sums over clients."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, device: torch.device | str = "cpu") -> None:
         self.clients = 0
-        self._directions, self._changes = torch.zeros(2, width, dtype=torch.float64)
-        self._squares = 0.0
+        self._directions, self._changes = torch.zeros(2, width, dtype=torch.float64, device=device)
+        self._squares = self._changes.new_zeros(())
 
     def add(self, direction: Tensor, norm: Tensor) -> None:
         direction = direction.double()
         self.clients += 1
         self._directions += direction
-        self._changes += float(norm) * direction
-        self._squares += float(direction.square().sum())  # 1, but for rounding, or 0 for a block that did not move
+        self._changes += norm * direction
+        self._squares += direction.square().sum()  # 1, but for rounding, or 0 for a block that did not move
 
     @property
     def agreement(self) -> float:
         """Equation 9, the mean cosine over pairs, as (‖Σĝ‖² − Σ‖ĝ‖²) / (C(C − 1)). A lone client agrees with itself."""
         if self.clients < 2:
             return 1.0
-        return (float(self._directions.square().sum()) - self._squares) / (self.clients * (self.clients - 1))
+        return float(self._directions.square().sum() - self._squares) / (self.clients * (self.clients - 1))
 
     @property
     def salience(self) -> float:

@@ -1,6 +1,6 @@
 """The hooks that an algorithm is written with."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from enum import IntEnum
 from itertools import permutations
 from typing import Any, ClassVar
@@ -17,9 +17,8 @@ SERVER_HOOKS = (
     *("on_eligibility", "on_sample", "on_round_start", "on_reply", "on_server_update", "on_round_end"),
     "on_global_model",
 )
-CLIENT_HOOKS = (
-    *("on_train_start", "loss_terms", "on_gradients", "on_train_end", "on_update_sent", "on_request", "on_score_start"),
-)
+TRAINING_HOOKS = ("on_train_start", "loss_terms", "on_gradients", "on_train_end", "on_update_sent")
+CLIENT_HOOKS = (*TRAINING_HOOKS, "on_request", "on_score_start")
 _CLAIMED_HOOKS = (
     *(*SERVER_HOOKS, "setup", "aggregate"),
     *("encode_request", "decode_reply", "encode_message", "decode_message", "encode_update", "decode_update"),
@@ -90,6 +89,10 @@ class Callback:
     def conflict(self, other: "Callback") -> str | None:
         """The reason why this callback cannot run beside ``other``, if there is one."""
         return None
+
+    def idle_hooks(self) -> Container[str]:
+        """Hooks of this class that do nothing under its options. The engine spares their cost, but not a subclass's."""
+        return ()
 
     # The server half
 
@@ -231,7 +234,15 @@ def arrange(callbacks: Iterable[Callback]) -> list[Callback]:
 
 def having(hook: str, callbacks: Iterable[Callback]) -> list[Callback]:
     """The callbacks that do something in a hook. Work that only they would see can be skipped without them."""
-    return [one for one in callbacks if getattr(getattr(one, hook), "__func__", None) is not getattr(Callback, hook)]
+
+    def listens(callback: Callback) -> bool:
+        function = getattr(getattr(callback, hook), "__func__", None)
+        if function is getattr(Callback, hook):
+            return False
+        speaker = next(cls for cls in type(callback).__mro__ if "idle_hooks" in vars(cls))
+        return not (function is vars(speaker).get(hook) and hook in speaker.idle_hooks(callback))  # type: ignore[attr-defined]
+
+    return list(filter(listens, callbacks))
 
 
 def find_codec(callbacks: Iterable[Callback]) -> Codec | None:

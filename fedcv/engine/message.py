@@ -34,16 +34,21 @@ def to_wire(tensors: Mapping[str, Tensor], wire: torch.dtype | None, copy: bool 
 def from_wire(tensors: Mapping[str, Tensor], device: torch.device | str = "cpu", copy: bool = True) -> Tensors:
     """Received tensors on a device, with BF16 widened to FP32. Only their sole owner may go without a copy."""
     received, device = {}, torch.device(device)
+    direct = device.type == "cuda"  # towards a GPU, a copy need not be waited for
     for name, tensor in tensors.items():
         dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
         kept = not copy and dtype == tensor.dtype and tensor.device == device
-        received[name] = tensor if kept else tensor.to(device, dtype, copy=copy)
+        received[name] = tensor if kept else tensor.to(device, dtype, non_blocking=direct, copy=copy)
     return received
 
 
 def payload_bytes(tensors: Mapping[str, Tensor]) -> int:
     """The size of the serialised tensors, without the header that lists their names and shapes."""
     return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def bytes_by_kind(message: Mapping[str, Tensors]) -> dict[str, int]:
+    return {kind: payload_bytes(tensors) for kind, tensors in message.items() if tensors}
 
 
 def pack_mask(names: Iterable[str], chosen: Container[str]) -> Tensor:
@@ -67,13 +72,24 @@ def first_not_finite(tensors: Iterable[tuple[str, Tensor]]) -> str | None:
     """The first name whose tensor holds a NaN or an infinity. Unless one does, it waits for the device only once."""
     # A sum carries any NaN or infinity, and needs no mask as large as the tensor. But it can overflow by itself.
     tensors = [(name, tensor) for name, tensor in tensors if is_continuous(tensor)]
-    if not tensors or cmath.isfinite(torch.stack([tensor.sum() for _, tensor in tensors]).sum().item()):
+    if not (values := [tensor for _, tensor in tensors if tensor.numel()]):
+        return None
+    sums = torch._foreach_norm(values, 1) if values[0].is_cuda else [tensor.sum() for tensor in values]
+    if cmath.isfinite(torch.stack(sums).sum().item()):
         return None
     return next((name for name, tensor in tensors if not tensor.isfinite().all()), None)
 
 
-def find_fault(reply: Message, expected: Message) -> str | None:
+def find_fault(reply: Mapping[str, Tensors], expected: Message) -> str | None:
     """Say why a reply cannot be used, or return ``None`` if it holds just what is expected, all finite."""
+    if fault := find_misfit(reply, expected):
+        return fault
+    infinite = first_not_finite(named_tensors(reply))
+    return infinite and f"{infinite} is not finite"
+
+
+def find_misfit(reply: Mapping[str, Tensors], expected: Message) -> str | None:
+    """The same for names, shapes and types alone."""
     for kind in sorted((reply.keys() | expected.keys()) - {SCORES}):
         tensors, like = reply.get(kind, {}), expected.get(kind, {})
         if missing := like.keys() - tensors.keys():
@@ -85,9 +101,12 @@ def find_fault(reply: Message, expected: Message) -> str | None:
                 return f"{kind} {name} has shape {tuple(tensor.shape)}, not {tuple(like[name].shape)}"
             if tensor.dtype != like[name].dtype and _kind_of(tensor.dtype) != _kind_of(like[name].dtype):
                 return f"{kind} {name} has type {tensor.dtype}, not {like[name].dtype}"
-        if (infinite := first_not_finite(tensors.items())) is not None:
-            return f"{kind} {infinite} is not finite"
     return None
+
+
+def named_tensors(reply: Mapping[str, Tensors]) -> list[tuple[str, Tensor]]:
+    """All but the scores, which may be anything."""
+    return [(f"{kind} {name}", t) for kind in sorted(reply.keys() - {SCORES}) for name, t in reply[kind].items()]
 
 
 def _kind_of(dtype: torch.dtype) -> tuple[bool, bool]:

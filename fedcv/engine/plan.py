@@ -68,6 +68,7 @@ class Plan:
     pooled: bool
     stack_clients: int | None = None
     lr_scale: float = 1.0
+    replay: bool = True
 
     @property
     def rounds(self) -> int:

@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-_WITH_GENERATORS = ("cuda", "mps", "xpu")
+from fedcv import devices
+
+_WITH_GENERATORS = ("mps", "xpu")
 _HEADER_BYTES, _WORDS = 24, 624  # where a CPU generator's state has its Mersenne Twister
 
 
@@ -34,9 +36,10 @@ def _seed_python(seed: int) -> None:
 
 
 def _seed_torch(seed: int, device: torch.device | None) -> None:
-    if device is None or device.type == "cpu":
-        torch.default_generator.manual_seed(seed)  # far cheaper than seeding every backend
-    else:
+    torch.default_generator.manual_seed(seed)  # far cheaper than seeding every backend
+    if device is not None and device.type == "cuda":
+        devices.cuda_generator(device).manual_seed(seed)
+    elif device is not None and device.type != "cpu":
         torch.manual_seed(seed)
 
 
@@ -47,28 +50,42 @@ class Stream:
     """
 
     def __init__(self, *names: object, device: torch.device) -> None:
-        self._seed, self._device = derive_seed(*names), device
-        self.state: list[torch.Tensor] = []
+        self._names, self._device = names, device
+        self._state: list[torch.Tensor] = []
+        self._owed: list[Callable[[], object]] = []
         self._python: tuple[Any, Any] | None = None
 
     def __enter__(self) -> None:
-        self.rewind(self.state)
+        self.rewind(self._state)
+        while self._owed:
+            self._owed.pop(0)()
 
     def __exit__(self, *_: object) -> None:
-        self.state = torch_state(self._device)
+        self._state = torch_state(self._device)
+
+    @property
+    def state(self) -> list[torch.Tensor]:
+        if self._owed:
+            with self:
+                pass
+        return self._state
+
+    def owe(self, draw: Callable[[], object]) -> None:
+        """Make a draw whose result nobody reads, but only if another follows it."""
+        self._owed.append(draw)
 
     def rewind(self, state: list[torch.Tensor]) -> None:
         """Set the generators to an earlier ``state``."""
         if state:
             _set_torch_state(state, self._device)
         else:
-            _seed_torch(self._seed, self._device)
+            _seed_torch(derive_seed(*self._names), self._device)
 
     @contextmanager
     def whole(self) -> Iterator[None]:
         """The same with Python's and NumPy's generators too, which are far slower to swap."""
         if self._python is None:
-            _seed_python(self._seed)
+            _seed_python(derive_seed(*self._names))
         else:
             random.setstate(self._python[0])
             np.random.set_state(self._python[1])
@@ -91,13 +108,17 @@ class RandomState:
 
 
 def torch_state(device: torch.device) -> list[torch.Tensor]:
+    if device.type == "cuda":
+        return [torch.get_rng_state(), devices.cuda_generator(device).get_state()]
     own = [torch.get_device_module(device).get_rng_state(device)] if device.type in _WITH_GENERATORS else []
     return [torch.get_rng_state(), *own]
 
 
 def _set_torch_state(state: list[torch.Tensor], device: torch.device) -> None:
     torch.set_rng_state(state[0])
-    if state[1:]:
+    if device.type == "cuda":
+        devices.cuda_generator(device).set_state(state[1])
+    elif state[1:]:
         torch.get_device_module(device).set_rng_state(state[1], device)
 
 

@@ -21,16 +21,31 @@ class RunningMean:
         self.weights: dict[str, float] = {}
 
     def add(self, tensors: Mapping[str, Tensor], weight: float = 1.0) -> None:
-        for name, tensor in tensors.items():
-            if name not in self._sums:
-                dtype = torch.promote_types(self._dtype, tensor.dtype) if is_continuous(tensor) else torch.float64
-                self._sums[name] = torch.zeros_like(tensor, dtype=dtype)
-            self.weights[name] = self.weights.get(name, 0.0) + weight
-        if tensors:
-            torch._foreach_add_([self._sums[name] for name in tensors], list(tensors.values()), alpha=weight)
+        if sums := [self._sum_for(name, tensor, tensor.shape, weight) for name, tensor in tensors.items()]:
+            torch._foreach_add_(sums, list(tensors.values()), alpha=weight)
+
+    def add_rows(self, stacks: Mapping[str, Tensor], weights: list[float]) -> None:
+        """Add many sets, which are the rows of these tensors."""
+        vectors, weight = dict[torch.dtype, Tensor](), sum(weights)
+        for name, stack in stacks.items():
+            total = self._sum_for(name, stack, stack.shape[1:], weight)
+            if total.dtype not in vectors:
+                vectors[total.dtype] = torch.tensor(weights, dtype=total.dtype).to(total.device, non_blocking=True)
+            if stack.ndim == 3 and not stack.is_contiguous():  # as a stack keeps some matrices
+                total += (vectors[total.dtype] @ stack.mT.flatten(1).to(total.dtype)).view(total.T.shape).T
+            else:
+                rows = stack.reshape(len(weights), total.numel()).to(total.dtype)
+                total.view(-1).addmv_(rows.T, vectors[total.dtype])
 
     def result(self) -> Tensors:
         return {name: total / self.weights[name] for name, total in self._sums.items()}
+
+    def _sum_for(self, name: str, like: Tensor, shape: torch.Size, weight: float) -> Tensor:
+        if name not in self._sums:
+            dtype = torch.promote_types(self._dtype, like.dtype) if is_continuous(like) else torch.float64
+            self._sums[name] = like.new_zeros(shape, dtype=dtype)
+        self.weights[name] = self.weights.get(name, 0.0) + weight
+        return self._sums[name]
 
 
 class Total:
@@ -53,11 +68,14 @@ class Total:
 
     def add(self, tensors: Mapping[str, Tensor], weight: float) -> None:
         self._weighted.add(tensors, weight)
-        for name, tensor in tensors.items() if self._with_sum else ():
-            if name not in self._sums:
-                self._sums[name] = self._zeros(self._like.get(name, tensor))
-            self._sums[name].add_(tensor)
-            self._counts[name] += 1
+        if self._with_sum and tensors:
+            torch._foreach_add_([self._sum_for(name, t, 1) for name, t in tensors.items()], list(tensors.values()))
+
+    def add_rows(self, stacks: Mapping[str, Tensor], weights: list[float]) -> None:
+        self._weighted.add_rows(stacks, weights)
+        for name, stack in stacks.items() if self._with_sum else ():
+            total = self._sum_for(name, stack[0], len(weights))
+            total += stack.sum(0, dtype=total.dtype)
 
     def sum(self) -> Tensors:
         zeros = {name: self._zeros(like) for name, like in self._like.items() if name not in self._sums}
@@ -67,6 +85,12 @@ class Total:
         if weighted:
             return self._weighted.result()
         return {name: total / self._counts[name] for name, total in self._sums.items()}
+
+    def _sum_for(self, name: str, tensor: Tensor, count: int) -> Tensor:
+        if name not in self._sums:
+            self._sums[name] = self._zeros(self._like.get(name, tensor))
+        self._counts[name] += count
+        return self._sums[name]
 
     def _zeros(self, like: Tensor) -> Tensor:
         dtype = torch.promote_types(torch.float32, like.dtype) if is_continuous(like) else torch.int64

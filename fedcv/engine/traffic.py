@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, Literal
 
-from fedcv.engine.message import SCORING, Message, payload_bytes
+from fedcv.engine.message import SCORING, Message, bytes_by_kind
 
 
 class Traffic:
@@ -18,10 +18,12 @@ class Traffic:
         self.scoring: Counter[str] = Counter()
 
     def count(self, exchange: str, direction: Literal["down", "up"], message: Message) -> None:
+        self.add(exchange, direction, bytes_by_kind(message))
+
+    def add(self, exchange: str, direction: Literal["down", "up"], sizes: dict[str, int]) -> None:
         totals = self.scoring if exchange in SCORING else self._training
-        for kind, tensors in message.items():
-            if tensors:
-                totals[f"{direction}/{kind}"] += payload_bytes(tensors)
+        for kind, size in sizes.items():
+            totals[f"{direction}/{kind}"] += size
 
     @property
     def bytes_per_client(self) -> float:

@@ -26,7 +26,7 @@ def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     for name, tensor in own.items():
         tensor.copy_(values[name])
     if isinstance(model, ClientModule):
-        model.load_extras({name: tensor for name, tensor in values.items() if name not in own})
+        model.load_extras({name: tensor.cpu() for name, tensor in values.items() if name not in own})
 
 
 def buffer_change(new: Tensor, old: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ class Run:
         if last or server.round % self.evaluate_every == 0:
             weights, scores = self.federation.score()
             self.history.scores = scores
-        seconds = round(time.perf_counter() - started, 3)
+        seconds = round(time.perf_counter() - started, 4)
         row = {"round": server.round, "seconds": seconds, "bytes_per_client": server.traffic.bytes_per_client}
         self.history.rows.append(row | scores | logs)
 

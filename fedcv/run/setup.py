@@ -119,6 +119,7 @@ class Setup:
         """Take the module back from the worker."""
         if (worker := self._worker) is not None:
             self._worker = None
+            worker.stacker.release()
             worker.resident.release(self.weights, self._fits and self.finished)
 
     def close(self) -> None:

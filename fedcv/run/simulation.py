@@ -88,18 +88,22 @@ class Simulation(Federation):
         return {self.sites[i].name: self.worker.observe(call, *self._local.jobs([(i, sent)])) for i, sent in messages}
 
     def summary(self) -> dict[str, Any]:
+        graphs = self.worker.stacker.graphs
+        cost = {"captured": graphs.captured, "capture_seconds": round(graphs.seconds, 3), "replays": graphs.replays}
         return {
-            "stack_clients": self.stack_size,
+            "stack_clients": self.worker.stacker.size,
             "unstacked": self.worker.stacker.refusals,
+            **({"cuda_graphs": cost | {"obstacle": graphs.obstacle}} if graphs.on_gpu else {}),
             "remarks": self._data.remarks() if self._data else {},
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"unstacked": self.worker.stacker.refusals}
+        stacker = self.worker.stacker
+        return super().state_dict() | {"unstacked": stacker.refusals, "unsuited": stacker.unsuited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.worker.stacker.refusals = state["unstacked"]
+        self.worker.stacker.refusals, self.worker.stacker.unsuited = state["unstacked"], state.get("unsuited", {})
 
 
 def _find_sites(

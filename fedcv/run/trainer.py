@@ -13,6 +13,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from fedcv.data.partition import Partitioner
+from fedcv.devices import STATE_SHARE, memory_of
 from fedcv.engine.callback import Callback, arrange
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Link
@@ -71,10 +72,11 @@ class Trainer:
         overwrite: Replace the run that run_dir holds.
         checkpoint_every: Rounds between checkpoints.
         keep_checkpoints: How many of the newest checkpoints to keep.
-        state_memory_mb: Client state beyond this many megabytes is kept on disk.
+        state_memory_mb: Client state beyond this many megabytes of the host's memory is kept on disk.
         logger: csv or tensorboard (under run_dir/logs), a Lightning logger, or a list of these.
         enable_progress_bar: Show progress.
         seed: By default that of seed_everything, or else 0.
+        replay: Record a stack's forward and backward pass, on a GPU as a CUDA graph, and replay it in later steps.
     """
 
     def __init__(
@@ -112,6 +114,7 @@ class Trainer:
         logger: Literal["csv", "tensorboard"] | Logger | list[Literal["csv", "tensorboard"] | Logger] | None = None,
         enable_progress_bar: bool = True,
         seed: int | None = None,
+        replay: bool = True,
     ) -> None:
         require_positive(
             "trainer",
@@ -147,6 +150,7 @@ class Trainer:
             warmup_rounds=warmup_rounds,
             keep_optimizer_state=keep_optimizer_state or pooled,
             pooled=pooled,
+            replay=replay,
             stack_clients=None if stack_clients == "auto" else stack_clients,
         )
         self._loggers: list[Any] = logger if isinstance(logger, list) else [logger] if logger else []
@@ -285,7 +289,7 @@ class Trainer:
             stack.enter_context(isolate_rng(include_cuda=self.fabric.device.type == "cuda"))
             spill = folder.spill if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcv-")))
             setup = stack.enter_context(closing(Setup(uncompiled(model), data, self.callbacks, self.plan, fits)))
-            states = ClientStates(spill, self._state_bytes)
+            states = ClientStates(spill, self._state_bytes, STATE_SHARE * memory_of(self.fabric.device))
             federation: Federation
             if federate is None:
                 federation = Simulation(setup, self.fabric, processes, self._partitioner, states, self._connect)

@@ -1,4 +1,4 @@
-"""What clients keep between rounds: in memory up to a limit, and on disk beyond it."""
+"""What clients keep between rounds: on their GPU and in the host's memory up to a limit for each, and then on disk."""
 
 import os
 import shutil
@@ -14,9 +14,10 @@ State = dict[str, dict[str, Tensor]]
 class ClientStates:
     """Accepted client state. Files are replaced and never edited, so checkpoints can share them by hard link."""
 
-    def __init__(self, folder: Path, memory_bytes: float) -> None:
+    def __init__(self, folder: Path, memory_bytes: float, device_bytes: float = 0) -> None:
         self._folder = folder
-        self._free = memory_bytes
+        self._free, self._free_on_device = memory_bytes, device_bytes
+        self._on_device: set[int] = set()
         self._in_memory: dict[int, State] = {}
         self._on_disk: set[int] = set()
 
@@ -27,13 +28,22 @@ class ClientStates:
         return self._in_memory.get(client_id, {})
 
     def put(self, client_id: int, state: State) -> None:
-        self._free += _size(self._in_memory.pop(client_id, {}))
+        if client_id in self._on_device:
+            self._free_on_device += _size(self._in_memory.pop(client_id))
+        else:
+            self._free += _size(self._in_memory.pop(client_id, {}))
+        self._on_device.discard(client_id)
         self._on_disk.discard(client_id)
         if not state:
             return
-        if _size(state) <= self._free:
+        size = _size(state)
+        if size <= self._free_on_device and any(t.is_cuda for tensors in state.values() for t in tensors.values()):
             self._in_memory[client_id] = state
-            self._free -= _size(state)
+            self._on_device.add(client_id)
+            self._free_on_device -= size
+        elif size <= self._free:
+            self._in_memory[client_id] = {group: {n: t.cpu() for n, t in held.items()} for group, held in state.items()}
+            self._free -= size
         else:
             self._write(client_id, state)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from fedcv.data.loaders import DeviceData, OnDevice, TensorBatches
 from fedcv.engine.client.interface import Client
 
 _VALUES_AT_ONCE = 2**21
@@ -43,6 +44,22 @@ class Rows(Dataset[tuple[Tensor, ...]]):
 
     def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
         return torch.from_numpy(np.stack([self._latents[row] for row in rows])), *(c[rows] for c in self._columns)
+
+
+class RowBatches(DataLoader, OnDevice):
+    """Shuffled training batches. On the host they are cut from the cache's files, which need not fit in memory."""
+
+    dataset: Rows
+
+    def __init__(self, rows: Rows, batch_size: int) -> None:
+        super().__init__(rows, batch_size, shuffle=True, collate_fn=as_is)
+
+    def on_device(self, data: DeviceData) -> Any:
+        everything = list(range(len(self.dataset)))
+        if not data.reserve(len(everything) * sum(part.nbytes for part in self.dataset[0])):
+            return self
+        tensors = tuple(tensor.to(data.device) for tensor in self.dataset.__getitems__(everything))
+        return TensorBatches(self, tensors, everything, container=tuple)
 
 
 def as_is(batch: Any) -> Any:

@@ -17,7 +17,7 @@ from fedcv.engine.message import Tensors
 from fedcv.errors import listing, require, require_choice, require_positive, require_rate
 from fedcv.storage.digests import digest
 from fedcv.video.agreement import agree_on_clips
-from fedcv.video.batches import Rows, as_is
+from fedcv.video.batches import RowBatches, Rows, as_is
 from fedcv.video.camera_norm import measure, merge
 from fedcv.video.details import Observed, action_details, make_up
 from fedcv.video.encoders import Encoder, FlowEncoder, mirror_order_of
@@ -269,7 +269,7 @@ class ClipDataModule(FederatedDataModule):
         return action_details(observed, self.classes)
 
     def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
-        return DataLoader(Rows(latents, [labels]), self.batch_size, shuffle=True, collate_fn=as_is)
+        return RowBatches(Rows(latents, [labels]), self.batch_size)
 
     # And what it does not
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedcv.devices import choose_device
 from fedcv.errors import require, require_positive
 
 _FLAT = 1e-3  # where the squared gradient is far below this, the flow is taken as 0
@@ -88,18 +89,24 @@ class MotionEncoder(Encoder):
         differences: The number of frame differences in each.
         grid: Rows and columns of cells.
         size: The height and width that frames are resized to.
+        device: Where it works, such as cuda.
     """
 
     def __init__(
-        self, tokens: int = 8, differences: int = 4, grid: tuple[int, int] = (8, 6), size: tuple[int, int] = (64, 48)
+        self,
+        tokens: int = 8,
+        differences: int = 4,
+        grid: tuple[int, int] = (8, 6),
+        size: tuple[int, int] = (64, 48),
+        device: str = "cpu",
     ) -> None:
         require_positive(name := type(self).__name__, tokens=tokens, differences=differences, grid=min(grid))
         require(grid[0] <= size[0] and grid[1] <= size[1], f"{name}: grid {grid} is finer than size {size}.")
         self.tokens, self.differences, self.grid, self.size = tokens, differences, grid, size
-        self.frames = tokens * differences + 1
+        self.frames, self._device = tokens * differences + 1, choose_device(device, f"{name}: device")
 
     def encode(self, clips: Tensor) -> Tensor:
-        return self._tokens(_grey(clips).diff(dim=1).abs()[:, :, None])
+        return self._tokens(_grey(clips.to(self._device)).diff(dim=1).abs()[:, :, None])
 
     def mirror_order(self) -> list[int]:
         return torch.arange(self.grid[0] * self.grid[1]).view(self.grid).flip(1).flatten().tolist()
@@ -121,19 +128,25 @@ class FlowEncoder(MotionEncoder):
         differences: The number of frame differences in each.
         grid: Rows and columns of cells.
         size: The height and width that frames are resized to.
+        device: Where it works, such as cuda.
     """
 
     def __init__(
-        self, tokens: int = 8, differences: int = 4, grid: tuple[int, int] = (8, 3), size: tuple[int, int] = (64, 48)
+        self,
+        tokens: int = 8,
+        differences: int = 4,
+        grid: tuple[int, int] = (8, 3),
+        size: tuple[int, int] = (64, 48),
+        device: str = "cpu",
     ) -> None:
-        super().__init__(tokens, differences, grid, size)
+        super().__init__(tokens, differences, grid, size, device)
         require(
             min(size) >= 4 and not any(side % 2 for side in size),
             f"FlowEncoder: size must be even, and at least 4, not {size}.",
         )
 
     def encode(self, clips: Tensor) -> Tensor:
-        grey = _grey(clips)
+        grey = _grey(clips.to(self._device))
         small = F.avg_pool2d(grey, 2)
         (down, across), later = torch.gradient((small[:, 1:] + small[:, :-1]) / 2, dim=(2, 3)), small.diff(dim=1)
         pairs = ((across, across), (down, down), (across, down), (across, later), (down, later))

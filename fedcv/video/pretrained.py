@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedcv.devices import choose_device
 from fedcv.errors import FedCVError, listing, require, require_positive
 from fedcv.video.encoders import Encoder
 
@@ -32,7 +33,7 @@ class _Pretrained(Encoder):
         folder = Path(name).expanduser()
         self.name = str(folder.resolve()) if folder.is_dir() else name
         self.frames, self.size, self.batch_size = frames, size, batch_size
-        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._device = choose_device(device or "auto", f"{type(self).__name__}: device")
 
     def settings(self) -> dict[str, Any]:
         """A local model is also known by its files' contents, so that replacing them does not reuse old latents."""

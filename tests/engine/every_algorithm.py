@@ -90,7 +90,7 @@ CASES = {
 def train(case, ckpt_path=None, **more):
     model, data, options = CASES[case]()
     options = {"wire": "fp32", "evaluate_every": 100, "enable_progress_bar": False, **options, **more}
-    summary = fedcv.Trainer(accelerator="cpu", seed=0, **options).fit(model, data, ckpt_path)
+    summary = fedcv.Trainer(**{"accelerator": "cpu", "seed": 0, **options}).fit(model, data, ckpt_path)
     return model, summary
 
 

@@ -22,6 +22,8 @@ GradientEdit = Callable[[Tensors, Tensors], None]
 class Loop(Protocol):
     """What the interface needs of the loop behind it."""
 
+    def loader(self, client: "Client") -> Any: ...
+
     def log(self, name: str, value: Tensor | float) -> None: ...
 
     def secret_generator(self, client: "Client") -> torch.Generator: ...
@@ -131,7 +133,7 @@ class Client:
 
     def batches(self) -> Iterator[Any]:
         """One pass over the site's training batches, on the model's device."""
-        for batch in self.site.train or ():
+        for batch in (self._loop.loader(self) if self._loop else self.site.train) or ():
             yield move_data_to_device(batch, self.model.device)
 
     def gradients(self) -> Tensors:

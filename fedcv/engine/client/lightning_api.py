@@ -1,6 +1,11 @@
 """The part of Lightning's API that a federated module may use. The rest is refused, never ignored."""
 
-from collections.abc import Callable
+import dis
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import CodeType, MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -80,6 +85,23 @@ def step_of(model: LightningModule, name: str) -> Callable[[Any, int], Any]:
     return step if is_param_in_hook_signature(step, "batch_idx", min_args=2) else lambda batch, index: step(batch)
 
 
+def reads_index(model: LightningModule) -> bool:
+    """Whether ``training_step`` could depend on the batch's index."""
+    step = model.training_step
+    return not isinstance(step, MethodType) or not hasattr(step, "__code__") or _reads_beyond_batch(step.__code__)
+
+
+@cache
+def _reads_beyond_batch(code: CodeType) -> bool:
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS) or {"locals", "vars"} & set(code.co_names):
+        return True
+    used = set(code.co_cellvars)
+    for instruction in dis.get_instructions(code):
+        if "FAST" in instruction.opname:  # Python 3.13 and later load two variables at once
+            used.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
+    return not used.isdisjoint(code.co_varnames[2 : code.co_argcount])
+
+
 def batch_mover(model: LightningModule, data: LightningDataModule | None) -> Callable[[Any], Any]:
     """Lightning's three transfer hooks as one function. The data module's take precedence, as they do there."""
     before, transfer, after = (getattr(data if is_overridden(h, data) else model, h) for h in TRANSFER_HOOKS)
@@ -156,6 +178,17 @@ class TrainerStandIn:
         self.optimizers: list[Optimizer]
         self.lr_scheduler_configs: list[LRSchedulerConfig]
 
+    @contextmanager
+    def watched(self) -> Iterator[set[str]]:
+        """Yield a set, which gets the names of the attributes that are read inside."""
+        outer, read, kind = vars(self).get("_read", set()), set[str](), type(self)
+        self._read, self.__class__ = read, _Watched
+        try:
+            yield read
+        finally:
+            outer.update(read)
+            self._read, self.__class__ = outer, kind
+
     @property
     def should_stop(self) -> bool:
         return False
@@ -173,6 +206,13 @@ class TrainerStandIn:
         raise _MissingAttribute(
             f"self.trainer.{name} is not supported in a federation: docs/extending.md lists what is."
         )
+
+
+class _Watched(TrainerStandIn):
+    def __getattribute__(self, name: str) -> Any:
+        if name[0] != "_" and name != "watched":
+            self._read.add(name)
+        return super().__getattribute__(name)
 
 
 class _MissingAttribute(FedCVError, AttributeError):

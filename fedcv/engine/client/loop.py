@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 from lightning.fabric import Fabric
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fedcv.data.loaders import fast_loader
+from fedcv.data.loaders import DeviceData, fast_loader
 from fedcv.engine.client.interface import Client, GradientEdit, dense_gradients
-from fedcv.engine.client.lightning_api import batch_length, read_optimizers, step_of
+from fedcv.engine.client.lightning_api import TRANSFER_HOOKS, batch_length, read_optimizers, step_of
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.single import Replay, SingleClient, recompute_gradients, without_trace
 from fedcv.engine.client.step import Step, Trainee, optimised
@@ -43,6 +44,9 @@ class ClientLoop:
         self._bare_step = Step(fabric, resident.model, resident.recorder, [], resident.plan)
         self.entropy: Callable[[Client, int], bytes] = lambda client, count: os.urandom(count)
         self._loaders: dict[int, Any] = {}
+        owners = self._model, self._trainer.datamodule
+        moves_batches = any(is_overridden(hook, owner) for hook in TRANSFER_HOOKS for owner in owners)
+        self._data = None if moves_batches else DeviceData(self._model.device)
         self._replay: Replay | None = None
         self._last_optimizer: Optimizer | None = None
 
@@ -53,16 +57,13 @@ class ClientLoop:
 
     def loader(self, client: Client) -> Any:
         if client.id not in self._loaders:
-            self._loaders[client.id] = fast_loader(client.site.train)
+            self._loaders[client.id] = fast_loader(client.site.train, self._data)
         return self._loaders[client.id]
 
     def run_round(self, trainee: Trainee) -> None:
-        """The phase's local work, or that which the server has set for these clients."""
         client = trainee.clients[0]
-        work = {unit: int(count) for unit, count in client.received.get(LOCAL_WORK, {}).items()}
-        work = work or {"epochs": client.phase.local_epochs, "steps": client.phase.local_steps or 0}
         kept, self.step.reached = client.state.get(_OPTIMIZER), False
-        optimizer = self._run_epochs(self.step, trainee, work.get("epochs", 1), work.get("steps", 0), kept)
+        optimizer = self._run_epochs(self.step, trainee, *local_work(client), kept)
         if client.steps and not (self.step.reached and trainee.moved()):
             stall = find_stall(trainee.parameters(), optimizer, self.step.reached, client.round == 1)
             for each in trainee.clients if stall else ():
@@ -218,6 +219,13 @@ class ClientLoop:
                 for _ in range(trainer.global_step if interval == "step" else trainer.current_epoch):
                     scheduler.step()
         return optimizer
+
+
+def local_work(client: Client) -> tuple[int, int]:
+    """Epochs, and steps or 0: the phase's, or those that the server has set for this client."""
+    work = {unit: int(count) for unit, count in client.received.get(LOCAL_WORK, {}).items()}
+    work = work or {"epochs": client.phase.local_epochs, "steps": client.phase.local_steps or 0}
+    return work.get("epochs", 1), work.get("steps", 0)
 
 
 def _flatten_optimizer(optimizer: Optimizer) -> Tensors:

@@ -1,6 +1,7 @@
 """The one module that a process trains, with a client's weights swapped in before its turn and out after it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from fedcv.data.sites import Site
-from fedcv.engine.callback import CLIENT_HOOKS, Callback, find_codec, having
+from fedcv.engine.callback import CLIENT_HOOKS, TRAINING_HOOKS, Callback, find_codec, having
 from fedcv.engine.client.interface import Client, Loop
 from fedcv.engine.client.lightning_api import TrainerStandIn, batch_mover
 from fedcv.engine.client.snapshot import Snapshot
@@ -17,6 +18,7 @@ from fedcv.engine.client.state import Draft
 from fedcv.engine.link import Call, Job, Outcome
 from fedcv.engine.message import (
     BUFFERS,
+    LOCAL_WORK,
     MASK,
     SCORES,
     SCORING,
@@ -88,7 +90,11 @@ class Resident:
         self._edits_update = bool(having("on_train_end", callbacks))
         self._trainable, self._layout = self.trainable(), self._present_layout()
         self._frozen: set[str] = set()
-        self._shares_messages = self.codec is None and not any(having(hook, callbacks) for hook in CLIENT_HOOKS)
+        self._unwatched = {
+            exchange: self.codec is None and not any(having(hook, callbacks) for hook in hooks)
+            for exchange, hooks in ((TRAIN, TRAINING_HOOKS), (None, CLIENT_HOOKS))
+        }
+        self._last_received: tuple[Message, Client] | None = None
         self._last_unpacked: dict[str, tuple[Tensors, Tensors]] = {}
 
     def tensors(self) -> Tensors:
@@ -101,17 +107,26 @@ class Resident:
         for name, tensor in tensors.items():
             self._initial[name].copy_(tensor)
 
+    def unwatched(self, exchange: str) -> bool:
+        """Whether no callback sees a client in this exchange."""
+        return self._unwatched[TRAIN if exchange == TRAIN else None]
+
     # A client's turn
 
     def receive(self, call: Call, job: Job, loop: Loop) -> Client:
         """The client with its message read. The model is not loaded yet."""
-        device, message = self.model.device, dict(job.message)
-        site, state = self.sites[job.site_id], Draft(job.state, device)
-        client = Client(job.site_id, call.round, call.exchange, site, self.model, self.plan, state, _loop=loop)
+        device, shares = self.model.device, self.unwatched(call.exchange)
+        about = job.site_id, call.round, call.exchange, self.sites[job.site_id], self.model, self.plan
+        state, last = Draft(job.state, device), self._last_received
+        if last and last[0] is job.message and call.exchange == TRAIN and not job.state:
+            twin = last[1]
+            held = twin.received, twin.global_weights, twin.start_weights, twin.parameters
+            return Client(*about, state, *held, frozen=twin.frozen, _loop=loop)
+        client, message = Client(*about, state, _loop=loop), dict(job.message)
         if self.codec is not None:
             message = {kind: dict(tensors) for kind, tensors in message.items()}
             self.codec.decode_request(client, message)
-        client.received = {kind: self._unpacked(kind, tensors) for kind, tensors in message.items()}
+        client.received = {kind: self._unpacked(kind, tensors, shares) for kind, tensors in message.items()}
         arrived = {**client.received.get(WEIGHTS, {}), **client.received.get(BUFFERS, {})}
         base = {name: tensor for name, tensor in job.state.get(_BASE, {}).items() if name not in arrived}
         own = from_wire(job.state.get(_OWN, {}), device, copy=False)
@@ -125,6 +140,8 @@ class Resident:
             shared = self._masked(client, "upload")
             client.parameters = {n: self.parameters[n] for n in shared if n in self.parameters and n not in frozen}
         client.start_weights = {**self._initial, **own, **arrived}
+        if shares and call.exchange == TRAIN and not job.state:
+            self._last_received = job.message, replace(client, update={}, reply={})
         return client
 
     def load(self, client: Client) -> None:
@@ -258,9 +275,11 @@ class Resident:
                 vars(model).pop(name, None)
             model.cpu()
 
-    def _unpacked(self, kind: str, tensors: Tensors) -> Tensors:
+    def _unpacked(self, kind: str, tensors: Tensors, shares: bool) -> Tensors:
         """A client's own copy; or, if no hook could change it, the one that the client before got of the same."""
-        if not self._shares_messages:
+        if kind in (MASK, LOCAL_WORK):  # only the host reads these
+            return from_wire(tensors)
+        if not shares:
             return from_wire(tensors, self.model.device)
         last, unpacked = self._last_unpacked.get(kind, ({}, {}))
         if len(last) != len(tensors) or not all(last.get(name) is tensor for name, tensor in tensors.items()):

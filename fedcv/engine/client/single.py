@@ -58,12 +58,16 @@ class SingleClient:
         self._resident.recorder.weight = self._sizes[window[0][0]]
         return self._window
 
-    def loss(self, batch: Any, index: int, zero_gradients: Callable[[], None]) -> Tensor | None:
+    def backward(self, batch: Any, index: int, zero_gradients: Callable[[], None]) -> Tensor | None:
         if self._edit and self._random is None:
             self._random = RandomState(self._resident.model.device)
         self._resident.recorder.weight = size = self._sizes[index]
-        loss = self._step.loss(self._client, batch, index, zero_gradients)
-        return loss if loss is None or len(self._sizes) == 1 else loss * (size / sum(self._sizes.values()))
+        if (loss := self._step.loss(self._client, batch, index, zero_gradients)) is not None:
+            loss = loss if len(self._sizes) == 1 else loss * (size / sum(self._sizes.values()))
+            self._resident.model.on_before_backward(loss)
+            self._step.backward(loss)
+            self._resident.model.on_after_backward()
+        return loss
 
     def edit_gradients(self, limit: float | None, between: Callable[[], None]) -> None:
         if self._edit and self._random:
@@ -76,12 +80,16 @@ class SingleClient:
                     parameter.grad = parameter.grad.to_dense()
             torch.nn.utils.clip_grad_norm_(parameters, limit)
 
+    def update(self, step: Callable[[], None]) -> None:
+        step()
+        self._client.steps += 1
+
     def parameters(self) -> list[Tensor]:
         return self._parameters
 
     def moved(self) -> bool:
-        start = self._client.start_weights
-        return any(not torch.equal(now, start[name]) for name, now in reversed(self._resident.parameters.items()))
+        start, named = self._client.start_weights, self._resident.parameters.items()
+        return any(not torch.equal(now, start[name]) for name, now in sorted(named, key=lambda it: it[1].grad is None))
 
 
 def recompute_gradients(

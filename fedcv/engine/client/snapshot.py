@@ -19,7 +19,8 @@ from fedcv.engine.client.lightning_api import TrainerStandIn
 from fedcv.engine.scores import Recorder
 
 _PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
-_NOT_STATE = (type, ModuleType, logging.Logger, DataLoader, Dataset, LightningDataModule, TrainerStandIn, Recorder)
+_CONTAINERS, _DATA = (dict, list, tuple, set, deque), (DataLoader, Dataset, LightningDataModule)
+_NOT_STATE = (type, ModuleType, logging.Logger, *_DATA, TrainerStandIn, Recorder)
 _HIDDEN_STATE = (Iterator, torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _LIBRARIES = {"builtins", "abc", "torch", "lightning", "torchmetrics", "fedcv", "fedclust", "numpy"}
 # Anything larger is taken for data: it is neither searched nor copied.
@@ -36,6 +37,7 @@ class Snapshot:
 
     Attributes:
         tensors: All that it found, parameters apart.
+        opaque: Whether it met data, or a container too large to search, whose changes it would miss.
         hidden: The name of something with a state that it cannot read, such as an iterator, if there is one.
     """
 
@@ -49,6 +51,7 @@ class Snapshot:
         self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
         self.tensors: list[Tensor] = []
         self.hidden: str | None = None
+        self.opaque = False
         pending = deque(roots)
         while pending:
             name, value = pending.popleft()
@@ -90,6 +93,8 @@ class Snapshot:
 
     def _record(self, name: str, value: Any) -> Iterable[tuple[str, Any]]:
         """Note what an object holds, and return the objects that it leads to."""
+        if isinstance(value, _DATA) or (isinstance(value, _CONTAINERS) and len(value) > _MOST_ITEMS):
+            self.opaque = True
         if isinstance(value, dict):
             self._containers.append((name, value, dict(value)))
             if name.endswith("."):
@@ -104,6 +109,7 @@ class Snapshot:
         elif isinstance(value, np.ndarray):
             if value.size <= _MOST_VALUES and value.flags.writeable:
                 self._arrays.append((name, value, value.copy()))
+            self.opaque |= value.size > _MOST_VALUES
         elif isinstance(value, MethodType):
             return [(name, value.__self__), (name, value.__func__)]
         elif isinstance(value, partial):
@@ -164,9 +170,17 @@ def _variables_of(function: FunctionType) -> list[tuple[str, Any, str]]:
         return []
     code, scope = function.__code__, _Globals(function)
     cells: Iterable[tuple[str, CellType]] = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    return [(name, cell, "cell_contents") for name, cell in cells if _is_filled(cell)] + [
-        (name, scope, name) for name in names_in(code) if name in function.__globals__ and not name.startswith("__")
+    names = [name for name in names_in(code) if not name.startswith("__")]
+    named = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    settings = [
+        (f"{owner}.{name}", module, name)
+        for owner, module in named.items()
+        if isinstance(module, ModuleType) and module.__name__.partition(".")[0] not in _LIBRARIES
+        for name in names
+        if name in vars(module) and (type(value := vars(module)[name]) in _PLAIN or isinstance(value, Tensor))
     ]
+    filled = [(name, cell, "cell_contents") for name, cell in cells if _is_filled(cell)]
+    return [*filled, *((name, scope, name) for name in named), *settings]
 
 
 def _is_filled(cell: CellType) -> bool:

@@ -1,6 +1,7 @@
 """The one local step. It trains a single client, or many whose tensors are stacked."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from inspect import signature
 from typing import Any, Protocol
 
@@ -24,7 +25,7 @@ class Trainee(Protocol):
     """Whom the step trains.
 
     Attributes:
-        clients: They all take the same number of steps.
+        clients: None takes more steps than the first.
         loader: The batches of an epoch.
     """
 
@@ -35,13 +36,19 @@ class Trainee(Protocol):
         """The optimiser from ``make``, pointed at the tensors that train."""
 
     def begin(self, window: Window) -> Window:
-        """Start a step, and return its batches as ``loss`` takes them."""
+        """Start a step, and return its batches as ``backward`` takes them."""
 
-    def loss(self, batch: Any, index: int, zero_gradients: Callable[[], None]) -> Tensor | None:
-        """``Step.loss`` of one of those, weighted by its share of the step's samples, and summed over clients."""
+    def backward(self, batch: Any, index: int, zero_gradients: Callable[[], None]) -> Tensor | None:
+        """Add the gradient of ``Step.loss`` on one of those, weighted by its share of the step's samples.
+
+        Returns the loss, or None if the module has skipped the batch.
+        """
 
     def edit_gradients(self, limit: float | None, between: Callable[[], None]) -> None:
         """Call the callbacks' ``on_gradients``, then ``between``, and then clip each client's norm."""
+
+    def update(self, step: Callable[[], None]) -> None:
+        """Call the optimiser's ``step``, and count it."""
 
     def parameters(self) -> list[Tensor]:
         """The tensors that get gradients."""
@@ -63,7 +70,7 @@ class Step:
         self._fabric, self._model, self._recorder, self._plan = fabric, model, recorder, plan
         self.reached = False
         self._training_step = step_of(model, "training_step")
-        self._adders, self.editors = having("loss_terms", callbacks), having("on_gradients", callbacks)
+        self.adders, self.editors = having("loss_terms", callbacks), having("on_gradients", callbacks)
         self._loss_weights: Mapping[str, float] = getattr(model, "loss_weights", {})
 
     def run(self, trainee: Trainee, optimizer: Optimizer, window: Window, after_update: Callable[[], None]) -> None:
@@ -79,10 +86,7 @@ class Step:
         for index, batch in trainee.begin(window):
             if model.on_train_batch_start(batch, index) == -1:
                 refuse("Ending an epoch from on_train_batch_start", "use trainer.local_steps")
-            if (loss := trainee.loss(batch, index, zero_gradients)) is not None:
-                model.on_before_backward(loss)
-                self.backward(loss)
-                model.on_after_backward()
+            if (loss := trainee.backward(batch, index, zero_gradients)) is not None:
                 latest = loss
             if index == window[-1][0]:
                 self._update(trainee, optimizer, latest)
@@ -109,7 +113,7 @@ class Step:
             client.outputs = dict(outputs) if isinstance(outputs, Mapping) else {"loss": outputs}
             require("loss" in client.outputs, "training_step must return the loss, or a dict with the key 'loss'.")
             loss = client.outputs["loss"]
-            for callback in self._adders:
+            for callback in self.adders:
                 for name, term in callback.loss_terms(client, batch).items():
                     self._recorder.log(f"loss/{name}", term)
                     loss = loss + self._loss_weights.get(name, 1.0) * term
@@ -136,12 +140,8 @@ class Step:
             for parameter in optimised(optimizer):
                 if parameter.grad is not None and not parameter.grad.is_sparse:
                     parameter.grad = parameter.grad.to_sparse(1)
-        if _takes_closure(optimizer):
-            optimizer.step(closure=_closure(optimizer, loss))
-        else:
-            optimizer.step()
-        for client in trainee.clients if loss is not None else ():
-            client.steps += 1
+        step = partial(optimizer.step, **{"closure": _closure(optimizer, loss)} if _takes_closure(optimizer) else {})
+        step() if loss is None else trainee.update(step)
         self._model.trainer.global_step += 1  # type: ignore[misc]
 
 

@@ -3,7 +3,8 @@
 import torch
 
 from fedcv.engine.callback import Aggregator
-from fedcv.engine.message import BUFFERS, THAWED, UPDATE, Message, Tensors, find_fault, first_not_finite
+from fedcv.engine.message import BUFFERS, SCORES, THAWED, UPDATE, Message, Tensors, find_fault, first_not_finite
+from fedcv.engine.rows import Block, Row
 from fedcv.engine.server.interface import Server
 from fedcv.engine.server.state import ServerState
 from fedcv.engine.totals import RunningMean, Total
@@ -21,16 +22,25 @@ class Aggregation:
     def __init__(self, state: ServerState, with_sums: bool) -> None:
         self._state, self._training, self._with_sums = state, state.training, with_sums
         self._thawed, self._weight = RunningMean(), 0.0
+        self._blocks: dict[Block, dict[int, float]] = {}
         for kind in self._training.expected:
             self._total(kind)
 
     def add(self, client_id: int, reply: Message) -> None:
-        weight: float = self._state.samples[client_id]
-        for factor in self._training.factors.get(client_id, ()):
-            weight *= factor
-        self._weight += weight
+        weight = self._weigh(client_id)
         for kind, tensors in reply.items():
             (self._thawed if kind == THAWED else self._total(kind)).add(tensors, weight)
+
+    def add_row(self, client_id: int, row: Row) -> Tensors:
+        """A block is folded when its last row comes. Then this returns the scores of them all, and before it none."""
+        weights = self._blocks.setdefault(row.block, {})
+        weights[row.number] = self._weigh(client_id)
+        if len(weights) < row.block.count:
+            return {}
+        del self._blocks[row.block]
+        for kind in row.keys() - {SCORES}:
+            self._total(kind).add_rows(row.block.message[kind], [weights[number] for number in range(len(weights))])
+        return {key: pairs.sum(0) for key, pairs in row.block.message[SCORES].items()}
 
     def aggregate(self, server: Server, aggregator: Aggregator) -> tuple[Tensors, Tensors]:
         """The change of the parameters, and that of the buffers."""
@@ -67,6 +77,13 @@ class Aggregation:
         for name in changes.keys() - self._training.withheld:
             apply_change(versions.weights[name], changes[name] * (self._thawed.weights[name] / self._weight))
         versions.note_changed(changes)
+
+    def _weigh(self, client_id: int) -> float:
+        weight: float = self._state.samples[client_id]
+        for factor in self._training.factors.get(client_id, ()):
+            weight *= factor
+        self._weight += weight
+        return weight
 
     def _total(self, kind: str) -> Total:
         totals = self._training.totals

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ from fedcv.engine.totals import Total
 from fedcv.engine.traffic import Traffic
 from fedcv.engine.weights import Update, change_like
 from fedcv.errors import FedCVError, require
+
+_ANYONE = -1
 
 
 class Rounds:
@@ -138,7 +141,7 @@ class Rounds:
         state, server = self._state, self.server
         state.training = Training([], set(state.local))
         if having("on_eligibility", self._callbacks) or having("on_sample", self._callbacks):
-            reseed(state.plan.seed, state.round, "sampling")
+            reseed(state.plan.seed, state.round, "sampling", device=server.device)
             for callback in self._each("on_eligibility"):
                 callback.on_eligibility(server)
             server.exclude(client_id for client_id in state.samples if not self.versions.trained_by(client_id))
@@ -160,7 +163,7 @@ class Rounds:
         state, server, versions = self._state, self.server, self.versions
         state.training = training = Training(sampled, set(state.local), factors=copy.deepcopy(state.factors))
         first = sampled[0] if sampled else None
-        reseed(state.plan.seed, state.round, first, "server")
+        reseed(state.plan.seed, state.round, first, "server", device=server.device)
         for callback in self._each("on_round_start"):
             callback.on_round_start(server)
         require(
@@ -174,18 +177,22 @@ class Rounds:
         listeners = any(having(hook, self._callbacks) for hook in SERVER_HOOKS) or find_aggregator(self._callbacks)
         aggregation, reports = Aggregation(state, with_sums=bool(listeners)), []
 
-        messages = ((client_id, self._message(client_id)) for client_id in training.sampled)
-        readers = having("on_reply", self._callbacks)
-        for client_id, reply in self.transport.deliver(TRAIN, messages, self._expected):
+        usual = cache(lambda: self._message(_ANYONE))
+        messages = ((i, usual() if self._is_usual(i) else self._message(i)) for i in training.sampled)
+        readers, kept = having("on_reply", self._callbacks), training.withheld - state.local
+        for client_id, reply in self.transport.deliver(TRAIN, messages, self._expected, takes_rows=not readers):
             training.accepted.append(client_id)
-            versions.note_kept(client_id, (training.withheld - state.local) & versions.held_by(client_id))
-            reports.append((reply.pop(SCORES, {}), reply.pop(STALLED, {})))
-            if readers:
-                self._show_reply(readers, client_id, reply)
-            aggregation.add(client_id, reply)
+            versions.note_kept(client_id, kept and kept & versions.held_by(client_id))
+            if isinstance(reply, dict):
+                reports.append((reply.pop(SCORES, {}), reply.pop(STALLED, {})))
+                if readers:
+                    self._show_reply(readers, client_id, reply)
+                aggregation.add(client_id, reply)
+            else:
+                reports.append((aggregation.add_row(client_id, reply), {}))
             on_reply()
 
-        reseed(state.plan.seed, state.round, first, "update")
+        reseed(state.plan.seed, state.round, first, "update", device=server.device)
         if training.accepted:
             state.caller = aggregator = find_aggregator(self._callbacks) or Aggregator()
             update, buffers = aggregation.aggregate(server, aggregator)
@@ -223,7 +230,12 @@ class Rounds:
     def _after_clients(self, exchange: str, client_id: int | None) -> None:
         """The clients of this process have just used the global generators, which the server's hooks draw from."""
         if client_id is not None:
-            reseed(self._state.plan.seed, self._state.round, exchange, client_id, "server")
+            reseed(self._state.plan.seed, self._state.round, exchange, client_id, "server", device=self.server.device)
+
+    def _is_usual(self, client_id: int) -> bool:
+        """Whether nothing in its message is for it alone."""
+        state, known = self._state, self.versions.knows(client_id)
+        return not (known or client_id in state.local_work or client_id in state.training.outbox)
 
     def _message(self, client_id: int) -> Message:
         state, versions, withheld = self._state, self.versions, self._state.training.withheld

@@ -2,10 +2,22 @@
 
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
 
 from fedcv.engine.callback import Codec
 from fedcv.engine.link import Call, Link
-from fedcv.engine.message import JOIN, SCORING, Message, find_fault, from_wire
+from fedcv.engine.message import (
+    JOIN,
+    SCORING,
+    Message,
+    bytes_by_kind,
+    find_fault,
+    find_misfit,
+    first_not_finite,
+    from_wire,
+    named_tensors,
+)
+from fedcv.engine.rows import Row
 from fedcv.engine.server.interface import Server
 
 _log = logging.getLogger("fedcv")
@@ -35,23 +47,36 @@ class Transport:
         return message
 
     def deliver(
-        self, name: str, messages: Iterable[tuple[int, Message]], expected: Expected
+        self, name: str, messages: Iterable[tuple[int, Message]], expected: Expected, takes_rows: bool = False
     ) -> Iterator[tuple[int, Message]]:
-        """Yield the replies that pass the checks. Only the state behind those counts, and never that of scoring."""
-        server, codec = self._server, None if name == JOIN else self._codec
+        """Yield the replies that pass the checks. Only the state behind those counts, and never that of scoring.
+
+        With ``takes_rows``, a reply may be a ``Row``. All rows of its block then come.
+        """
+        server, codec, metered = self._server, None if name == JOIN else self._codec, not self._server.plan.pooled
 
         def outgoing() -> Iterator[tuple[int, Message]]:
+            last, sizes = None, {}
             for site_id, message in messages:
                 if site_id in self._absent:
                     continue
-                message = self.encode(name, site_id, message)
-                if not server.plan.pooled:
-                    server.traffic.count(name, "down", message)
+                if (message := self.encode(name, site_id, message)) is not last:
+                    last, sizes = message, bytes_by_kind(message)
+                if metered:
+                    server.traffic.add(name, "down", sizes)
                 yield site_id, message
 
+        reply: Any
         for site_id, reply in self._link.deliver(Call(name, server.round), outgoing()):
-            if not server.plan.pooled:
-                server.traffic.count(name, "up", reply)
+            if metered:
+                server.traffic.add(name, "up", reply.block.sizes if type(reply) is Row else bytes_by_kind(reply))
+            if takes_rows and type(reply) is Row:
+                if reply.block.sound is None:
+                    self._check(reply, expected(site_id, reply))  # type: ignore[arg-type]
+                if reply.block.sound:
+                    self._link.settle(site_id, accepted=True)
+                    yield site_id, reply  # type: ignore[misc]
+                    continue
             reply = {kind: from_wire(tensors, server.device, copy=False) for kind, tensors in reply.items()}
             fault = None
             if codec is not None:
@@ -67,3 +92,9 @@ class Transport:
                 self.last_fault = fault
                 site = self._names.get(site_id, site_id)
                 _log.warning("Round %d: dropped the %s reply of %s: %s.", server.round, name, site, fault)
+
+    def _check(self, row: Row, expected: Message) -> None:
+        """A block's rows have one form, so only their values need to be looked at together."""
+        block = row.block
+        block.message = {kind: from_wire(held, self._server.device, copy=False) for kind, held in block.message.items()}
+        block.sound = not find_misfit(dict(row), expected) and not first_not_finite(named_tensors(block.message))

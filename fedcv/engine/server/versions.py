@@ -38,6 +38,10 @@ class TensorVersions:
     def held_by(self, client_id: int) -> Set[str]:
         return self._parts[client_id][1] if client_id in self._parts else self.weights.keys()
 
+    def knows(self, client_id: int) -> bool:
+        """Whether it has a part of its own, or keeps a tensor."""
+        return client_id in self._parts or bool(self._kept.get(client_id))
+
     def version(self, name: str) -> int:
         return self._versions[name]
 
@@ -60,8 +64,8 @@ class TensorVersions:
             for kind, tensors in self._packed.items()
         }
 
-    def note_kept(self, client_id: int, names: Iterable[str]) -> None:
-        self._kept[client_id] = {name: self._versions[name] for name in sorted(names) if name not in self.frozen}
+    def note_kept(self, client_id: int, names: Set[str]) -> None:
+        self._kept[client_id] = {n: self._versions[n] for n in sorted(names) if n not in self.frozen} if names else {}
 
     def note_changed(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,16 +1,21 @@
 """What keeps clients from training as stacked tensors, besides the functions that their step calls."""
 
-from collections.abc import Iterable
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from fedcv.engine.client.lightning_api import TRANSFER_HOOKS
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.snapshot import Snapshot
+from fedcv.engine.message import Tensors
 from fedcv.engine.stacked.trees import Unstackable
 
 _MODULE_HOOKS = (
@@ -23,7 +28,7 @@ _ELEMENTWISE = (
 )
 
 
-def check_module(resident: Resident, snapshot: Snapshot, loaders: Iterable[Any]) -> None:
+def check_module(resident: Resident, snapshot: Snapshot) -> None:
     model, data = resident.model, resident.trainer.datamodule
     if resident.plan.keep_optimizer_state:
         raise Unstackable("each keeps its optimiser's state")
@@ -39,41 +44,63 @@ def check_module(resident: Resident, snapshot: Snapshot, loaders: Iterable[Any])
             raise Unstackable(f"{name} has a backward hook")
         if isinstance(module, nn.RNNBase):
             raise Unstackable(f"{name} keeps references of its own to its weights")
-    for name, tensor in (*resident.parameters.items(), *model.named_buffers()):
+    if snapshot.hidden:
+        raise Unstackable(f"{snapshot.hidden} is an iterator or a generator, which clients would share")
+
+
+def check_tensors(tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             raise Unstackable(f"{name} has a gradient hook")
         if tensor.layout != torch.strided or tensor.is_complex() or type(tensor) not in (torch.Tensor, nn.Parameter):
             raise Unstackable(f"{name} is not a plain tensor")
-    if snapshot.hidden:
-        raise Unstackable(f"{snapshot.hidden} is an iterator or a generator, which clients would share")
-    generators = [g for loader in loaders for g in _generators(loader) if g is not None]
+
+
+def check_loaders(generators_of_each: Iterable[set[Any]]) -> None:
+    generators = list(chain.from_iterable(generators_of_each))
     if len(set(map(id, generators))) < len(generators):
         raise Unstackable("their loaders share a generator")
 
 
-def check_optimizer(optimizer: optim.Optimizer, snapshot: Snapshot) -> None:
+def check_optimizer(optimizer: optim.Optimizer, held: bool) -> None:
     if type(optimizer) not in _ELEMENTWISE:
         raise Unstackable(f"{type(optimizer).__name__} may not treat every element alike")
     patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
     if patched or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         raise Unstackable("the optimiser has a hook")
-    if snapshot.holds(optimizer):
+    if held:
         raise Unstackable("the module keeps its optimiser")
 
 
-def check_unchanged(snapshot: Snapshot) -> None:
-    if name := snapshot.changed():
-        raise Unstackable(f"{name} changes while a client trains")
+class OtherDraws:
+    """Watches the generators of Python and NumPy, which are too slow to swap for each client."""
+
+    def __init__(self) -> None:
+        self._states = self._now()
+
+    def check(self) -> None:
+        if self._now() != self._states:
+            raise Unstackable("a step or a hook draws random numbers from Python or NumPy, not from PyTorch")
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        self.check()
+        yield
+        self._states = self._now()
+
+    @staticmethod
+    def _now() -> tuple[Any, ...]:
+        numpy: Any = np.random.get_state()
+        return random.getstate(), numpy[1].tobytes(), numpy[2:]
 
 
-def aliases(model: nn.Module, snapshot: Snapshot) -> set[int]:
-    """The ids of the module's parameters and buffers, and of the tensors it holds that share memory with one."""
-    own = [*model.parameters(), *model.buffers()]
-    memory = {tensor.untyped_storage().data_ptr() for tensor in own} - {0}
-    held = [t for t in snapshot.tensors if t.layout == torch.strided and t.untyped_storage().data_ptr() in memory]
-    return set(map(id, own + held))
+def aliases(own: list[Tensor], held: list[Tensor]) -> set[int]:
+    """The ids of the module's own tensors, and of those ``held`` that share memory with one."""
+    memory = {tensor.untyped_storage().data_ptr() for tensor in own} - {0} if held else set()
+    shared = [t for t in held if t.layout == torch.strided and t.untyped_storage().data_ptr() in memory]
+    return set(map(id, own + shared))
 
 
-def _generators(loader: Any) -> set[Any]:
+def generators_of(loader: Any) -> set[Any]:
     batches = getattr(loader, "batch_sampler", None)
-    return {getattr(part, "generator", None) for part in (loader, getattr(batches, "sampler", None))}
+    return {getattr(part, "generator", None) for part in (loader, getattr(batches, "sampler", None))} - {None}

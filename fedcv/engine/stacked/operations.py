@@ -14,7 +14,7 @@ BATCHED = _names(
     iadd isub imul itruediv abs sign square sqrt rsqrt reciprocal exp expm1 log log2 log10 log1p sin cos tan tanh erf
     floor ceil round clamp clamp_min clamp_max clip minimum maximum lerp addcmul nan_to_num where masked_fill
     eq ne lt le gt ge and or xor invert rand ror iand ior logical_and logical_or logical_not isfinite isnan isinf
-    sum mean prod var std var_mean norm linalg_norm linalg_vector_norm max min amax amin argmax argmin any all
+    sum mean var std var_mean norm linalg_norm linalg_vector_norm max min amax amin argmax argmin any all
     logsumexp logaddexp cumsum sort argsort topk
     matmul rmatmul mm bmm mv dot outer einsum addmm baddbmm linear conv1d conv2d conv3d embedding
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose t permute movedim expand expand_as
@@ -38,6 +38,9 @@ DESCRIBING = _names(
     """
 )
 """These read nothing that differs between clients."""
+
+DRAWS = _names("rand randn randint randperm")
+"""Random tensors that depend on no other, so that they can be drawn before a pass."""
 
 VIEWS = _names("T mT")
 

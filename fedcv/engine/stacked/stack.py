@@ -1,8 +1,8 @@
 """The weights of several clients as one tensor for each of the module's, with the clients first."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,24 @@ from torch import Tensor, nn
 from fedcv.engine.message import Tensors
 from fedcv.engine.stacked.trees import Unstackable
 
+Rows = slice | Tensor
+"""Some clients of a stack: a run of neighbours, or their numbers."""
+
 
 class Stack:
-    """It can stand in for the module's own tensors: whole under ``vmap``, or one client's row at a time."""
+    """It can stand in for the module's own tensors: whole under ``vmap``, or one client's row at a time.
 
-    def __init__(self, model: nn.Module, values: list[Tensors]) -> None:
+    Args:
+        memory: Gives room for so many rows of a named tensor.
+        turned: Keep some linear layers' matrices transposed. Only those layers may then use them.
+
+    Attributes:
+        leaves: What the optimiser steps. ``tensors`` are the same in the module's shapes.
+    """
+
+    def __init__(
+        self, model: nn.Module, values: list[Tensors], memory: Callable[[str, Tensor, int], Tensor], turned: bool
+    ) -> None:
         self._own: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         names = {id(tensor): name for name, tensor in self._own.items()}
         # A tied tensor has several places.
@@ -26,20 +39,62 @@ class Stack:
             if tensor is not None
         ]
         self._buffer_places = [place for place in self._places if not isinstance(self._own[place[2]], nn.Parameter)]
+        self.count, self.turned = len(values), _matrices_to_turn(model, names) if turned else set()
+        self.leaves = {n: memory(n, self._turn(n, own), self.count).detach() for n, own in self._own.items()}
+        self.tensors = {name: self._turn(name, leaf.detach()) for name, leaf in self.leaves.items()}
+        alike = all(own is values[0] for own in values)
         with torch.no_grad():
-            self.tensors = {name: _stack_of([v.get(name, own) for v in values], own) for name, own in self._own.items()}
-        self._rows = {name: tensor.detach().unbind() for name, tensor in self.tensors.items()}
+            for name, own in self._own.items():
+                rows = [each.get(name, own) for each in (values[:1] if alike else values)]
+                if all(row is rows[0] for row in rows):
+                    self.leaves[name].copy_(self._turn(name, rows[0]).contiguous())
+                else:
+                    torch._foreach_copy_(self.tensors[name].unbind(), rows)
         self.parameters = {name: own for name, own in self._own.items() if isinstance(own, nn.Parameter)}
 
     def follow_module(self) -> dict[Tensor, Tensor]:
         """Freeze the parameters that the module has frozen, and return each one's stack."""
-        return {own: self.tensors[name].requires_grad_(own.requires_grad) for name, own in self.parameters.items()}
+        return {own: self.leaves[name].requires_grad_(own.requires_grad) for name, own in self.parameters.items()}
 
-    def set_rows(self, name: str, rows: Any, values: Tensor) -> None:
-        """Give a buffer new values in new memory, since the backward pass may yet need the old."""
-        self.tensors[name] = stack = self.tensors[name].clone()
-        stack[rows] = values
-        self._rows[name] = stack.unbind()
+    def take(self, rows: Rows) -> Tensors:
+        """Some clients' tensors, as the leaves of a pass. ``as_shaped`` gives them the module's shapes."""
+        whole, taken = isinstance(rows, slice) and rows.stop - rows.start == self.count, {}
+        for name, stack in self.leaves.items():
+            part = stack.detach() if whole else stack.detach()[rows].detach()
+            taken[name] = part.requires_grad_(stack.requires_grad)
+        return taken
+
+    @torch.no_grad()
+    def give_back(self, rows: Rows, taken: Tensors, replaced: Tensors) -> None:
+        """After the backward pass, keep what the step has written into them, or put in their place."""
+        copied = not isinstance(rows, slice)
+        written = {n: t for n, t in taken.items() if n not in self.parameters or t._version} if copied else {}
+        for name, values in (written | replaced).items():
+            self.leaves[name][rows] = values
+
+    def add_gradients(self, rows: Rows | None, gradients: Tensors) -> None:
+        """Without ``rows`` they are the whole step's, and are not copied."""
+        for name, gradient in gradients.items():
+            stack = self.leaves[name]
+            if rows is None:
+                stack.grad = gradient
+                continue
+            stack.grad = total = torch.zeros_like(stack) if stack.grad is None else stack.grad
+            total[rows].add_(gradient) if isinstance(rows, slice) else total.index_add_(0, rows, gradient)
+
+    def as_shaped(self, taken: Tensors) -> Tensors:
+        return taken | {name: taken[name].mT for name in self.turned}
+
+    def less(self, name: str, base: Tensor) -> Tensor:
+        """Each client's tensor less one that they share."""
+        return self._turn(name, self.leaves[name].detach() - self._turn(name, base).contiguous())
+
+    def _turn(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor.mT if name in self.turned else tensor
+
+    @cached_property
+    def _rows(self) -> dict[str, tuple[Tensor, ...]]:
+        return {name: tensor.detach().unbind() for name, tensor in self.tensors.items()}
 
     @contextmanager
     def substituted(self, batched: Mapping[str, Tensor]) -> Iterator[Tensors]:
@@ -58,12 +113,11 @@ class Stack:
             for holder, key, name in self._places:
                 holder[key] = self._own[name]  # type: ignore[assignment]
 
-    def each(self, gradients: bool = False) -> Generator[int, None, None]:
-        """Yield each client's number while the module's tensors are views of that client's rows."""
+    def each(self, count: int, gradients: bool = False) -> Generator[int, None, None]:
+        """Yield the first clients' numbers, each while the module's tensors are views of that client's rows."""
         parameters = [(own, self._rows[name], own.data) for name, own in self.parameters.items()]
-        stacks = [self.tensors[name] for name in self.parameters]
+        stacks = [self.leaves[name] for name in self.parameters]
         slopes = [None if stack.grad is None else stack.grad.unbind() for stack in stacks] if gradients else []
-        count = len(stacks[0])
         found: list[list[Tensor | None]] = [[] for _ in slopes]
         try:
             for number in range(count):
@@ -89,8 +143,8 @@ class Stack:
             for holder, key, name in self._buffer_places:
                 holder[key] = self._own[name]  # type: ignore[assignment]
         for stack, slope, kept in zip(stacks, slopes, found, strict=False):
-            if slope is None or any(a is not b for a, b in zip(slope, kept, strict=True)):
-                stack.grad = _stacked(kept)
+            if slope is None or any(a is not b for a, b in zip(slope, kept, strict=False)):
+                stack.grad = _stacked(kept, self.count)
 
     def _replacement(self, name: str, now: Tensor | None) -> Tensor:
         own, shared = self._own[name], sum(place[2] == name for place in self._places) > 1
@@ -99,16 +153,14 @@ class Stack:
         return now
 
 
-def _stack_of(rows: list[Tensor], like: Tensor) -> Tensor:
-    stack = like.new_empty((len(rows), *like.shape))
-    if all(row is rows[0] for row in rows):
-        return stack.copy_(rows[0])
-    torch._foreach_copy_(stack.unbind(), rows)
-    return stack
+def _matrices_to_turn(model: nn.Module, names: dict[int, str]) -> set[str]:
+    """On a CPU, a batch of small products is several times faster if a wide matrix is [inputs, outputs] in memory."""
+    weights = [module._parameters.get("weight") for module in model.modules() if type(module) is nn.Linear]
+    return {names[id(w)] for w in weights if w is not None and w.ndim == 2 and w.shape[1] > w.shape[0]}
 
 
-def _stacked(gradients: list[Tensor | None]) -> Tensor | None:
+def _stacked(gradients: list[Tensor | None], count: int) -> Tensor | None:
     given = [gradient for gradient in gradients if gradient is not None]
     if 0 < len(given) < len(gradients):
         raise Unstackable("a parameter has a gradient at only some clients")
-    return torch.stack(given) if given else None
+    return torch.stack(given + [torch.zeros_like(given[0])] * (count - len(given))) if given else None

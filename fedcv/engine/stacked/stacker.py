@@ -1,26 +1,33 @@
 """Deciding which clients train together. Those that cannot are left to train one at a time."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import nn
 
+from fedcv import devices
 from fedcv.console import say
+from fedcv.engine.client.lightning_api import reads_index
 from fedcv.engine.client.loop import ClientLoop
 from fedcv.engine.client.resident import TRAINABLE, Resident
-from fedcv.engine.client.snapshot import Snapshot
 from fedcv.engine.link import Call, Job, Outcome
 from fedcv.engine.message import LOCAL_WORK, MASK, TRAIN
 from fedcv.engine.stacked.cohort import Cohort
-from fedcv.engine.stacked.obstacles import check_module
-from fedcv.engine.stacked.trees import Unstackable
+from fedcv.engine.stacked.obstacles import check_loaders, generators_of
+from fedcv.engine.stacked.trees import TURNED, UNEVEN, Unstackable, Unsuited
+from fedcv.engine.stacked.workspace import Workspace
 
-# Stacking saves Python's time for each operation, so it pays while tensors are small.
-_FEWEST_CLIENTS = 8
-_LARGEST_LAYER = {"cpu": 2**16}
-_STACK_BYTES = {"cpu": 2**26}
-_ON_A_GPU = 2**28
+# On a CPU, stacking saves Python's time for each operation, so it pays while tensors are small.
+_FEWEST_CLIENTS, _LARGEST_LAYER, _STACK_BYTES, _MOST_CLIENTS = 8, 2**16, 2**26, 128
+_UNKNOWN_MEMORY = 2**32
+_COPIES = 8
+"""Of a client's weights: those that arrive, train and leave, a gradient, Adam's two moments, and room for casts."""
+_WIDEST_RANGE = 4
+"""A client that has taken all its steps still costs memory traffic, so the longest may not take many times more."""
 
 
 class Stacker:
@@ -29,68 +36,113 @@ class Stacker:
     Attributes:
         size: The most clients in one stack.
         refusals: By phase, why its clients train one at a time after all.
+        unsuited: By phase, the short cuts that its code would notice.
     """
 
     def __init__(self, resident: Resident, loop: ClientLoop) -> None:
-        self._resident, self._loop = resident, loop
+        self._resident, self._loop, self._workspace = resident, loop, Workspace(resident)
         self.size = resident.plan.stack_clients or _suitable_size(resident)
+        self.graphs = self._workspace.graphs
         self.refusals: dict[str, str] = {}
+        self.unsuited: dict[str, list[str]] = {}
+        self._unreplayed: set[str] = set()
+        loaders: dict[int, Any] = {i: site.train for i, site in resident.sites.items() if site.train is not None}
+        self._work = {i: (len(loader), resident.sites[i].samples) for i, loader in loaders.items()}
+        self._generators = {i: generators_of(loader) for i, loader in loaders.items()}
 
     def at_once(self, call: Call) -> int:
-        phase = self._resident.plan.locate(call.round)[0]
-        return self.size if call.exchange == TRAIN and phase.name not in self.refusals else 1
+        return self.size if call.exchange == TRAIN and self._phase(call) not in self.refusals else 1
 
     def train(self, call: Call, jobs: list[Job]) -> dict[int, Outcome]:
-        """The outcomes, by site, of the jobs that had company. A job changes nothing, so giving up loses only time."""
-        if len(jobs) < 2 or self.at_once(call) < 2:
-            return {}
+        """The outcomes, by site, of the jobs that were stacked. A job changes nothing, so giving up loses only time."""
         outcomes: dict[int, Outcome] = {}
-        try:
-            for cohort in self._cohorts(jobs):
-                outcomes.update(zip((job.site_id for job in cohort), self._together(call, cohort), strict=True))
-        except Unstackable as error:
-            if str(error) not in self.refusals.values():
-                say(f"Training one client at a time, because {error}.")
-            self.refusals[self._resident.plan.locate(call.round)[0].name] = str(error)
+        while self.at_once(call) > 1 and not self._try(call, [j for j in jobs if j.site_id not in outcomes], outcomes):
+            self._workspace.restore()
         return outcomes
 
-    def _cohorts(self, jobs: list[Job]) -> Iterator[list[Job]]:
-        """Clients with as many batches, the same local work, and the same part of the model to train and upload."""
-        sites: Any = self._resident.sites
-        alike: dict[tuple[Any, ...], dict[int, list[Job]]] = defaultdict(lambda: defaultdict(list))
-        for job in jobs:
-            orders = job.message.get(MASK, {}) | job.message.get(LOCAL_WORK, {}) | job.state.get(TRAINABLE, {})
-            masks = ((name, values.cpu().numpy().tobytes()) for name, values in orders.items())
-            alike[len(sites[job.site_id].train), *masks][sites[job.site_id].samples].append(job)
-        for (batches, *_), by_samples in alike.items():
-            # Each size of last batch takes a pass of its own, and a stacked pass costs at least two plain ones.
-            everyone = [job for equals in by_samples.values() for job in equals]
-            mixes = 2 * (batches - 1 + len(by_samples)) <= batches * len(everyone)
-            for group in [everyone] if mixes else by_samples.values():
-                stacks = -(-len(group) // self.size)
-                yield from (part for part in (group[i::stacks] for i in range(stacks)) if len(part) > 1)
+    def release(self) -> None:
+        self._workspace.release()
+
+    def _try(self, call: Call, jobs: list[Job], outcomes: dict[int, Outcome]) -> bool:
+        """Whether it got through all cohorts. If not, the next try will go another way."""
+        phase, cohort = self._phase(call), []
+        try:
+            for cohort in self._cohorts(jobs, phase):
+                outcomes.update(zip([job.site_id for job in cohort], self._together(call, cohort), strict=True))
+            return True
+        except Unsuited as error:
+            self.unsuited.setdefault(phase, []).append(str(error))
+            return False
+        except Unstackable as error:
+            if len(cohort) == 1:
+                self._unreplayed.add(phase)
+            else:
+                if str(error) not in self.refusals.values():
+                    say(f"Training one client at a time, because {error}.")
+                self.refusals[phase] = str(error)
+        except torch.OutOfMemoryError:
+            self.size = -(-len(cohort) // 2)
+            say(f"The device's memory is too small for a stack of {len(cohort)}. Going on with {self.size} at a time.")
+        self._workspace.release()
+        gc.collect()  # the cohort's tensors
+        return False
 
     def _together(self, call: Call, jobs: list[Job]) -> list[Outcome]:
         resident = self._resident
         resident.reset()
         resident.recorder.clear(0)
         resident.recorder.reset_metrics()
-        snapshot = Snapshot((type(shared).__name__, shared) for shared in (resident.model, *resident.callbacks))
-        check_module(resident, snapshot, [resident.sites[job.site_id].train for job in jobs])
-        try:
-            return Cohort(resident, self._loop, call, jobs, snapshot).train()
-        except Unstackable:
-            snapshot.restore()
-            raise
+        self._workspace.open()
+        check_loaders([self._generators[job.site_id] for job in jobs])
+        turned = resident.model.device.type == "cpu" and resident.unwatched(TRAIN)
+        turned &= TURNED not in self.unsuited.get(self._phase(call), ())
+        return Cohort(resident, self._loop, call, jobs, self._workspace, turned).train()
+
+    def _cohorts(self, jobs: list[Job], phase: str) -> Iterator[list[Job]]:
+        """Clients with the same local work, and the same part of the model to train and upload."""
+        alike: dict[tuple[Any, ...], list[Job]] = defaultdict(list)
+        for job in jobs:
+            alike[_orders(job) if job.state or MASK in job.message or LOCAL_WORK in job.message else ()].append(job)
+        plan, fewest = self._resident.plan, 1 if self.graphs.on_gpu and phase not in self._unreplayed else 2
+        uneven = plan.accumulate_grad_batches == 1 and not reads_index(self._resident.model)
+        uneven &= UNEVEN not in self.unsuited.get(phase, ())
+        for group in alike.values():
+            for band in self._bands(group, _WIDEST_RANGE if uneven else 1):
+                each = -(-len(band) // -(-len(band) // self.size))
+                parts = (band[start : start + each] for start in range(0, len(band), each))
+                yield from (part for part in parts if len(part) >= fewest)
+
+    def _bands(self, jobs: list[Job], widest: int) -> Iterator[list[Job]]:
+        """Jobs whose numbers of batches differ by a factor of at most ``widest``, in falling order."""
+        ranked = sorted([(self._work[job.site_id], job) for job in jobs], key=itemgetter(0), reverse=True)
+        work, jobs = [pair[0] for pair in ranked], [pair[1] for pair in ranked]
+        while jobs:
+            count = sum(batches * widest >= work[0][0] for batches, _ in work)
+            # Each size of last batch takes a pass of its own, and a stacked pass costs at least two plain ones.
+            passes, plain = work[0][0] - 1 + len(set(work[:count])), sum(batches for batches, _ in work[:count])
+            if 2 * passes > plain:
+                count = work.count(work[0])
+            yield jobs[:count]
+            jobs, work = jobs[count:], work[count:]
+
+    def _phase(self, call: Call) -> str:
+        return self._resident.plan.locate(call.round)[0].name
+
+
+def _orders(job: Job) -> tuple[Any, ...]:
+    orders = job.message.get(MASK, {}) | job.message.get(LOCAL_WORK, {}) | job.state.get(TRAINABLE, {})
+    return tuple((name, values.cpu().numpy().tobytes()) for name, values in orders.items())
 
 
 def _suitable_size(resident: Resident) -> int:
     """It depends on the model's shapes and never on a timing, so that one command always gives one result."""
     model, clients = resident.model, sum(site.train is not None for site in resident.sites.values())
-    sizes, device = [tensor.numel() for tensor in resident.parameters.values()], model.device.type
-    slow_to_stack = device == "cpu" and any(
-        isinstance(m, nn.modules.conv._ConvNd | nn.RNNBase) for m in model.modules()
-    )
-    if clients < _FEWEST_CLIENTS or slow_to_stack or max(sizes, default=0) > _LARGEST_LAYER.get(device, _ON_A_GPU):
+    sizes = [tensor.numel() for tensor in resident.parameters.values()]
+    weight_bytes = max(4 * sum(sizes), 1)
+    if model.device.type != "cpu":
+        room = devices.STACK_SHARE * (devices.memory_of(model.device) or _UNKNOWN_MEMORY)
+        return max(1, min(clients, _MOST_CLIENTS, int(room / _COPIES / weight_bytes)))
+    slow_to_stack = any(isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase) for module in model.modules())
+    if clients < _FEWEST_CLIENTS or slow_to_stack or max(sizes, default=0) > _LARGEST_LAYER:
         return 1
-    return max(1, min(clients, 128, _STACK_BYTES.get(device, _ON_A_GPU) // max(4 * sum(sizes), 1)))
+    return max(1, min(clients, _MOST_CLIENTS, _STACK_BYTES // weight_bytes))

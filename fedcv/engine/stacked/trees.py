@@ -14,6 +14,13 @@ class Unstackable(Exception):
     """These clients must train one at a time. The message says why."""
 
 
+UNEVEN, TURNED = "uneven clients", "turned matrices"
+
+
+class Unsuited(Exception):
+    """The users' code would notice one of those two short cuts. These clients can be stacked without it."""
+
+
 def zip_trees(trees: Sequence[Any], combine: Callable[[Any], Any]) -> Any:
     """One tree from several of the same form, with ``combine`` applied to the tensors in each place."""
     first = trees[0]
@@ -48,6 +55,17 @@ def form(tree: Any) -> Hashable:
     if isinstance(tree, Mapping):
         return tuple((key, form(value)) for key, value in tree.items())
     return None
+
+
+def signature(tree: Any) -> Hashable:
+    """Equal for trees that code cannot tell apart without their tensors' values."""
+    if isinstance(tree, Tensor):
+        return tree.shape, tree.dtype, tree.device.type
+    if isinstance(tree, _SEQUENCES):
+        return type(tree), *map(signature, tree)
+    if isinstance(tree, dict):
+        return type(tree), tuple(tree), *map(signature, tree.values())
+    return (type(tree), tree) if tree is None or isinstance(tree, _COMPARABLE) else object()
 
 
 def leaves(tree: Any) -> Iterator[Any]:

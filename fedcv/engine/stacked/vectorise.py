@@ -1,9 +1,9 @@
 """Running code that was written for one client on the stacked tensors of many, under ``torch.vmap``."""
 
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from operator import is_
 from typing import Any
 
@@ -12,13 +12,16 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from fedcv.engine.seeds import Stream, torch_state
+from fedcv.engine.message import Tensors
+from fedcv.engine.seeds import torch_state
 from fedcv.engine.stacked import kernels
-from fedcv.engine.stacked.operations import ASSIGNING, BATCHED, BEYOND_VALUES, DESCRIBING, RESHAPING, VIEWS
-from fedcv.engine.stacked.trees import Unstackable, form, leaves, zip_trees
+from fedcv.engine.stacked.inputs import Inputs, Members, Source
+from fedcv.engine.stacked.operations import ASSIGNING, BATCHED, BEYOND_VALUES, DESCRIBING, DRAWS, RESHAPING, VIEWS
+from fedcv.engine.stacked.trees import TURNED, Unstackable, Unsuited, form, leaves, zip_trees
 
 _functorch = torch._C._functorch
 _CHECKPOINTS = "a step recomputes or offloads activations"
+_ON_THE_HOST = "a step uses a tensor on the host"
 _OF_VMAP = re.compile(rf"vmap|functorch|BatchedTensor|Batching rule|{_CHECKPOINTS}")
 
 
@@ -34,6 +37,20 @@ def refusing_what_vmap_cannot() -> Iterator[None]:
         if "autograd.Function" in text or "vmap over" in text:
             raise Unstackable("a step uses an autograd.Function of its own") from error
         raise Unstackable(text if _CHECKPOINTS in text else f"vmap says: {text.partition('. ')[0].strip()}") from error
+
+
+def for_each_client(function: Callable[[list[Tensor]], list[Tensors]], stacks: list[Tensor]) -> list[Tensors]:
+    """``torch.vmap(function)(stacks)``, which would spend longer on trees of tensors than a small model on its pass."""
+    results: list[Tensors] = []
+
+    def batched(anchor: Tensor) -> Tensor:
+        level, count = _functorch.current_level(), stacks[0].shape[0]
+        for found in function([_functorch._add_batch_dim(stack, 0, level) for stack in stacks]):
+            results.append({name: _functorch._remove_batch_dim(t, level, count, 0) for name, t in found.items()})
+        return anchor
+
+    torch.vmap(batched)(stacks[0])
+    return results
 
 
 def _outside(function: Callable[..., Iterable[Tensor]], *tensors: Tensor) -> list[Tensor]:
@@ -69,6 +86,18 @@ def _is_pytorchs(func: Any) -> bool:
     return not isinstance(func, torch._ops.OpOverloadPacket | torch._ops.OperatorBase)
 
 
+def _is_a_plain_draw(args: tuple, kwargs: dict[str, Any]) -> bool:
+    return not kwargs.get("requires_grad") and not any(isinstance(x, Tensor) for x in leaves((args, kwargs)))
+
+
+def _draws(draw: Callable[[], Tensor], members: Members) -> list[list[Tensor]]:
+    drawn = []
+    for stream in members.streams:
+        with stream:
+            drawn.append(draw())
+    return [drawn]
+
+
 class Unread(TorchFunctionMode):
     """Refuses code that reads or writes the values of these tensors, which are no client's while a stack trains."""
 
@@ -91,25 +120,33 @@ class Vectorised(TorchFunctionMode):
 
     Args:
         anchor: Any batched tensor.
-        streams: The clients' generators.
+        inputs: The clients, and what the pass takes from them.
         own: The ids of the module's own tensors, which the stacks stand in for.
+        turned: The ids of the matrices that lie transposed in memory.
         refused: The functions that ``vmap`` has refused. It is added to.
     """
 
-    def __init__(self, anchor: Tensor, streams: list[Stream], own: Container[int], refused: set[Callable]) -> None:
+    def __init__(
+        self, anchor: Tensor, inputs: Inputs, own: Container[int], turned: Container[int], refused: set[Callable]
+    ) -> None:
         super().__init__()
-        self._anchor, self._streams, self._own, self._refused = anchor, streams, own, refused
+        self._anchor, self._inputs, self._own, self._refused = anchor, inputs, own, refused
         self._level, self._device = _functorch.current_level(), anchor.device
-        self._generators = torch_state(self._device)
+        self._streams, self._off_host = inputs.members.streams, self._device.type != "cpu"
+        self._turned = turned
+        self._generators, self._suspended = self._generators_now(), False
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, (name, writes) = kwargs or {}, _describe(func)
-        if name in DESCRIBING:
+        if name in DESCRIBING or self._suspended:
             return func(*args, **kwargs)
         if _functorch.current_level() != self._level:
             raise Unstackable("a step uses torch.func, or an autograd.Function of its own")
         if name == "requires_grad" and not writes:
             return _functorch._unwrap_batched(args[0], self._level)[0].requires_grad
+        if func is F.linear and not kwargs and args[1].ndim == 2:
+            self._any_batched(args[::2] if id(args[1]) in self._turned else args)
+            return _outside(kernels.linear, self._anchor, *(arg for arg in args if arg is not None))[0]
         batched = self._any_batched((args, kwargs) if kwargs else args)
         if (name in BEYOND_VALUES and (batched or writes)) or (name in RESHAPING and writes and batched):
             raise Unstackable(f"a step uses {name}, which reaches beyond a tensor's values")
@@ -118,45 +155,65 @@ class Vectorised(TorchFunctionMode):
                 raise Unstackable("an embedding is sparse, or has a max_norm")
             if func is not F.embedding or kwargs.get("padding_idx") is not None or kwargs.get("scale_grad_by_freq"):
                 return self._apart(func, args, kwargs)
-        if func is F.linear and not kwargs and args[1].ndim == 2 and not torch.is_autocast_enabled(args[1].device.type):
-            return _outside(kernels.linear, self._anchor, *(arg for arg in args if arg is not None))[0]
+        if func is F.cross_entropy and kernels.is_plain_cross_entropy(args, kwargs):
+            return _outside(partial(kernels.cross_entropy, **kwargs), self._anchor, *args)[0]
         if func is F.scaled_dot_product_attention and len(args) == 3 and not kwargs and args[0].ndim == 4:
             return _outside(kernels.attention, self._anchor, *args)[0]
+        if func is F.layer_norm and len(args) == 2 and len(args[1]) == 1 and args[0].shape[-1:] == tuple(args[1]):
+            weight, bias = kwargs.get("weight"), kwargs.get("bias")
+            if weight is not None and bias is not None and weight.shape == bias.shape == args[0].shape[-1:]:
+                return _outside(partial(kernels.layer_norm, eps=kwargs["eps"]), self._anchor, args[0], weight, bias)[0]
+        if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
+            return self._dropout(args[0], kwargs["p"])
+        if name in DRAWS and _is_pytorchs(func) and _is_a_plain_draw(args, kwargs):
+            return self.take(Source(name, partial(_draws, partial(func, *args, **kwargs))))[0]
         if func not in self._refused and (not batched or ((name in BATCHED or name in VIEWS) and _is_pytorchs(func))):
             try:
                 return func(*args, **kwargs)
-            except RuntimeError:  # a random draw or a missing rule; a mistake of the module's will be raised again
+            except RuntimeError as error:  # a draw or a missing rule; a mistake of the module's will be raised again
+                if self._inputs.capturing or isinstance(error, torch.OutOfMemoryError):
+                    raise
                 if not getattr(func, "__name__", "").startswith("__"):  # an operator is refused only for some operands
                     self._refused.add(func)
         return self._apart(func, args, kwargs)
 
-    def lift(self, trees: Sequence[Any]) -> tuple[Any, Callable[[], None]]:
-        """The clients' trees as one batched tree, and a function that copies what is changed in place back to them."""
-        originals: list[Sequence[Tensor]] = []
-        with torch._C.DisableTorchFunction():
-            zip_trees(trees, originals.append)
-            if any(part.requires_grad for parts in originals for part in parts):
-                raise Unstackable("loss_terms reads a value of the client's that needs a gradient")
-            if any(len(set(map(form, parts))) > 1 for parts in originals):
-                raise Unstackable("loss_terms reads a tensor whose shape differs between clients")
-            stacks = [torch.stack(list(parts)) for parts in originals]
-            batched = iter(_outside(lambda *_: stacks, self._anchor) if stacks else ())
-            lifted = zip_trees(trees, lambda _: next(batched))
-        before = list(leaves(lifted))
+    def take(self, source: Source) -> list[Tensor]:
+        """A source's tensors, batched."""
+        self.check_generators()
+        batched = _outside(lambda *_: self._inputs.take(source), self._anchor)
+        self._generators = self._generators_now()
+        if self._off_host and any(tensor.device != self._device for tensor in batched):
+            self._inputs.obstacle = _ON_THE_HOST
+        return batched
 
-        def write_back() -> None:
-            after = list(leaves(lifted))
-            if len(after) != len(before) or any(a is not b for a, b in zip(after, before, strict=True)):
-                raise Unstackable("loss_terms replaces a value of the client's, instead of changing it in place")
-            for stack, parts in zip(stacks, originals, strict=True):
-                if stack._version:
-                    torch._foreach_copy_(list(parts), stack.unbind())
-
-        return lifted, write_back
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For the engine's own work on plain tensors."""
+        self._suspended = True
+        try:
+            yield
+        finally:
+            self._suspended = False
 
     def check_generators(self) -> None:
-        if not all(map(torch.equal, torch_state(self._device), self._generators)):
+        if not all(map(torch.equal, self._generators_now(), self._generators)):
             raise Unstackable("a step sets PyTorch's seed")
+
+    def _generators_now(self) -> list[Tensor]:
+        return [] if self._inputs.capturing else torch_state(self._device)
+
+    def _dropout(self, values: Tensor, rate: float) -> Tensor:
+        """Each client's mask is what dropout makes of ones. They lie in memory as its values do, which orders draws."""
+        ones: list[Tensor] = []
+
+        def note(tensors: list[Tensor], batched: list[bool]) -> list[Tensor]:
+            ones.append(torch.ones_like(tensors[0][0] if batched[0] else tensors[0], requires_grad=False))
+            return []
+
+        if not self._inputs.capturing:
+            _outside(note, values)
+        (noise,) = self.take(Source("dropout", partial(_draws, lambda: F.dropout(ones[0], rate))))
+        return values * noise if values.element_size() >= 4 else values * (noise != 0) * (1 / (1 - rate))
 
     def _any_batched(self, arguments: Any) -> bool:
         found = False
@@ -164,8 +221,12 @@ class Vectorised(TorchFunctionMode):
             if isinstance(part, Tensor):
                 if _functorch.is_batchedtensor(part):
                     found = True
+                    if id(part) in self._turned:
+                        raise Unsuited(TURNED)
                 elif id(part) in self._own or part.requires_grad:
                     raise Unstackable("a step uses a weight through a reference of its own, not through the module")
+                elif self._off_host and part.device != self._device:
+                    self._inputs.obstacle = _ON_THE_HOST
             elif isinstance(part, list | tuple | dict):
                 found |= self._any_batched(part)
             elif isinstance(part, torch.Generator):
@@ -174,6 +235,9 @@ class Vectorised(TorchFunctionMode):
 
     def _apart(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         (name, writes), results = _describe(func), []
+        self._inputs.obstacle = f"{name} runs client by client"
+        if self._inputs.capturing:
+            raise Unstackable("a step depends on something that changes unseen")
         given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if (writes or kwargs.get("inplace")) and not (given and _functorch.is_batchedtensor(given[0])):
             raise Unstackable(f"{name} writes one client's values into a tensor that all of them share")
@@ -207,7 +271,7 @@ class Vectorised(TorchFunctionMode):
 
         self.check_generators()
         batched = iter(_outside(each, self._anchor, *given))
-        self._generators = torch_state(self._device)
+        self._generators = self._generators_now()
         if returned:
             return None if results[0] is None else returned[0]
         result = zip_trees(results[:1], lambda _: next(batched))

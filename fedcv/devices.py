@@ -1,0 +1,92 @@
+"""Choosing a device, and all that fedcv asks of CUDA itself: its memory, its generator, and graphs."""
+
+import gc
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedcv.errors import FedCVError
+
+STACK_SHARE, STATE_SHARE, DATA_SHARE, GRAPH_SHARE = 1 / 2, 1 / 8, 1 / 8, 1 / 16
+"""The most of a GPU's memory that stacked clients, clients' kept state, data and graphs' gradients may take."""
+
+
+def choose_device(name: str, option: str) -> torch.device:
+    """The device that an option names. auto is CUDA if there is one, or else the CPU."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, NotImplementedError) as error:
+        raise FedCVError(f"{option} {name} cannot be used here: {str(error).splitlines()[0]}") from error
+
+
+def memory_of(device: torch.device) -> int:
+    """The bytes that a CUDA device has, or 0 for any other. What is free now would differ from run to run."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+def cuda_generator(device: torch.device) -> torch.Generator:
+    torch.cuda.init()
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
+class Recording(NamedTuple):
+    """A function's results, if it has run; and a way to get them again, or else the reason why there is none."""
+
+    results: list[Tensor] | None
+    replay: Callable[[], list[Tensor]] | None
+    obstacle: str | None
+
+
+class GraphPool:
+    """CUDA graphs that share their working memory. So one's results must be used before another is replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._graphs: list[Any] = []
+
+    def record(self, function: Callable[[], list[Tensor]]) -> Recording:
+        """Record a function's kernels, and run them. Each replay fills the same results anew.
+
+        If it cannot be recorded, as when it waits for the device, nothing has run.
+        """
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._device)
+        self._graphs.append(graph)  # the pool ends with its last graph, even one that failed
+        mode, collects = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+        torch.cuda.synchronize(self._device)
+        try:
+            with torch.cuda.stream(stream), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    gc.disable()  # collecting an older graph would end the capture
+                    torch.cuda.set_sync_debug_mode("error")  # refused by PyTorch, a wait does not spoil the stream
+                    results = function()
+                finally:
+                    torch.cuda.set_sync_debug_mode(mode)
+                    if collects:
+                        gc.enable()
+                    graph.capture_end()
+        except RuntimeError as error:
+            return Recording(None, None, f"PyTorch says: {str(error).splitlines()[0]}")
+
+        def replay() -> list[Tensor]:
+            graph.replay()
+            return results
+
+        return Recording(replay(), replay, None)
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """cuBLAS takes a workspace for each stream and thread at its first use, which must not be in a graph's pool."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream), torch.enable_grad():
+        square = torch.ones(16, 16, device=device, requires_grad=True)
+        (square[0].addmm(square, square) @ square).sum().backward()
+    return stream

@@ -1,0 +1,49 @@
+"""What the clients of a cohort log."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcv.engine.message import Tensors
+from fedcv.engine.scores import Recorder, pair, value_key
+from fedcv.engine.stacked.trees import Unstackable
+
+
+class Logs:
+    """Sums stay on the device, and their weights on the host, until the round is over."""
+
+    def __init__(self, recorder: Recorder, count: int, device: torch.device) -> None:
+        self._recorder, self._count, self._device = recorder, count, device
+        self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(count, device=device))
+        self._weights: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(count, np.float32))
+        self._logged: dict[str, set[int]] = defaultdict(set)
+
+    def add(self, rows: Any, members: list[int], sums: Tensors, weights: dict[str, int]) -> None:
+        """``rows`` picks the ``members`` from a tensor."""
+        if self._recorder.has_metrics:
+            raise Unstackable("a step or a hook logs a torchmetrics metric")
+        for name, total in sums.items():
+            if isinstance(rows, Tensor):
+                self._sums[name].index_add_(0, rows, total.float())
+            else:
+                self._sums[name][rows].add_(total)
+            self._weights[name][members if isinstance(rows, Tensor) else rows] += weights[name]
+            self._logged[name].update(members)
+
+    def of(self, number: int) -> Tensors:
+        """One client's values as they travel."""
+        return {
+            value_key(name): pair(sums[number], float(self._weights[name][number]))
+            for name, sums in self._sums.items()
+            if number in self._logged[name]
+        }
+
+    def together(self) -> Tensors | None:
+        """Every client's, with a row for each, if they have all logged the same."""
+        if any(len(numbers) < self._count for numbers in self._logged.values()):
+            return None
+        weights = {n: torch.from_numpy(w).to(self._device, non_blocking=True) for n, w in self._weights.items()}
+        return {value_key(name): torch.stack([sums, weights[name]], 1) for name, sums in self._sums.items()}

@@ -1,0 +1,49 @@
+"""What can be checked of the CUDA path on any machine."""
+
+import pytest
+import torch
+
+import fedcv
+from callbacks import Scaffold
+from fedcv._toy import ToyData
+from tests.cuda.fake import fake_gpu
+from tests.engine.every_algorithm import CASES, train, write_data
+from tests.engine.test_stacking import Net
+from tests.helpers import assert_same_weights
+
+IN_OTHERS = {"SLA", "VSNorm", "CVAlign", "Scaffold", "FedAdam", "Quantize", "FedAvg", "FedYogi", "FedAdagrad", "FedBN"}
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in IN_OTHERS])
+def test_no_algorithm_mixes_the_devices_tensors_with_the_hosts(case):
+    write_data()
+    with fake_gpu() as gpu:
+        _, summary = train(case, stack_clients=8, run_dir="run")
+    assert gpu.uploaded and not summary["unstacked"].keys() - {"gate"}
+
+
+def fit(sizes, **options):
+    model, options = Net(), {"rounds": 3, "stack_clients": 8, "evaluate_every": 9, **options}
+    fedcv.Trainer(enable_progress_bar=False, **options).fit(model, ToyData(sizes, batch_size=8))
+    return model
+
+
+def test_more_steps_and_more_clients_add_no_wait_for_the_device():
+    def waits(clients, epochs, rounds):
+        with fake_gpu() as gpu:
+            fit((16,) * clients, local_epochs=epochs, rounds=rounds)
+        return gpu.waits.total()
+
+    each_round = [waits(clients, epochs, 4) - waits(clients, epochs, 3) for clients, epochs in ((4, 2), (8, 6))]
+    assert each_round[0] == each_round[1] <= 6
+
+
+def test_state_that_does_not_fit_on_the_device_is_parked_on_the_host():
+    models, uploaded = [], []
+    for memory in (2**32, 2**13):
+        with fake_gpu(memory) as gpu:
+            torch.manual_seed(0)
+            models.append(fit((16,) * 4, callbacks=[Scaffold()], replay=False))
+        uploaded.append(gpu.uploaded)
+    assert_same_weights(*models)
+    assert uploaded[1] > uploaded[0]
