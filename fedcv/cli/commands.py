@@ -14,30 +14,30 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fedcv.cli import comparison, deployment, inspection, prediction
 from fedcv.cli.former import parse_either_way
+from fedcv.cli.options import (
+    NO_MODEL,
+    OWN_OPTIONS,
+    PLAIN_COMMANDS,
+    PROGRAM,
+    SITE_OPTIONS,
+    TRAINING_COMMANDS,
+    config_help,
+)
 from fedcv.cli.parser import ConfigAction, Parser, as_mistake
 from fedcv.console import format_bytes, say
 from fedcv.errors import FedCVError, require
 from fedcv.report import write_report
-from fedcv.run.configs import load_yaml, shipped_configs
+from fedcv.run.configs import load_yaml
 from fedcv.run.trainer import Trainer
 from fedcv.storage.run_folder import RunFolder
-from fedcv.version import __version__
 
-_EXAMPLES = """
-Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.
-"fedcv fit --config clips --config method/fedcvu --data.path clips.csv --data.unseen_cameras [4,5]" trains on yours.
-"fedcv fit --config multiview --data.path views/ --model.num_clusters 8" clusters multi-view data.
-"fedcv fit --config runs/a/config.yaml --ckpt_path last" resumes.
-"fedcv compare study/nixmas --data.path nixmas/" runs a whole comparison, and reports on it.
-"fedcv serve" and "fedcv join" take the same configs as fit, and run them across machines.
-"""
 _PLAIN_COMMANDS = {
-    "predict": (prediction.parser, prediction.run),
-    "calibrate": (prediction.calibrate_parser, prediction.calibrate),
-    "inspect": (inspection.parser, inspection.run),
-    "compare": (comparison.compare_parser, comparison.compare),
-    "report": (comparison.report_parser, comparison.report),
-    "keys": (deployment.keys_parser, deployment.make_keys),
+    "predict": prediction.run,
+    "calibrate": prediction.calibrate,
+    "inspect": inspection.run,
+    "compare": comparison.compare,
+    "report": comparison.report,
+    "keys": deployment.make_keys,
 }
 """Those that need no trainer."""
 
@@ -52,14 +52,7 @@ class FederatedCLI(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             parser_class=Parser,
-            parser_kwargs={
-                "prog": "fedcv",
-                "description": "Federated learning for cameras and other multi-view data.",
-                "version": __version__,
-                "epilog": _EXAMPLES,
-                "fit": {"usage": "fedcv fit --config DATA [--config METHOD ...] [options]", "epilog": _EXAMPLES},
-                "test": {"usage": "fedcv test --config RUN/config.yaml [options]"},
-            },
+            parser_kwargs={**PROGRAM, **{name: dict(TRAINING_COMMANDS[name]) for name in self.subcommands()}},
         )
 
     @staticmethod
@@ -71,20 +64,12 @@ class FederatedCLI(LightningCLI):
 
     def setup_parser(self, *args: Any, **kwargs: Any) -> None:
         super().setup_parser(*args, **kwargs)
-        parsers = {name: describe() for name, (describe, _) in _PLAIN_COMMANDS.items()}
-        for name, parser in (parsers | {name: self._site_parser(name) for name in deployment.OPTIONS}).items():
+        parsers = {name: describe() for name, describe in PLAIN_COMMANDS.items()}
+        for name, parser in (parsers | {name: self._site_parser(name) for name in SITE_OPTIONS}).items():
             self.parser._subcommands_action.add_subcommand(name, parser, help=parser.description)  # type: ignore[union-attr]
-        fit = self._subcommand_parsers["fit"]
-        assert isinstance(fit, Parser)
-        for parser in (fit, self._subcommand_parsers["serve"]):  # type: ignore[assignment]
-            parser.add_argument("--report", type=bool, default=True, help="Write the run's report when it is over.")
-        fit.also_describe = [
-            ("data", "fedcv.video.ClipDataModule"),
-            ("model", "fedcv.video.ActionClient"),
-            ("data", "fedclust.MultiViewDataModule"),
-            ("model", "fedclust.CCAClient"),
-        ]
-        self._subcommand_parsers["test"].add_argument("--json", action="store_true", help="Print one JSON object.")
+        for name, own in OWN_OPTIONS.items():
+            for option, how in own.items():
+                self._subcommand_parsers[name].add_argument(f"--{option}", **how)
 
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
         """Options take a while to add, so only the command that is given gets them."""
@@ -93,22 +78,13 @@ class FederatedCLI(LightningCLI):
         return Parser(**kwargs)
 
     def _site_parser(self, name: str) -> Parser:
-        usage = f"fedcv {name} --address HOST:PORT --keys DIR --config DATA [--config METHOD ...] [options]"
-        self._subcommand_parsers[name] = parser = Parser(description=deployment.DESCRIPTIONS[name], usage=usage)
-        for option, how in deployment.OPTIONS[name].items():
-            parser.add_argument(f"--{option}", **how)
+        self._subcommand_parsers[name] = parser = Parser(**TRAINING_COMMANDS[name])
         if name in self._arguments:
             self._add_arguments(parser)
         return parser
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        shipped = ", ".join(shipped_configs())
-        parser.add_argument(
-            "-c",
-            "--config",
-            action=ConfigAction,
-            help=f"A YAML file or a shipped config. Later ones win. Shipped: {shipped}.",
-        )
+        parser.add_argument("-c", "--config", action=ConfigAction, help=config_help())
         parser.add_class_arguments(Trainer, "trainer", instantiate=True, skip={"seed"})
         parser.add_subclass_arguments(LightningModule, "model", fail_untyped=False, required=False)
         parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False, required=False)
@@ -134,7 +110,7 @@ class FederatedCLI(LightningCLI):
         if self.subcommand in _PLAIN_COMMANDS:
             return
         self._options = options = self.config[str(self.subcommand)]
-        require(options.get("model"), "No model is set. Start with a data config, such as --config demo or clips.")
+        require(options.get("model"), NO_MODEL)
         self._picks_folder = (
             self.subcommand in ("fit", "serve") and not options.trainer.run_dir and options.get("ckpt_path") != "last"
         )
@@ -149,7 +125,7 @@ class FederatedCLI(LightningCLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         if subcommand in _PLAIN_COMMANDS:
-            _PLAIN_COMMANDS[subcommand][1](self.config[subcommand])
+            _PLAIN_COMMANDS[subcommand](self.config[subcommand])
         elif subcommand in ("fit", "serve"):
             self._fit(self._made.trainer)
         elif subcommand == "join":
@@ -214,7 +190,7 @@ def _new_run_dir() -> Path:
 def _for_the_record(options: Namespace) -> Namespace:
     """The options as config.yaml holds them: valid from any folder, and with no standing order to overwrite."""
     options = options.clone()
-    for key in ("ckpt_path", "report", *deployment.OPTIONS["serve"], *deployment.OPTIONS["join"]):
+    for key in ("ckpt_path", "report", *SITE_OPTIONS["serve"], *SITE_OPTIONS["join"]):
         options.pop(key, None)
     options.trainer.overwrite = False
     for key in ("data.init_args.path", "data.init_args.cache_dir", "data.init_args.sites"):

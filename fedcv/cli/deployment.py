@@ -5,41 +5,14 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from fedcv.cli.parser import Parser
+from fedcv.cli.options import SITE_OPTIONS, TRAINING_COMMANDS
+from fedcv.cli.options import keys_parser as keys_parser
 from fedcv.deploy import parties
 from fedcv.deploy.settings import shared_settings
 from fedcv.errors import require
 
-_KEYS = "The folder that fedcv keys made for this machine."
-_INSECURE = "No TLS and no keys: anyone on the network can read the traffic and pose as a site or as the server."
-_EMBEDDINGS = "Send the server what a ranking needs: each test clip's embedding. The server and all sites must set it."
-DESCRIPTIONS = {"serve": "Be the server of real sites. It reads no data.", "join": "Be a real site."}
-OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
-    "serve": {
-        "address": {"type": str | None, "help": "Where to listen, such as 0.0.0.0:9092."},
-        "keys": {"type": str | None, "help": _KEYS},
-        "timeout": {"type": float, "default": 300.0, "help": "Seconds to wait for a site's answer."},
-        "quorum": {"type": float, "default": 0.5, "help": "The share of training sites needed to go on after that."},
-        "send_embeddings": {"action": "store_true", "help": _EMBEDDINGS},
-        "insecure": {"action": "store_true", "help": _INSECURE},
-        "sites": {"type": str | None, "help": "With --insecure: the sites' names, joined by commas."},
-    },
-    "join": {
-        "address": {"type": str | None, "help": "The server, such as server.example.org:9092."},
-        "keys": {"type": str | None, "help": _KEYS},
-        "send_embeddings": {"action": "store_true", "help": _EMBEDDINGS},
-        "insecure": {"action": "store_true", "help": _INSECURE},
-        "name": {"type": str | None, "help": "With --insecure: this site's name."},
-    },
-}
-
-
-def keys_parser() -> Parser:
-    parser = Parser(description="Make the certificate and the keys for real sites. Run it again to add sites.")
-    parser.add_argument("folder", type=str, help="It gets a folder for the server, and one for each site.")
-    parser.add_argument("--host", type=str | None, help="The server's names or addresses, joined by commas.")
-    parser.add_argument("--sites", type=str | None, help="The sites' names, joined by commas.")
-    return parser
+OPTIONS = SITE_OPTIONS
+DESCRIPTIONS = {name: TRAINING_COMMANDS[name]["description"] for name in OPTIONS}
 
 
 def make_keys(options: Namespace) -> None:

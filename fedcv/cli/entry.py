@@ -9,21 +9,23 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
-from fedcv.cli.commands import FederatedCLI
+from fedcv.cli.usage import screen
 from fedcv.cli.user_code import working_folder_imports
 from fedcv.errors import FedCVError
 
 
 def main(arguments: list[str] | None = None) -> int:
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
-    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' names may not fit the terminal's encoding
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
+        screen(arguments)
+        from fedcv.cli.commands import FederatedCLI  # and with it PyTorch
+
+        logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+        logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         with _terminate_as_interrupt(), working_folder_imports():
-            FederatedCLI(sys.argv[1:] if arguments is None else arguments)
+            FederatedCLI(arguments)
     except (FedCVError, OSError, MemoryError, RuntimeError) as error:
         if os.environ.get("FEDCV_DEBUG") or not (message := _explain(error)):
             raise
@@ -40,7 +42,7 @@ def _explain(error: Exception) -> str | None:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, FedCVError | OSError):
         return str(error)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+    if type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error):
         return "Out of memory. Lower data.batch_size or trainer.stack_clients, or use a smaller model or encoder."
     return None
 

@@ -10,44 +10,20 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from fedcv.cli.parser import Parser
+from fedcv.cli.options import LAYOUT_OPTIONS, inspect_parser
+from fedcv.cli.options import add_options as add_options
 from fedcv.data.tables import HEADER_WITHIN, find_tables, read_text
 from fedcv.errors import listing, require
 from fedcv.video.io.decode import is_features, is_frames
 from fedcv.video.io.layouts import read_clips
 from fedcv.video.io.manifest import distinct, require_sources
 
-LAYOUT_OPTIONS: dict[str, tuple[Any, str]] = {
-    "views": (list[str] | str | None, "The variables or CSV files that are views, joined by commas."),
-    "labels": (str | None, "The variable, CSV file or column with the labels, or none."),
-    "mask": (str | None, "The variable that is 1 where a sample has a view."),
-    "id_column": (str | None, "The column or variable that names the samples."),
-    "samples_in": (str | None, "rows or columns."),
-    "skip_columns": (list[str] | str | None, "Columns of tables that are not features, joined by commas."),
-}
-"""How to read multi-view data, where it is not to be inferred. ``fit`` has the same under ``data``."""
-
+parser = inspect_parser
 _MULTI_VIEW = (".mat", ".npz", ".xlsx", ".xlsm", ".parquet", ".pq")
-
-
-def add_options(parser: Parser, title: str, options: dict[str, tuple[Any, str]]) -> None:
-    group = parser.add_argument_group(title)
-    for name, (kind, text) in options.items():
-        group.add_argument(f"--{name}", f"--data.{name}", type=kind, help=text)
 
 
 def given_options(options: Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: options[name] for name in names if options[name] is not None}
-
-
-def parser() -> Parser:
-    parser = Parser(description="Say what a data set holds.")
-    parser.add_argument(
-        "path", type=str, help="Clips (a manifest or a folder), or multi-view data (.mat, .npz or CSVs)."
-    )
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
-    return parser
 
 
 def run(options: Namespace) -> None:

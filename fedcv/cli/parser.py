@@ -1,22 +1,20 @@
 """Lightning's argument parser, with shipped configs and short errors."""
 
-import difflib
 import inspect
 import json
-import pkgutil
-import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import yaml
-from jsonargparse import ActionConfigFile, set_loader
+from jsonargparse import ActionConfigFile
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
+from fedcv.cli.options import no_such_option
+from fedcv.cli.plain import own_error, shortened, unknown_option
 from fedcv.data.partition import Partitioner
 from fedcv.engine.callback import Callback
 from fedcv.errors import FedCVError
-from fedcv.run.configs import find_config, load_yaml, read_configs
+from fedcv.run.configs import find_config, read_configs
 from fedcv.run.trainer import Trainer
 from fedcv.storage.run_folder import RunFolder
 from fedcv.video import Encoder
@@ -29,7 +27,6 @@ _OWNERS: dict[str, type] = {
     "trainer.partitioner": Partitioner,
     "data.encoder": Encoder,
 }
-set_loader("fedcv", load_yaml, (yaml.YAMLError,))
 
 
 class Parser(LightningArgumentParser):
@@ -37,16 +34,6 @@ class Parser(LightningArgumentParser):
         super().__init__(**{"parser_mode": "fedcv", **kwargs})
         self.former_defaults = False
         """Whether a config for data brings the recipe that it brought in fedcv 0.1.0."""
-        self.also_describe: list[tuple[str, str]] = []
-        """Classes whose options the help lists, by key, although a config has yet to choose them."""
-
-    def format_help(self, *args: Any, **kwargs: Any) -> str:
-        text = super().format_help(*args, **kwargs)
-        for key, name in self.also_describe:
-            parser = Parser(add_help=False, usage="", description=None)
-            parser.add_class_arguments(pkgutil.resolve_name(name), key)
-            text += f"\nWith --{key} {name}: " + parser.format_help().partition("\n\n")[2].lstrip()
-        return text
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise as_mistake(message, ex)
@@ -54,9 +41,7 @@ class Parser(LightningArgumentParser):
 
 def as_mistake(message: str, error: BaseException | None) -> FedCVError:
     """Our own error if jsonargparse has wrapped one, or else its message without the list of types that it tried."""
-    while error is not None and not isinstance(error, FedCVError):
-        error = error.__cause__ or error.__context__
-    return error or FedCVError(_reword(message))
+    return own_error(error) or FedCVError(_reword(message))
 
 
 class ConfigAction(ActionConfigFile):
@@ -79,30 +64,17 @@ class ConfigAction(ActionConfigFile):
 
 
 def _reword(message: str) -> str:
-    unknown = re.search(r"(?:[Oo]ption '|[Uu]nrecognized arguments: --)([\w.]+)", message)
-    if not unknown or not re.search("accept|ecognized", message):
-        lines = [line.strip(" -") for line in message.splitlines()]
-        noise = (
-            "Does not validate",
-            "Subtypes:",
-            "Errors:",
-            "Given value type",
-            "Given value: Namespace",
-            "Given value: [Namespace",
-            "Expected a <class 'NoneType'>",
-        )
-        return re.sub(r"<class '(\w+)'>", r"\1", " ".join(line for line in lines if not line.startswith(noise)))
+    if (unknown := unknown_option(message)) is None:
+        return shortened(message)
     options = {name: name for name in ("config", "ckpt_path", "seed_everything", "print_config", *_OWNERS)}
     for key, base in reversed(_OWNERS.items()):
         options |= {name: f"{key}.{name}" for cls in _family(base) for name in inspect.signature(cls).parameters}
-    near = difflib.get_close_matches(unknown[1].rpartition(".")[2], options, n=1)
-    hint = f" Did you mean --{options[near[0]]}?" if near else ""
-    if unknown[1] in options:
-        hint = (
-            " It belongs to another class, or comes before the --config that chooses its class. Note that "
-            "--trainer.callbacks.NAME reaches only the last callback."
-        )
-    return f"There is no option {unknown[1]}.{hint}"
+    if unknown not in options:
+        return no_such_option(unknown, options)
+    return (
+        f"There is no option {unknown}. It belongs to another class, or comes before the --config that chooses its "
+        "class. Note that --trainer.callbacks.NAME reaches only the last callback."
+    )
 
 
 def _family(cls: Any) -> Iterator[type]:

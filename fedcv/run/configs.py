@@ -9,7 +9,6 @@ import yaml
 
 from fedcv.data.tables import read_text
 from fedcv.errors import FedCVError, listing, require, suggestion
-from fedcv.storage.run_folder import RunFolder
 
 FORMER_DEFAULTS = {"method/cca": "method/h2_fast"}
 
@@ -32,8 +31,8 @@ def find_config(name: str, studies: bool = False) -> Path:
     if studies:
         require(f"study/{short}" in shipped, f"There is no study {name}. Give a file, or one of {listing(shipped)}.")
         return shipped[f"study/{short}"]
-    if RunFolder(path).config.is_file():
-        return RunFolder(path).config
+    if (config := path / "config.yaml").is_file():
+        return config
     hint = f" Did you mean method/{name}?" if f"method/{name}" in shipped else suggestion(name, shipped)
     raise FedCVError(f"--config {name}: there is no such file or shipped config.{hint} fedcv fit --help lists those.")
 

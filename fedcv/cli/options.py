@@ -1,0 +1,211 @@
+"""What each command takes. Nothing here imports PyTorch, so that help comes at once."""
+
+import difflib
+from typing import Any
+
+from fedcv.cli.plain import PlainParser
+from fedcv.errors import listing
+from fedcv.run.configs import shipped_configs
+from fedcv.version import __version__
+
+_EXAMPLES = """
+Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.
+"fedcv fit --config clips --config method/fedcvu --data.path clips.csv --data.unseen_cameras [4,5]" trains on yours.
+"fedcv fit --config multiview --data.path views/ --model.num_clusters 8" clusters multi-view data.
+"fedcv fit --config runs/a/config.yaml --ckpt_path last" resumes.
+"fedcv compare study/nixmas --data.path nixmas/" runs a whole comparison, and reports on it.
+"fedcv serve" and "fedcv join" take the same configs as fit, and run them across machines.
+"""
+PROGRAM = {
+    "prog": "fedcv",
+    "description": "Federated learning for cameras and other multi-view data.",
+    "version": __version__,
+    "epilog": _EXAMPLES,
+}
+NO_MODEL = "No model is set. Start with a data config, such as --config demo or clips."
+
+
+def config_help() -> str:
+    return f"A YAML file or a shipped config. Later ones win. Shipped: {', '.join(shipped_configs())}."
+
+
+def no_such_option(name: str, known: dict[str, str]) -> str:
+    """``known`` has options' whole names, by their last parts."""
+    near = difflib.get_close_matches(name.rpartition(".")[2], known, n=1)
+    return f"There is no option {name}." + (f" Did you mean --{known[near[0]]}?" if near else "")
+
+
+LAYOUT_OPTIONS: dict[str, tuple[Any, str]] = {
+    "views": (list[str] | str | None, "The variables or CSV files that are views, joined by commas."),
+    "labels": (str | None, "The variable, CSV file or column with the labels, or none."),
+    "mask": (str | None, "The variable that is 1 where a sample has a view."),
+    "id_column": (str | None, "The column or variable that names the samples."),
+    "samples_in": (str | None, "rows or columns."),
+    "skip_columns": (list[str] | str | None, "Columns of tables that are not features, joined by commas."),
+}
+"""How to read multi-view data, where it is not to be inferred. ``fit`` has the same under ``data``."""
+
+
+def add_options(parser: PlainParser, title: str, options: dict[str, tuple[Any, str]]) -> None:
+    group = parser.add_argument_group(title)
+    for name, (kind, text) in options.items():
+        group.add_argument(f"--{name}", f"--data.{name}", type=kind, help=text)
+
+
+def inspect_parser() -> PlainParser:
+    parser = PlainParser(description="Say what a data set holds.")
+    parser.add_argument(
+        "path", type=str, help="Clips (a manifest or a folder), or multi-view data (.mat, .npz or CSVs)."
+    )
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
+    return parser
+
+
+CALIBRATED = "calibrated.safetensors"
+CLIP_OPTIONS: dict[str, tuple[Any, str]] = {
+    "camera": (str | None, "The camera of all these clips, if the data does not say."),
+    "skip_unreadable": (bool | None, "Leave out clips that cannot be read, instead of stopping."),
+}
+ANSWER_OPTIONS: dict[str, tuple[Any, str]] = {
+    "gallery": (str | None, "For re-identification: the clips to search. By default, the new clips themselves."),
+    "top": (int | None, "Rows for each clip. By default 1 label, or 10 matches."),
+}
+
+
+def _model_parser(description: str, output: str, options: dict[str, tuple[Any, str]]) -> PlainParser:
+    parser = PlainParser(description=description)
+    parser.add_argument("run", type=str, help="A finished run's folder, or a model's file.")
+    parser.add_argument(
+        "path", type=str, help="The new data: any form that fit reads, or loose clips. It needs no labels."
+    )
+    parser.add_argument("-o", "--output", type=str | None, help=output)
+    parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
+    add_options(parser, "Clips", options)
+    return parser
+
+
+def calibrate_parser() -> PlainParser:
+    output = f"The model to write. By default {CALIBRATED}, beside the model that was read."
+    return _model_parser("Fit new cameras' normalisation to their unlabelled clips.", output, CLIP_OPTIONS)
+
+
+def predict_parser() -> PlainParser:
+    output = "The CSV to write. By default, standard output."
+    parser = _model_parser("Apply a trained model to new data, and write CSV.", output, ANSWER_OPTIONS | CLIP_OPTIONS)
+    parser.add_argument("--device", type=str, default="auto", help="Where the model runs: cpu, cuda, or auto.")
+    add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
+    return parser
+
+
+MOST_JOBS = 8
+FIT_OPTIONS = ("--config", "-c", "--data", "--model", "--trainer")
+"""How the options of fit start. After compare's own, they go to every run."""
+
+
+def compare_parser() -> PlainParser:
+    shipped = listing(name for name in shipped_configs(studies=True))
+    parser = PlainParser(
+        description="Run methods, seeds, folds or a grid of options, and report on them. Run it again to resume.",
+        epilog="Options of fit, such as --data.path DIR, go to every run.",
+    )
+    parser.add_argument("study", type=str, help=f"A study's YAML file, or a shipped one: {shipped}.")
+    parser.add_argument("-o", "--output", type=str | None, help="The study's folder. By default runs/NAME.")
+    parser.add_argument("--root", type=str | None, help="The folder that {root} stands for in the study's options.")
+    parser.add_argument("--jobs", type=int | None, help=f"Runs at a time. By default one a core, up to {MOST_JOBS}.")
+    parser.add_argument("--threads", type=int, default=1, help="Threads for each run.")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="Repeat finished runs whose options, or shipped configs, have changed."
+    )
+    parser.add_argument("--dry_run", action="store_true", help="List the runs, and start none.")
+    return parser
+
+
+def split_fit_options(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Compare's own arguments, and those for its runs."""
+    own: list[str] = []
+    passed: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        if word.partition("=")[0].partition(".")[0] in FIT_OPTIONS:
+            passed += [word] if "=" in word else [word, next(words, "")]
+        else:
+            own.append(word)
+    return own, passed
+
+
+def report_parser() -> PlainParser:
+    parser = PlainParser(description="Turn runs or a study into an HTML page, and Markdown, CSV and LaTeX tables.")
+    parser.add_argument("paths", type=str, nargs="+", help="A study's folder, or the folders of one or more runs.")
+    parser.add_argument("-o", "--output", type=str | None, help="The folder for them. By default PATH/report.")
+    parser.add_argument("--baseline", type=str | None, help="The row that the others are compared with.")
+    parser.add_argument("--scores", type=str | None, help="The scores to show, joined by commas. The first leads.")
+    parser.add_argument(
+        "--margin",
+        type=float | None,
+        help="A run has converged once its score, as a fraction, is this near its best. By default 0.01.",
+    )
+    return parser
+
+
+_KEYS = "The folder that fedcv keys made for this machine."
+_INSECURE = "No TLS and no keys: anyone on the network can read the traffic and pose as a site or as the server."
+_EMBEDDINGS = "Send the server what a ranking needs: each test clip's embedding. The server and all sites must set it."
+SITE_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
+    "serve": {
+        "address": {"type": str | None, "help": "Where to listen, such as 0.0.0.0:9092."},
+        "keys": {"type": str | None, "help": _KEYS},
+        "timeout": {"type": float, "default": 300.0, "help": "Seconds to wait for a site's answer."},
+        "quorum": {"type": float, "default": 0.5, "help": "The share of training sites needed to go on after that."},
+        "send_embeddings": {"action": "store_true", "help": _EMBEDDINGS},
+        "insecure": {"action": "store_true", "help": _INSECURE},
+        "sites": {"type": str | None, "help": "With --insecure: the sites' names, joined by commas."},
+    },
+    "join": {
+        "address": {"type": str | None, "help": "The server, such as server.example.org:9092."},
+        "keys": {"type": str | None, "help": _KEYS},
+        "send_embeddings": {"action": "store_true", "help": _EMBEDDINGS},
+        "insecure": {"action": "store_true", "help": _INSECURE},
+        "name": {"type": str | None, "help": "With --insecure: this site's name."},
+    },
+}
+
+
+def keys_parser() -> PlainParser:
+    parser = PlainParser(description="Make the certificate and the keys for real sites. Run it again to add sites.")
+    parser.add_argument("folder", type=str, help="It gets a folder for the server, and one for each site.")
+    parser.add_argument("--host", type=str | None, help="The server's names or addresses, joined by commas.")
+    parser.add_argument("--sites", type=str | None, help="The sites' names, joined by commas.")
+    return parser
+
+
+_CONFIGS = "--config DATA [--config METHOD ...] [options]"
+TRAINING_COMMANDS = {
+    "fit": {"description": "Train a federation.", "usage": f"fedcv fit {_CONFIGS}", "epilog": _EXAMPLES},
+    "test": {
+        "description": "Score a run's checkpoint, without changing the run.",
+        "usage": "fedcv test --config RUN/config.yaml [options]",
+    },
+    "serve": {
+        "description": "Be the server of real sites. It reads no data.",
+        "usage": f"fedcv serve --address HOST:PORT --keys DIR {_CONFIGS}",
+    },
+    "join": {"description": "Be a real site.", "usage": f"fedcv join --address HOST:PORT --keys DIR {_CONFIGS}"},
+}
+_REPORT = {"report": {"type": bool, "default": True, "help": "Write the run's report when it is over."}}
+OWN_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
+    "fit": _REPORT,
+    "test": {"json": {"action": "store_true", "help": "Print one JSON object."}},
+    "serve": SITE_OPTIONS["serve"] | _REPORT,
+    "join": SITE_OPTIONS["join"],
+}
+"""Those of the training commands that belong to no class."""
+PLAIN_COMMANDS = {
+    "predict": predict_parser,
+    "calibrate": calibrate_parser,
+    "inspect": inspect_parser,
+    "compare": compare_parser,
+    "report": report_parser,
+    "keys": keys_parser,
+}
+"""Those that need no trainer."""
