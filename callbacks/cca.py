@@ -184,4 +184,5 @@ class CCAClustering(Callback):
 
 
 def _merit(found: Clustering) -> tuple[float, float]:
-    return found.information, found.silhouette
+    """Rounded, so that the order in which sites were summed does not decide a tie."""
+    return round(found.information, 4), round(found.silhouette, 4)

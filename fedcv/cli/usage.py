@@ -36,6 +36,6 @@ def screen(arguments: list[str]) -> None:
 
 def _may_exist(name: str, known: list[str]) -> bool:
     """The classes that configs choose have options of their own, and any option may be abbreviated."""
-    parts = re.split("[.+]", name)
+    parts = re.split("[.+:]", name)
     start = ".".join(parts[:2]) if parts[0] == "trainer" else parts[0]
     return any(option.startswith(start) for option in known)

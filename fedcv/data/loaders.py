@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -100,7 +100,7 @@ class TensorBatches:
         data: DeviceData | None = None,
         container: type = list,
     ) -> None:
-        self._sampler: Any = loader.batch_sampler
+        self._sampler = cast("Any", loader.batch_sampler)
         self._generator, self._tensors, self._rows, self._data = loader.generator, tensors, np.array(rows), data
         self._small = len(rows) * sum(tensor[0].nbytes for tensor in tensors) <= _BYTES_AT_ONCE
         self._length, self.container, self.bytes = len(self._sampler), container, sum(t.nbytes for t in tensors)

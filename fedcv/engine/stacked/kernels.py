@@ -59,7 +59,8 @@ def is_plain_cross_entropy(args: tuple, kwargs: dict[str, Any]) -> bool:
 
 def cross_entropy(tensors: list[Tensor], batched: list[bool], **options: Any) -> list[Tensor]:
     logits, labels = _for_all(tensors, batched)
-    losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options | {"reduction": "none"}).view_as(labels)
+    unreduced: dict[str, Any] = options | {"reduction": "none"}
+    losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **unreduced).view_as(labels)
     if options["reduction"] == "mean":
         return [losses.sum(1) / (labels != options["ignore_index"]).sum(1)]
     return [losses.sum(1) if options["reduction"] == "sum" else losses]

@@ -34,7 +34,7 @@ class Workspace:
             self._lasting = None
             self.graphs.clear()
             modules = list(model.modules())
-            self._renewed = [(type(m).__name__, m) for m in modules if isinstance(m, Metric)]
+            self._renewed: list[tuple[str, Any]] = [(type(m).__name__, m) for m in modules if isinstance(m, Metric)]
             self._renewed += [(f"{type(m).__name__}._buffers", m._buffers) for m in modules if m._buffers]
             self._others = [module for module in modules if not isinstance(module, Metric)]
             roots = ((type(shared).__name__, shared) for shared in (model, *resident.callbacks))
