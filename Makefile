@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The test dependencies are installed without bytecode, so each process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cuda lint
+.PHONY: demo test test-cuda benchmark-cuda lint
 
 demo: .venv/installed
 	$(BIN)/fedcv fit --config demo --config method/fedcvu
@@ -13,6 +13,11 @@ test: .venv/installed-dev
 
 test-cuda: .venv/installed-dev
 	$(BIN)/pytest --cuda tests/cuda
+
+benchmark-cuda: .venv/installed
+	$(BIN)/pip install -c constraints.txt -e '.[benchmarks]'
+	$(BIN)/python benchmarks/speed.py --device cuda --precision bf16-mixed --compile_pfl
+	$(BIN)/python benchmarks/precision.py $(FEDCV_DATA)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

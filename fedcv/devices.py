@@ -4,7 +4,7 @@ import gc
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,15 @@ def choose_device(name: str, option: str) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, NotImplementedError) as error:
         raise FedCVError(f"{option} {name} cannot be used here: {str(error).splitlines()[0]}") from error
+
+
+def fastest_precision(device: torch.device) -> Literal["32-true", "bf16-mixed"]:
+    """BF16 where the hardware multiplies in it. Elsewhere it is emulated, and slower than FP32."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bf16-mixed" if native else "32-true"
 
 
 def memory_of(device: torch.device) -> int:

@@ -6,6 +6,7 @@ model:
 data:
   init_args: {batch_size: 256}
 trainer:
+  precision: auto  # nearly all of its time goes on products of matrices
   phases:
     - {name: pretrain, rounds: 1, local_epochs: 250, in_turn: true}
     - {name: contrast, rounds: 2, local_epochs: 25}

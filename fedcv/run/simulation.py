@@ -49,6 +49,7 @@ class Simulation(Federation):
         self._data = setup.data if isinstance(setup.data, FederatedDataModule) else None
         setup.materialise(sites)
         setup.start(fabric)
+        self._precision = fabric.strategy.precision.precision
         model = setup.server_module(fabric)
         self.worker, self._processes, self._setup = setup.worker(fabric, dict(enumerate(sites))), processes, setup
         self._local, self.stack_size = InProcessLink(self.worker, client_states), self.worker.stacker.size
@@ -91,6 +92,8 @@ class Simulation(Federation):
         graphs = self.worker.stacker.graphs
         cost = {"captured": graphs.captured, "capture_seconds": round(graphs.seconds, 3), "replays": graphs.replays}
         return {
+            "device": self.server.device.type,
+            "precision": self._precision,
             "stack_clients": self.worker.stacker.size,
             "unstacked": self.worker.stacker.refusals,
             **({"cuda_graphs": cost | {"obstacle": graphs.obstacle}} if graphs.on_gpu else {}),

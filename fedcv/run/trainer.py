@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from fedcv.data.partition import Partitioner
-from fedcv.devices import STATE_SHARE, memory_of
+from fedcv.devices import STATE_SHARE, fastest_precision, memory_of
 from fedcv.engine.callback import Callback, arrange
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Link
@@ -67,7 +68,7 @@ class Trainer:
         num_nodes: How many machines.
         stack_clients: The most clients that a process trains at once, as stacked tensors. 1 trains them one at a time.
             auto chooses from the model's shapes, and config.yaml records the choice.
-        precision: The precision of training and scoring.
+        precision: The precision of training and scoring. auto is bf16-mixed where the hardware has BF16, else 32-true.
         run_dir: The run folder. The command picks a new one under runs/; from Python, none means nothing is written.
         overwrite: Replace the run that run_dir holds.
         checkpoint_every: Rounds between checkpoints.
@@ -105,7 +106,7 @@ class Trainer:
         devices: int | list[int] = 1,
         num_nodes: int = 1,
         stack_clients: int | Literal["auto"] = "auto",
-        precision: Literal["32-true", "bf16-mixed", 32] = "32-true",
+        precision: Literal["32-true", "bf16-mixed", "auto", 32] = "32-true",
         run_dir: str | os.PathLike | None = None,
         overwrite: bool = False,
         checkpoint_every: int = 1,
@@ -133,7 +134,7 @@ class Trainer:
         require_choice("trainer", "lr_schedule", lr_schedule, ("constant", "cosine"))
         require_choice("trainer", "wire", wire, WIRES)
         require_choice("trainer", "monitor_mode", monitor_mode, ("max", "min"))
-        require_choice("trainer", "precision", precision, ("32-true", "bf16-mixed", 32))
+        require_choice("trainer", "precision", precision, ("32-true", "bf16-mixed", "auto", 32))
         self.callbacks = arrange(callbacks or [])
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self.history: list[dict[str, float]] = []
@@ -161,7 +162,8 @@ class Trainer:
         self.config_text: Callable[..., str | None] = lambda **_: None
         """Gives the run folder's config.yaml, from the options that the run has chosen itself. The command sets it."""
         try:
-            self.fabric = Fabric(accelerator=accelerator, devices=devices, num_nodes=num_nodes, precision=precision)
+            make = partial(Fabric, accelerator=accelerator, devices=devices, num_nodes=num_nodes)
+            self.fabric = make(precision=fastest_precision(make().device) if precision == "auto" else precision)
         except Exception as error:  # Fabric raises several types for a device that is not there
             raise FedCVError(f"trainer.accelerator {accelerator} with trainer.devices {devices}: {error}") from error
 
