@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fedcv
 from fedcv import Callback, FedCVError, Phase
 from fedcv._toy import ToyData, ToyModel
+from fedcv.engine.callback import having
 from fedcv.engine.plan import make_phases
 from tests.helpers import Quadratic, Quadratics, Tapped, assert_same_weights, fit
 
@@ -177,6 +178,30 @@ def test_bf16_mixed_computes_in_bf16_on_fp32_weights():
             return super().loss_terms(batch, embedding, labels)
 
     assert fit(Checked(), rounds=8, precision="bf16-mixed").summary["metrics"]["seen/top1"] > 0.8
+
+
+@pytest.mark.parametrize(("native", "precision"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_automatic_precision_is_bf16_only_where_the_processor_has_it(native, precision, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    run = fit(precision="auto")
+    assert run.summary["precision"] == precision
+    assert_same_weights(run.model, fit(precision=precision).model)
+
+
+def test_a_hook_called_idle_is_skipped_unless_a_subclass_fills_it():
+    class Idle(Callback):
+        def idle_hooks(self):
+            return ("on_gradients",)
+
+        def on_gradients(self, client):
+            pass
+
+    class Busy(Idle):
+        def on_gradients(self, client):
+            client.model.zero_grad()
+
+    busy = Busy()
+    assert having("on_gradients", [Idle(), busy, Callback()]) == [busy]
 
 
 def test_memory_is_flat_over_rounds_and_the_resident_module_is_collected():

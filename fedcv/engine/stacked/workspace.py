@@ -1,5 +1,7 @@
 """What one cohort leaves for the next: the stack's memory, the checks of the module, and graphs."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torchmetrics import Metric
