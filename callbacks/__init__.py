@@ -16,6 +16,7 @@ from callbacks.moe import MixtureOfExperts
 from callbacks.moon import MOON
 from callbacks.quantize import Quantize
 from callbacks.ridge import Ridge
+from callbacks.robust import Krum, Median, TrimmedMean
 from callbacks.scaffold import Scaffold
 from callbacks.sla import SLA
 from callbacks.social import SocialLearning
@@ -38,7 +39,9 @@ __all__ = [
     "FedProx",
     "FedYogi",
     "FederatedKMeans",
+    "Krum",
     "LabelsFirst",
+    "Median",
     "MixedViews",
     "MixtureOfExperts",
     "Quantize",
@@ -46,5 +49,6 @@ __all__ = [
     "Scaffold",
     "SocialLearning",
     "SpectralContrast",
+    "TrimmedMean",
     "VSNorm",
 ]

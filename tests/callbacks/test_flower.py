@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from callbacks import FedAdagrad, FedAdam, FedAvgM, FedYogi
+from callbacks import FedAdagrad, FedAdam, FedAvgM, FedYogi, Krum, Median, TrimmedMean
 from tests.helpers import Quadratic, Quadratics, fit
 
 SIZES, START = [1, 7, 20], (0.1, -0.2, 0.3, 0.0)
@@ -66,3 +66,30 @@ def test_ten_rounds_match_flower(name, flwr):
         strategy.configure_train(number, arrays, app.ConfigRecord(), None)
         arrays, _ = strategy.aggregate_train(number, [reply(client, arrays["w"].numpy()) for client in range(3)])
         np.testing.assert_allclose(weights, arrays["w"].numpy(), rtol=0, atol=1e-6)
+
+
+ROBUST = {
+    "FedMedian": (Median(), {}),
+    "FedTrimmedAvg": (TrimmedMean(0.3), {"beta": 0.3}),
+    "MultiKrum": (Krum(0.3), {"num_malicious_nodes": 2, "num_nodes_to_select": 5}),
+    "Krum": (Krum(0.3, keep=1), {"num_malicious_nodes": 2}),
+}
+
+
+@pytest.mark.parametrize("count", [7, 8])
+@pytest.mark.parametrize("name", ROBUST)
+def test_the_robust_rules_match_flower(name, count, flwr):
+    app, (rule, options) = flwr.app, ROBUST[name]
+    options = options | ({"num_nodes_to_select": count - 2} if name == "MultiKrum" else {})
+    targets, sizes = torch.randn(count, 4, generator=torch.Generator().manual_seed(count)), list(range(1, count + 1))
+    targets[2] *= 1e6
+    run = fit(Quadratic(START), Quadratics(targets, sizes=sizes), rounds=1, callbacks=[rule], wire="fp32")
+
+    def reply(sent):
+        trained = app.ArrayRecord({"w": app.Array(np.array(START) + sent.reply["update"]["w"].double().numpy())})
+        content = {"arrays": trained, "metrics": app.MetricRecord({"num-examples": sizes[sent.site]})}
+        metadata = app.Metadata(1, "", sent.site, 0, "", "", 0.0, 60.0, "train")
+        return app.Message(content=app.RecordDict(content), metadata=metadata)
+
+    arrays, _ = getattr(flwr.serverapp.strategy, name)(**options).aggregate_train(1, list(map(reply, run.trained())))
+    np.testing.assert_allclose(run.model.w.detach(), arrays["w"].numpy(), rtol=0, atol=1e-6)

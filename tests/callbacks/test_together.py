@@ -26,11 +26,12 @@ FOR_ONE_TASK = {
     "SocialLearning",
     "SpectralContrast",
 }
-NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK)
-# The two that are left out differ from FedAdam in one formula, which is checked against Flower.
-KINDS = [name for name in NAMES if name not in ("FedAdagrad", "FedYogi")]
+FOR_PRIVACY = {"ClientDP", "SampleDP", "SecureSum"}  # tests/privacy has their pairs
+NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK - FOR_PRIVACY)
+# Those that are left out differ from FedAdam or Median in one formula, which is checked against Flower.
+KINDS = [name for name in NAMES if name not in ("FedAdagrad", "FedYogi", "Krum", "TrimmedMean")]
 OPTIMIZERS = ["FedAdagrad", "FedAdam", "FedAvgM", "FedYogi"]
-REFUSED = {("FedBN", "VSNorm"), ("FedDyn", "SLA"), ("FedDyn", "Scaffold")}
+REFUSED = {("FedBN", "VSNorm"), ("FedDyn", "SLA"), ("FedDyn", "Scaffold"), ("FedDyn", "Median")}
 REFUSED |= set(combinations(sorted([*OPTIMIZERS, "FedDyn"]), 2))
 
 
