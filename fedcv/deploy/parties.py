@@ -108,10 +108,12 @@ def join(
     with RunFolder(home).locked(), closing(SuperNode(str(connection.address), key, authority, home / ".node")) as node:
         node.connect()  # now, so that a wrong key shows before the clips are encoded
         with closing(Host(name, model, data, trainer.callbacks, trainer.plan, trainer.fabric, settings, home)) as host:
+            last = answer = b""
             for sealed in node.requests():
                 try:
-                    request = unseal(sealed)
-                    answer = seal(host.answer(request))
+                    if sealed != last:  # or else its answer was lost, and a new one would have new noise
+                        request = unseal(sealed)
+                        last, answer = sealed, seal(host.answer(request))
                 except Exception as error:
                     with suppress(Exception):
                         node.answer(seal({"stopped": str(error) if isinstance(error, Refusal) else "see its own log."}))

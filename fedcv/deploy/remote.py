@@ -53,7 +53,7 @@ class RemoteLink:
         self.withheld = False
         self.frozen: Tensors = {}
         self._staged: dict[int, str] = {}
-        self._round, self._saved = 0, dict[int, str]()
+        self._round, self._turn, self._saved = 0, 0, dict[int, str]()
 
     def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
         owners, holdings = self._roster.owners, self._roster.holdings
@@ -61,7 +61,7 @@ class RemoteLink:
             yield from ((i, {ROSTER: {"samples": torch.tensor(holdings[i].samples)}}) for i, _ in messages)
             return
         if call.round != self._round:  # every round ends with a checkpoint
-            self._round, self._saved = call.round, dict(self.versions)
+            self._round, self._turn, self._saved = call.round, 0, dict(self.versions)
         # A callback's own exchanges may build on one another, so a late site comes back between them only if it must.
         self._dispatcher.readmit(only_for_quorum=call.exchange not in (TRAIN, *SCORING))
         self.absent.clear()
@@ -71,7 +71,9 @@ class RemoteLink:
         for i, message in messages:
             order.append(i)
             jobs[owners[i]].append([i, message, self.versions.get(i, ""), self._saved.get(i, "")])
-        answers = self.ask({site: {"ask": "work", "call": list(call), "jobs": own} for site, own in jobs.items()})
+        self._turn += 1  # a site answers a request that it has just had from memory
+        work = {"ask": "work", "call": list(call), "turn": self._turn}
+        answers = self.ask({site: work | {"jobs": own} for site, own in jobs.items()})
         self.withheld |= any(answer.get("withheld") for answer in answers.values())
         missing = {
             owners[i] for i in self.absent if (holdings[i].tests if call.exchange == TEST else holdings[i].validates)

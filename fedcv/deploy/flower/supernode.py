@@ -28,6 +28,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from fedcv.console import say
 from fedcv.data.tables import read_text
 from fedcv.deploy.flower.messages import take_apart, unwrap, wrap
+from fedcv.deploy.flower.retries import PASSING, retrying
 from fedcv.errors import FedCVError
 from fedcv.storage.files import write_text
 
@@ -48,12 +49,16 @@ class SuperNode:
         try:
             certificates = None if authority is None else read_text(authority).encode("ascii")
             signs = [NodeAuthHttpInterceptor(key, key.public_key())]
-            self._client = FleetHttpClient.from_server_address(address, authority is None, certificates, signs)
+            self._client = FleetHttpClient.from_server_address(
+                address, authority is None, certificates, signs, retry_invoker=retrying(lambda: self._node is not None)
+            )
         except (ssl.SSLError, UnicodeError) as error:
             raise FedCVError(f"{authority} is not a certificate.") from error
         self._node: Node | None = None
         self._closed = threading.Event()
         self._refused_since = 0.0
+        self._unsure = False
+        """Whether an activation may have succeeded, and its answer been lost. The key is then in use for a while."""
         threading.Thread(target=self._beat, daemon=True).start()
 
     def connect(self) -> str | None:
@@ -66,8 +71,11 @@ class SuperNode:
             node = Node(node_id=self._client.ActivateNode(activation).node_id)
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
-            self._refused_since = self._refused_since or time.monotonic()
-            if status > 500 or (known and time.monotonic() - self._refused_since < _SECONDS_TO_GO_OFFLINE):
+            passing = status in PASSING or status > 500
+            self._refused_since = 0.0 if passing else self._refused_since or time.monotonic()
+            in_use = known or self._unsure
+            if passing or (in_use and time.monotonic() - self._refused_since < _SECONDS_TO_GO_OFFLINE):
+                self._unsure |= passing
                 return f"it answers with status {status}"
             raise FedCVError(
                 f"The server at {self._address} refused this site: "
@@ -83,6 +91,7 @@ class SuperNode:
                 raise FedCVError(f"The server at {self._address} cannot be trusted: {reason}.") from error
             if "WRONG_VERSION_NUMBER" in str(error) or "RECORD_LAYER_FAILURE" in str(error):
                 raise FedCVError(f"The server at {self._address} does not use TLS.") from error
+            self._unsure |= not isinstance(error, httpx.ConnectError)
             return str(error) or type(error).__name__
         write_text(self._id_file, str(node.node_id))
         self._node, self._refused_since = node, 0.0
