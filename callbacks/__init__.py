@@ -5,6 +5,7 @@ from callbacks.cca import CCAClustering
 from callbacks.consensus import Consensus
 from callbacks.cv_align import CVAlign
 from callbacks.discriminant import Discriminant
+from callbacks.dp import ClientDP, SampleDP
 from callbacks.fedbn import FedBN
 from callbacks.feddyn import FedDyn
 from callbacks.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
@@ -18,6 +19,7 @@ from callbacks.quantize import Quantize
 from callbacks.ridge import Ridge
 from callbacks.robust import Krum, Median, TrimmedMean
 from callbacks.scaffold import Scaffold
+from callbacks.secure_sum import SecureSum
 from callbacks.sla import SLA
 from callbacks.social import SocialLearning
 from callbacks.spectral import SpectralContrast
@@ -29,6 +31,7 @@ __all__ = [
     "CCAClustering",
     "CVAlign",
     "Calibrate",
+    "ClientDP",
     "Consensus",
     "Discriminant",
     "FedAdagrad",
@@ -46,7 +49,9 @@ __all__ = [
     "MixtureOfExperts",
     "Quantize",
     "Ridge",
+    "SampleDP",
     "Scaffold",
+    "SecureSum",
     "SocialLearning",
     "SpectralContrast",
     "TrimmedMean",

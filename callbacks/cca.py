@@ -8,9 +8,22 @@ from lightning.pytorch import LightningModule
 
 from callbacks.support import solving_round
 from fedclust import MIN_GROUP
-from fedclust.cca import KERNEL, LINEAR, CCAClient, Clustering, Features, Search, SharedDirections, Sums, answer
+from fedclust.cca import (
+    KERNEL,
+    LINEAR,
+    CCAClient,
+    Clustering,
+    Features,
+    PrivateClustering,
+    Search,
+    SharedDirections,
+    Sums,
+    answer,
+    answer_privately,
+)
 from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import listing, require, require_non_negative
+from fedcv.privacy import find_privacy
 
 _log = logging.getLogger("fedcv")
 _COUNTS = (*range(2, 13), 14, 16, 18, 20, 25, 30, 40, 50)
@@ -33,6 +46,7 @@ class CCAClustering(Callback):
     5. It clusters random halves of the samples, to see which clusters come back.
 
     Each of these is one round, and the last round of the phase does all that are left.
+    Under differential privacy, ``PrivateClustering`` takes their place, in one round.
 
     Args:
         steps: How often the samples are reassigned. With 0, the clusters are those of k-means, under the linear form.
@@ -41,7 +55,8 @@ class CCAClustering(Callback):
 
     saved = ("stages_done", "held", "found", "findings")
     provides = ("cluster scores",)
-    single_replies = ("views",)
+    single_replies = ("views", "budget")
+    means = ()
     order = Stage.FINAL_MODEL
 
     def __init__(self, steps: int = 8, repeats: int = 2) -> None:
@@ -59,11 +74,22 @@ class CCAClustering(Callback):
         self.found: Tensors = {}
         self.findings: dict[str, Any] = {"count": model.num_clusters}
 
+    def covered(self, unit: str) -> tuple[str, ...]:
+        return ()
+
     def on_request(self, client: Client) -> None:
-        answer(client)
+        if privacy := find_privacy(client.callbacks):
+            answer_privately(client, privacy)
+        else:
+            answer(client)
 
     def on_round_end(self, server: Server) -> None:
         if not solving_round(server, self):
+            return
+        if privacy := find_privacy(server.callbacks):
+            if not self.stages_done:
+                PrivateClustering(server, privacy).run()
+            self.stages_done = 1
             return
         assert isinstance(server.model, CCAClient)
         sums, stages = Sums(server, self.held), (self._reduce, self._kernelise, self._link, self._cluster, self._repeat)

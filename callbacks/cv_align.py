@@ -26,6 +26,7 @@ class CVAlign(Callback):
     saved = ("prototypes", "known")
     terms = ("cv_align",)
     single_replies = ()
+    means = ()
     any_device = True
 
     def __init__(self, momentum: float = 0.5, temperature: float = 0.2) -> None:

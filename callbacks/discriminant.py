@@ -31,6 +31,7 @@ class Discriminant(Callback):
 
     saved = ("clients",)
     single_replies = ()
+    means = ()
     order = Stage.FINAL_MODEL
 
     def __init__(self, shrinkage: float = 0.5) -> None:

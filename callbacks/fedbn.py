@@ -20,6 +20,7 @@ class FedBN(VSNorm):
     """
 
     single_replies = ()
+    means = ("norms",)
     any_device = True
 
     def __init__(self, all_norms: bool = False, unseen: Literal["mean", "initial"] = "mean") -> None:

@@ -24,6 +24,7 @@ class FedDyn(Aggregator):
 
     saved = ("mean_dual",)
     single_replies = ()
+    means = ("buffers",)
     any_device = True
 
     def __init__(self, alpha: float = 0.01) -> None:
@@ -38,6 +39,9 @@ class FedDyn(Aggregator):
         if isinstance(other, SLA):
             return "FedDyn's server step needs every block in full, and SLA damps or gates blocks"
         return None
+
+    def covered(self, unit: str) -> tuple[str, ...]:
+        return ()
 
     def setup(self, model: LightningModule) -> None:
         self.mean_dual = {

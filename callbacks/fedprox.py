@@ -19,6 +19,9 @@ class FedProx(Callback):
         require_non_negative("FedProx", mu=mu)
         self.mu = mu
 
+    def covered(self, unit: str) -> tuple[str, ...]:
+        return ()
+
     def on_gradients(self, client: Client) -> None:
         for name, gradient in client.gradients().items():
             gradient.add_(client.parameters[name] - client.global_weights[name], alpha=self.mu)

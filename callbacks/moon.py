@@ -29,6 +29,9 @@ class MOON(Callback):
         require_positive("MOON", temperature=temperature)
         self.mu, self.temperature = mu, temperature
 
+    def covered(self, unit: str) -> tuple[str, ...]:
+        return ()
+
     def setup(self, model: LightningModule) -> None:
         require_embedding(model, "MOON")
 

@@ -12,6 +12,8 @@ from callbacks.discriminant import Discriminant
 from callbacks.support import (
     MARGIN_BINS,
     SHARPNESSES,
+    PrivateHead,
+    answer_privately,
     answer_ridge,
     next_directions,
     orthonormal,
@@ -23,6 +25,7 @@ from callbacks.support import (
 from fedcv import Callback, Client, Server, Stage, Tensors, limits
 from fedcv.data.matrices import symmetric
 from fedcv.errors import require, require_choice, require_positive
+from fedcv.privacy import find_privacy
 from fedcv.video import ActionClient, ReIDClient
 
 _PENALTIES = (0.03, 0.2, 1.5, 10.0)
@@ -43,24 +46,31 @@ class Ridge(Callback):
     under their predicted labels: 40, 60, 80 and then 100% of each class.
 
     For re-identification it runs ``Discriminant``, which is this regression on identities, but for the weights.
+    Under differential privacy it finds the head with ``PrivateHead``, and uses only the labelled clips for it.
 
     Args:
         solver: With gradients, clients multiply directions [D, classes] by their own ΦᵀΦ, for block conjugate
             gradients. With direct, they send that matrix, which is exact at once, and smaller if classes are many.
         penalty: λ, where features have a length near 1; for re-identification, the shrinkage. By default it is chosen.
         steps: How many steps of conjugate gradients follow each change of the problem.
+        private_steps: How many gradient steps share the budget, under differential privacy.
     """
 
     saved = ("clients", "chosen", "problem", "shares_added")
-    single_replies = ()
+    single_replies = ("budget",)  # under differential privacy
+    means = ()
     order = Stage.FINAL_MODEL
 
     def __init__(
-        self, solver: Literal["gradients", "direct"] = "gradients", penalty: float | None = None, steps: int = 5
+        self,
+        solver: Literal["gradients", "direct"] = "gradients",
+        penalty: float | None = None,
+        steps: int = 5,
+        private_steps: int = 12,
     ) -> None:
         require_choice("Ridge", "solver", solver, ("gradients", "direct"))
-        require_positive("Ridge", penalty=penalty, steps=steps)
-        self.solver, self.penalty, self.steps = solver, penalty, steps
+        require_positive("Ridge", penalty=penalty, steps=steps, private_steps=private_steps)
+        self.solver, self.penalty, self.steps, self.private_steps = solver, penalty, steps, private_steps
 
     def setup(self, model: LightningModule) -> None:
         fixed = isinstance(model, ActionClient | ReIDClient) and model.hparams["backbone"] == "fixed"
@@ -83,6 +93,9 @@ class Ridge(Callback):
         self.problem: Tensors = {"least_margins": torch.full((self._classes,), MARGIN_BINS)}
         """The means of Φ and Y, the targets ΦᵀY, the directions so far with their products, and the weights W."""
 
+    def covered(self, unit: str) -> tuple[str, ...]:
+        return ()
+
     def state_dict(self) -> dict[str, Any]:
         return Callback.state_dict(self._discriminant or self)
 
@@ -90,14 +103,21 @@ class Ridge(Callback):
         Callback.load_state_dict(self._discriminant or self, state)
 
     def on_request(self, client: Client) -> None:
+        if (privacy := find_privacy(client.callbacks)) and not self._discriminant:
+            answer_privately(client, privacy)
+            return
         with torch.no_grad():
             (self._discriminant.on_request if self._discriminant else answer_ridge)(client)
 
     def on_round_end(self, server: Server) -> None:
+        privacy = find_privacy(server.callbacks)
         if self._discriminant:
+            require(not privacy, "Ridge has no private form for re-identification, where it sends each person's mean.")
             return self._discriminant.on_round_end(server)
         if not solving_round(server, self):
             return None
+        if privacy:
+            return PrivateHead(server, privacy, self.problem).advance(self.private_steps)
         self._stale = self._enrol(server)
         while True:
             with suppress(_ClientLostError):

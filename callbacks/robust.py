@@ -26,7 +26,7 @@ class RobustRule(Aggregator):
         self._changes[client_id] = {**reply["update"], **reply.get("buffers", {})}
 
     def aggregate(self, server: Server) -> Tensors:
-        changes, self._changes, combined = self._changes, {}, {}
+        changes, self._changes, combined = self._changes, {}, Tensors()
         groups: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name in server.weights:
             groups[tuple(client_id for client_id, change in changes.items() if name in change)].append(name)

@@ -17,8 +17,12 @@ class Scaffold(Callback):
 
     saved = ("control",)
     single_replies = ()
+    means = ("control",)
     any_device = True
     order = Stage.RAW_GRADIENTS  # it reads gradients before other callbacks add to them
+
+    def covered(self, unit: str) -> tuple[str, ...] | None:
+        return ("control",) if unit == "sample" else None  # it is a mean of private gradients
 
     def setup(self, model: LightningModule) -> None:
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

@@ -7,9 +7,10 @@ import torch
 from lightning.pytorch import LightningModule
 
 from callbacks.support import BlockAgreement, CountSketch, find_blocks, signature
-from fedcv import Callback, Client, FedCVError, Message, Server, Stage
+from fedcv import Callback, Client, FedCVError, Message, Server, Stage, Tensors
 from fedcv.errors import require, require_non_negative, require_positive
 
+_SUMMED = ("direction", "change", "square")
 _UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -40,6 +41,8 @@ class SLA(Callback):
 
     saved = ("agreement", "salience", "last_selected")
     single_replies = ("signatures",)
+    summable = True
+    means = ()
     any_device = True
     order = Stage.SHARED_TENSORS  # after VS-Norm, and before callbacks that must know what is gated
 
@@ -76,6 +79,9 @@ class SLA(Callback):
         self.last_selected = dict.fromkeys(self.blocks, 0)
         self._sketch = CountSketch(self.sketch_width)
 
+    def covered(self, unit: str) -> tuple[str, ...] | None:
+        return ("signatures",) if unit == "sample" else None  # they are made from private weights
+
     # The server half
 
     def on_round_start(self, server: Server) -> None:
@@ -86,9 +92,7 @@ class SLA(Callback):
             signature_bytes += (width + 1) * server.plan.wire.itemsize
             if self._decides(server.round):
                 self._tallies[block] = BlockAgreement(width, server.device)
-                server.expect(
-                    "signatures", {f"{block}/direction": torch.empty(width), f"{block}/norm": torch.empty(())}
-                )
+                server.expect("signatures", _signature(block, torch.zeros(width), torch.zeros(()), server.plan.summed))
         self.weights = self._choose(server, signature_bytes)
         for block, weight in self.weights.items():
             server.log(f"sla/weight/{block}", weight)
@@ -98,14 +102,17 @@ class SLA(Callback):
                 server.damp(self.blocks[block], weight)  # equation 13: (1 − w) θ + w · mean θᶜ = θ + w · mean change
 
     def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
-        for block, tally in self._tallies.items():
+        for block, tally in () if server.plan.summed else self._tallies.items():
             tally.add(reply["signatures"][f"{block}/direction"], reply["signatures"][f"{block}/norm"])
 
     def on_round_end(self, server: Server) -> None:
         if not server.accepted:
             return
         self.last_selected |= dict.fromkeys(self._selected, server.round)
+        sums = server.sum("signatures") if server.plan.summed and self._tallies else {}
         for block, tally in self._tallies.items():
+            if sums:
+                tally.add_sums(len(server.accepted), *(sums[f"{block}/{part}"] for part in _SUMMED))
             self.agreement[block], self.salience[block] = tally.agreement, tally.salience
             server.log(f"sla/agreement/{block}", tally.agreement)
 
@@ -160,7 +167,7 @@ class SLA(Callback):
             for name, part in zip(names, change.split(sizes), strict=True):
                 torch.sub(live[name], client.start_weights[name].to(change.device), out=part.view_as(live[name]))
             direction, norm = signature(change, self._sketch(change, client.plan.seed))
-            client.send("signatures", {f"{block}/direction": direction, f"{block}/norm": norm})
+            client.send("signatures", _signature(block, direction, norm, client.plan.summed))
 
     # Both halves
 
@@ -172,6 +179,14 @@ class SLA(Callback):
         shared = set(shared)
         found = {block: [name for name in names if name in shared] for block, names in self.blocks.items()}
         return {block: names for block, names in found.items() if names}
+
+
+def _signature(block: str, direction: torch.Tensor, norm: torch.Tensor, summed: bool) -> Tensors:
+    """As it travels. For a secure sum it takes twice the values, in a form whose totals are enough."""
+    if not summed:
+        return {f"{block}/direction": direction, f"{block}/norm": norm}
+    parts = direction, norm * direction, direction.square().sum()
+    return {f"{block}/{name}": part for name, part in zip(_SUMMED, parts, strict=True)}
 
 
 def fill(ranked: Iterable[str], costs: Mapping[str, int], budget: float) -> list[str]:

@@ -29,6 +29,7 @@ class SpectralContrast(Callback):
     terms = ("spectral",)
     provides = ("contrast between views",)
     single_replies = ()
+    means = ()
     any_device = True
 
     def __init__(self, repulsion: float = 0.5, alone: float = 0.25) -> None:

@@ -28,6 +28,7 @@ class VSNorm(Callback):
 
     saved = ("trained",)
     single_replies = ()
+    means = ("norms",)
     any_device = True
     order = Stage.LOCAL_TENSORS  # other callbacks must know what stays local
 
@@ -50,6 +51,9 @@ class VSNorm(Callback):
             f"{type(self).__name__} finds no normalisation layer to keep local in {type(model).__name__}, so the run "
             "would be plain FedAvg. Remove the callback, or name the model's own type of norm in extra_types.",
         )
+
+    def covered(self, unit: str) -> tuple[str, ...] | None:
+        return () if self.unseen == "initial" else ("norms",) if unit == "sample" else None
 
     def idle_hooks(self) -> tuple[str, ...]:
         return () if self.frozen else ("on_gradients",)

@@ -10,11 +10,12 @@ from fedcv.version import __version__ as __version__
 if TYPE_CHECKING:
     from fedcv.data.partition import IID, ByGroup, Dirichlet, Partitioner
     from fedcv.data.sites import FederatedDataModule, Site
-    from fedcv.engine.callback import Aggregator, Callback, Codec, Stage
+    from fedcv.engine.callback import Aggregator, Callback, Codec, Stage, Summation
     from fedcv.engine.client.interface import Client
     from fedcv.engine.message import Message, Tensors
     from fedcv.engine.plan import Phase
     from fedcv.engine.server.interface import Server
+    from fedcv.engine.totals import Tally
     from fedcv.engine.weights import model_tensors
     from fedcv.errors import FedCVError
     from fedcv.loading import load_model, save_model
@@ -38,6 +39,8 @@ __all__ = [
     "Server",
     "Site",
     "Stage",
+    "Summation",
+    "Tally",
     "Tensors",
     "Trainer",
     "load_model",
@@ -47,7 +50,7 @@ __all__ = [
 ]
 _HOMES = (
     *("data.partition", "data.sites", "engine.callback", "engine.client.interface", "engine.message", "engine.plan"),
-    *("engine.server.interface", "engine.weights", "errors", "loading", "module", "run.trainer"),
+    *("engine.server.interface", "engine.totals", "engine.weights", "errors", "loading", "module", "run.trainer"),
 )
 
 

@@ -17,7 +17,7 @@ FILES = {
     for path in (ROOT / package).rglob("*.py")
 }
 ENGINE = ["engine", "engine.server", "engine.client", "engine.stacked", "engine.processes"]
-FOLDERS = ["storage", "data", *ENGINE, "run", "deploy", "video.io", "video", "study", "report", "cli"]
+FOLDERS = ["storage", "data", *ENGINE, "privacy", "run", "deploy", "video.io", "video", "study", "report", "cli"]
 LAYERS = [*(f"fedcv.{folder}" for folder in FOLDERS), "fedclust", "callbacks"]
 HOOKS_ARGUMENTS = {"fedcv.engine.server.interface", "fedcv.engine.client.interface"}
 

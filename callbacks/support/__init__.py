@@ -5,6 +5,7 @@ from callbacks.support.experts import EXPERT, expert_like, own_parameters, requi
 from callbacks.support.moments import send_moments, standardisation
 from callbacks.support.packing import Packing
 from callbacks.support.phases import solving_round
+from callbacks.support.private_head import PrivateHead, answer_privately
 from callbacks.support.ridge_client import MARGIN_BINS, SHARPNESSES, answer_ridge
 from callbacks.support.signatures import BlockAgreement, CountSketch, signature
 from callbacks.support.solvers import next_directions, orthonormal, residual_of, solve_in
@@ -16,6 +17,8 @@ __all__ = [
     "BlockAgreement",
     "CountSketch",
     "Packing",
+    "PrivateHead",
+    "answer_privately",
     "answer_ridge",
     "expert_like",
     "find_blocks",

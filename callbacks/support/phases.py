@@ -19,7 +19,8 @@ def solving_round(server: Server, callback: Callback) -> bool:
     idle = [
         type(other).__name__
         for other in server.callbacks
-        if any(getattr(type(other), hook) is not getattr(Callback, hook) for hook in _TRAINING_HOOKS)
+        if "differential privacy" not in other.provides
+        and any(getattr(type(other), hook) is not getattr(Callback, hook) for hook in _TRAINING_HOOKS)
     ]
     require(server.plan.trains or not idle, f"{listing(idle)} acts on training, and beside {name} there is none.")
     if server.round == 1 and not server.plan.trains and server.plan.participation < 1:

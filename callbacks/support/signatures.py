@@ -55,10 +55,14 @@ class BlockAgreement:
 
     def add(self, direction: Tensor, norm: Tensor) -> None:
         direction = direction.double()
-        self.clients += 1
-        self._directions += direction
-        self._changes += norm * direction
-        self._squares += direction.square().sum()  # 1, but for rounding, or 0 for a block that did not move
+        self.add_sums(1, direction, norm * direction, direction.square().sum())
+
+    def add_sums(self, clients: int, directions: Tensor, changes: Tensor, squares: Tensor) -> None:
+        """Σ ĝ, Σ r ĝ and Σ ‖ĝ‖². A square is 1, but for rounding, or 0 for a block that did not move."""
+        self.clients += clients
+        self._directions += directions
+        self._changes += changes
+        self._squares += squares
 
     @property
     def agreement(self) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jsonargparse import Namespace
 
+from fedcv.cli.parser import protection
 from fedcv.console import say
 from fedcv.errors import FedCVError
 
@@ -36,7 +37,7 @@ def parse_either_way(parser: Any, command: Any, arguments: list[str]) -> Namespa
 def _trains_the_solver(options: Namespace) -> bool:
     """Whether the default recipe's model, or its callback, is beside something that it cannot work with."""
     trainer = options.trainer
-    solves = [_is(_CALLBACK, callback) for callback in trainer.callbacks or ()]
+    solves = [_is(_CALLBACK, callback) for callback in trainer.callbacks or () if not protection(callback)]
     if not _is(_MODEL, options.get("model")):
         return any(solves)
     trains = any(phase.get("train", True) for phase in trainer.phases or [{}])

@@ -56,11 +56,26 @@ class ConfigAction(ActionConfigFile):
             # A list replaces the one before. Unless that is cleared, jsonargparse merges them when equally long.
             trainer = content.get("trainer")
             cleared = {key: None for key in ("phases", "callbacks") if isinstance(trainer, dict) and key in trainer}
+            before = _protections(namespace)
             try:
                 for options in ({"trainer": cleared}, content) if cleared else (content,):
                     self.apply_config(parser, namespace, self.dest, json.dumps(options, ensure_ascii=False))
             except (FedCVError, TypeError) as error:
                 raise FedCVError(f"{path}: {error}") from None
+            if lost := before - _protections(namespace):
+                raise FedCVError(
+                    f"{path} replaces the callbacks before it, and would drop {min(lost)}. Give that overlay after it."
+                )
+
+
+def protection(callback: Any) -> str | None:
+    """The name of a callback in a config, if it is one that the sites' privacy rests on."""
+    name = str(callback.get("class_path")).rpartition(".")[2] if hasattr(callback, "get") else ""
+    return name if name in ("SampleDP", "ClientDP", "SecureSum") else None
+
+
+def _protections(namespace: Any) -> set[str]:
+    return set(filter(None, map(protection, namespace.get("trainer.callbacks") or ())))
 
 
 def _reword(message: str) -> str:

@@ -1,6 +1,7 @@
 """A real site: it answers the server's requests from its own data, and keeps its clients' state on its own disk."""
 
 import re
+import secrets
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,7 @@ from fedcv.deploy.envelope import Envelope
 from fedcv.deploy.roster import Holding
 from fedcv.deploy.versions import Versions
 from fedcv.engine.callback import Callback
+from fedcv.engine.client.interface import Identity
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Call, Job
 from fedcv.engine.message import SCORES, TRAIN, Tensors, to_wire
@@ -26,15 +28,28 @@ from fedcv.engine.scores import without_samples
 from fedcv.engine.seeds import reseed
 from fedcv.engine.weights import model_tensors
 from fedcv.errors import FedCVError, listing, refuse, require
+from fedcv.privacy import find_privacy
 from fedcv.run.modules import copy_of
 from fedcv.run.setup import Setup
 from fedcv.storage.digests import digest
+from fedcv.storage.files import write_text
 from fedcv.storage.model_file import save_model_file
 from fedcv.storage.run_folder import RunFolder
+from fedcv.storage.vault import Vault
 
 
 class Refusal(FedCVError):
     """Why a site cannot take part. Unlike other errors, which may name its files, it is told to the server."""
+
+
+class _Unverified:
+    """The identity of a site on a plain connection, where anyone may pose as a site."""
+
+    def sign(self, content: bytes) -> bytes:
+        return b""
+
+    def verify(self, proof: bytes, content: bytes) -> bool:
+        return True
 
 
 class Host:
@@ -42,7 +57,7 @@ class Host:
 
     Args:
         settings: All options that must equal the server's.
-        folder: It gets a folder for each run.
+        folder: It gets a folder for each run, and the ledger that all runs share.
     """
 
     def __init__(
@@ -55,7 +70,9 @@ class Host:
         fabric: Fabric,
         settings: dict[str, Any],
         folder: Path,
+        identity: Identity | None = None,
     ) -> None:
+        self._identity, self._vault = identity or _Unverified(), Vault()
         self._name, self._fabric, self._settings, self._root = name, fabric, settings, folder
         unbuilt = copy_of(model := uncompiled(model))
         self._set_up_again = lambda: Setup(copy_of(unbuilt), data, callbacks, plan)
@@ -120,8 +137,16 @@ class Host:
             self._built_for = digest(agreement)
         self._sites = setup.checked(self._federated.sites() if self._federated else [self._whole_site()])
         self._description = agreement["description"]
+        if find_privacy(setup.callbacks):  # a plain hash would let the server test any guess at the data
+            self._sites = [replace(site, fingerprint=digest([self._salt(), site.fingerprint])) for site in self._sites]
         remarks = self._federated.remarks() if self._federated else {}
         return {"holdings": [list(Holding.of(site)) for site in self._sites], "remarks": remarks}
+
+    def _salt(self) -> str:
+        if not (path := self._root / ".salt").exists():
+            self._root.mkdir(parents=True, exist_ok=True)
+            write_text(path, secrets.token_hex(32))
+        return path.read_text()
 
     def _whole_site(self) -> Site:
         """An ordinary data module is one client, which scores its own model. Without training data it only scores."""
@@ -145,6 +170,8 @@ class Host:
         self._versions = Versions(self.folder / "state")
         self._start_module()
         self._worker = self._setup.worker(self._fabric, {request["ids"][site.name]: site for site in self._sites})
+        self._worker.loop.identity = self._identity
+        self._vault.open(self._root, {site.name: site.samples for site in self._sites if site.train is not None})
         self._worker.resident.set_frozen(request["frozen"])
         self._key = request["key"]
         say(f"Joined the run. This site's state is in {self.folder}.")
@@ -160,15 +187,20 @@ class Host:
 
     def _work(self, call: Call, orders: list[Any]) -> Envelope:
         replies, withheld, pending = {}, False, iter(orders)
+        names = {i: site.name for i, site in self._worker.resident.sites.items()}
+        require(len({order[0] for order in orders}) == len(orders), "The server has asked one client twice at once.")
         while some := list(islice(pending, self._worker.stacker.at_once(call))):
-            jobs = [Job(i, message, self._versions.load(i, version)) for i, message, version, _ in some]
+            jobs = [Job(i, sent, self._vault.lend(names[i], self._versions.load(i, at))) for i, sent, at, _ in some]
             for (i, _, version, saved), job, outcome in zip(some, jobs, self._worker.work(call, jobs), strict=True):
                 self._versions.keep_only(i, (version, saved))
+                self._vault.take(names[i], outcome.changes)
                 reply = outcome.reply
                 if SCORES in reply and not self._settings["send_embeddings"]:
                     reply = reply | {SCORES: without_samples(self._setup.model, reply[SCORES])}
                     withheld |= len(reply[SCORES]) < len(outcome.reply[SCORES])
-                replies[i] = [reply, self._versions.save(i, outcome.state_after(job)) if outcome.changes else version]
+                new = self._versions.save(i, outcome.state_after(job)) if outcome.changes_state else version
+                replies[i] = [reply, new]
+        self._vault.flush()
         if call.exchange == TRAIN:
             say(f"Round {call.round}/{self._setup.plan.rounds}")
         return {"replies": replies, "withheld": withheld}

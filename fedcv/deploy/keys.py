@@ -1,6 +1,6 @@
 """The files that secure a deployment: the server's TLS certificate, and a key for each site.
 
-A server's folder has server.crt, server.key and sites/NAME.pub. A site's has ca.crt and NAME.key.
+A server's folder has server.crt, server.key and sites/NAME.pub. A site's has ca.crt, NAME.key and peers/NAME.pub.
 """
 
 import datetime
@@ -10,9 +10,10 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
@@ -22,6 +23,7 @@ from fedcv.data.tables import natural_key, read_text
 from fedcv.errors import FedCVError, require
 
 AUTHORITY, CERTIFICATE, SERVER_KEY = "ca.crt", "server.crt", "server.key"
+_PEERS = "peers"
 _VALID = datetime.timedelta(days=825)
 
 
@@ -51,6 +53,10 @@ def make_keys(folder: Path, hosts: Sequence[str], sites: Sequence[str]) -> None:
         _write(folder / name / AUTHORITY, (server / AUTHORITY).read_bytes())
         _write(folder / name / f"{name}.key", key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
         _write(server / "sites" / f"{name}.pub", key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
+    for public in (server / "sites").glob("*.pub"):
+        for own in folder.glob(f"*/{AUTHORITY}"):
+            if own.parent != server and not (peer := own.parent / _PEERS / public.name).exists():
+                _write(peer, public.read_bytes())
 
 
 def public_keys(folder: Path) -> dict[str, ec.EllipticCurvePublicKey]:
@@ -79,6 +85,40 @@ def private_key(folder: Path) -> tuple[str, ec.EllipticCurvePrivateKey]:
     key = _load(files[0], public=False)
     assert isinstance(key, ec.EllipticCurvePrivateKey)
     return files[0].stem, key
+
+
+class SiteIdentity:
+    """Signs with a site's key, and trusts the keys in its folder of peers. The server has none of their private halves.
+
+    A proof is a hash of the signer's key in 8 bytes, the signature's length, and the signature.
+    """
+
+    def __init__(self, key: ec.EllipticCurvePrivateKey, folder: Path) -> None:
+        files = list((folder / _PEERS).glob("[!.]*.pub"))
+        require(
+            files,
+            f"A secure sum needs the other sites' public keys, as {folder / _PEERS / 'NAME.pub'}. Get them from those "
+            "sites, or from whoever made the keys, and not from the server.",
+        )
+        peers: list[Any] = [key.public_key(), *(_load(path, public=True) for path in files)]
+        self._key, self._peers = key, {_short_hash(peer): peer for peer in peers}
+
+    def sign(self, content: bytes) -> bytes:
+        signature = self._key.sign(content, ec.ECDSA(hashes.SHA384()))
+        proof = _short_hash(self._key.public_key()) + bytes([len(signature)]) + signature
+        require(len(proof) <= 128, "A secure sum needs a site's key to have at most 384 bits.")
+        return proof
+
+    def verify(self, proof: bytes, content: bytes) -> bool:
+        try:
+            self._peers[proof[:8]].verify(proof[9 : 9 + proof[8]], content, ec.ECDSA(hashes.SHA384()))
+        except (KeyError, IndexError, InvalidSignature):
+            return False
+        return True
+
+
+def _short_hash(key: ec.EllipticCurvePublicKey) -> bytes:
+    return hashlib.sha256(key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)).digest()[:8]
 
 
 def open_key(name: str) -> ec.EllipticCurvePrivateKey:

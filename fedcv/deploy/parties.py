@@ -104,10 +104,12 @@ def join(
     from fedcv.deploy.flower.supernode import SuperNode
 
     home, authority = (trainer.run_dir or Path("runs")) / f"site-{name}", folder and folder / keys.AUTHORITY
+    identity = keys.SiteIdentity(key, folder) if folder and trainer.plan.summed else None
+    parts = model, data, trainer.callbacks, trainer.plan, trainer.fabric
     keep_freed_memory()
     with RunFolder(home).locked(), closing(SuperNode(str(connection.address), key, authority, home / ".node")) as node:
         node.connect()  # now, so that a wrong key shows before the clips are encoded
-        with closing(Host(name, model, data, trainer.callbacks, trainer.plan, trainer.fabric, settings, home)) as host:
+        with closing(Host(name, *parts, settings, home, identity)) as host:
             last = answer = b""
             for sealed in node.requests():
                 try:

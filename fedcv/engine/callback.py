@@ -11,13 +11,14 @@ from torch import Tensor
 from fedcv.engine.client.interface import Client
 from fedcv.engine.message import BUFFERS, TRAIN, UPDATE, Message, Tensors, from_wire, to_wire
 from fedcv.engine.server.interface import Server
+from fedcv.engine.totals import Tally
 from fedcv.errors import FedCVError, require
 
 SERVER_HOOKS = (
     *("on_eligibility", "on_sample", "on_round_start", "on_reply", "on_server_update", "on_round_end"),
     "on_global_model",
 )
-TRAINING_HOOKS = ("on_train_start", "loss_terms", "on_gradients", "on_train_end", "on_update_sent")
+TRAINING_HOOKS = ("on_train_start", "loss_terms", "on_gradients", "on_train_end", "on_update_sent", "on_send")
 CLIENT_HOOKS = (*TRAINING_HOOKS, "on_request", "on_score_start")
 _CLAIMED_HOOKS = (
     *(*SERVER_HOOKS, "setup", "aggregate"),
@@ -73,6 +74,15 @@ class Callback:
     ``()`` says that ``server.sum`` and ``server.mean`` are enough. ``None`` says nothing, and shows it every kind.
     """
 
+    summable: ClassVar[bool] = False
+    """Whether it does without its ``single_replies`` where ``plan.summed`` is set."""
+
+    means: ClassVar[tuple[str, ...] | None] = None
+    """Of the kinds that it expects, those whose weighted ``server.mean`` it takes. Of the others it takes the sum.
+
+    A secure sum then reveals only that total. ``None`` says nothing, so both travel, and both are revealed.
+    """
+
     any_device: ClassVar[bool] = False
     """Whether its server half works on ``server.device``. If one callback does not, the server stays on the CPU."""
 
@@ -80,14 +90,25 @@ class Callback:
         """What a class says of its hooks does not hold for a subclass with hooks of its own."""
         super().__init_subclass__(**kwargs)
         if any(name in _CLAIMED_HOOKS for name in vars(cls)):
-            for claim in {"single_replies", "any_device"} - vars(cls).keys():
+            for claim in {"single_replies", "summable", "means", "any_device"} - vars(cls).keys():
                 setattr(cls, claim, getattr(Callback, claim))
+        if any(name in CLIENT_HOOKS for name in vars(cls)) and "covered" not in vars(cls):
+            cls.covered = Callback.covered  # type: ignore[method-assign]
 
     def setup(self, model: LightningModule) -> None:
         """Both halves, before a run: inspect the model, refuse an unsuitable one, and reset all state."""
 
     def conflict(self, other: "Callback") -> str | None:
         """The reason why this callback cannot run beside ``other``, if there is one."""
+        return None
+
+    def covered(self, unit: str) -> tuple[str, ...] | None:
+        """Vouch that it keeps the differential privacy of a ``unit``, "sample" or "client", or return ``None``.
+
+        The result names the kinds that it sends without noise of their own, because they depend on the data only
+        through what is private already. For a sample, its hooks may read the data only in ``loss_terms``, and keep
+        nothing of it.
+        """
         return None
 
     def idle_hooks(self) -> Container[str]:
@@ -144,6 +165,9 @@ class Callback:
     def on_score_start(self, client: Client) -> None:
         """The model holds the weights that a site is about to score. Nothing written to ``client.state`` is kept."""
 
+    def on_send(self, client: Client, reply: Message) -> None:
+        """Replace or remove kinds of the whole reply, in any exchange. Only a codec's ``encode_reply`` comes later."""
+
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.saved}
 
@@ -158,6 +182,8 @@ class Aggregator(Callback):
     It comes before every ``on_server_update``, and so before any server optimiser.
     """
 
+    means: ClassVar[tuple[str, ...] | None] = (UPDATE, BUFFERS)
+
     def aggregate(self, server: Server) -> Tensors:
         """The change of each parameter and buffer that was uploaded. One that is left out stays as it is.
 
@@ -165,6 +191,30 @@ class Aggregator(Callback):
         their mean, weighted by samples.
         """
         return server.mean(UPDATE) | server.mean(BUFFERS)
+
+
+class Summation(Callback):
+    """Adds up replies in the server's place, so that it sees only totals. A run has one.
+
+    Its client half hides each reply in ``on_send``, and ``add_up`` recovers what ``server.sum`` and ``mean`` give.
+
+    Attributes:
+        revealed: The kinds that travel as they are.
+    """
+
+    revealed: Container[str] = ()
+
+    def add_up(self, server: Server, tally: Tally) -> tuple[Message, Message]:
+        """Server half: run the exchange, and return the sums and the weighted means that it asks for, in FP64."""
+        raise NotImplementedError
+
+    def fewest(self, asked: int) -> int:
+        """The fewest replies that a total can hold, when so many clients are asked."""
+        return 1
+
+    def hidden_among(self, client: Client, kind: str) -> int:
+        """Client half: the fewest replies in any total that shows this one's kind."""
+        return 1
 
 
 class Codec(Callback):
@@ -214,6 +264,9 @@ class Codec(Callback):
         return None
 
 
+_ONE_EACH = (Codec, Aggregator, Summation)
+
+
 def arrange(callbacks: Iterable[Callback]) -> list[Callback]:
     """Put callbacks in running order, refusing those that cannot run together."""
     callbacks = list(callbacks)
@@ -226,7 +279,7 @@ def arrange(callbacks: Iterable[Callback]) -> list[Callback]:
     for one, other in permutations(callbacks, 2):
         names = type(one).__name__, type(other).__name__
         require(type(one) is not type(other), f"trainer.callbacks lists {names[0]} twice.")
-        shared = [c.__name__.lower() for c in (Codec, Aggregator) if isinstance(one, c) and isinstance(other, c)]
+        shared = [c.__name__.lower() for c in _ONE_EACH if isinstance(one, c) and isinstance(other, c)]
         if reason := one.conflict(other) or (shared and f"a run has one {shared[0]}"):
             raise FedCVError(f"{names[0]} cannot be combined with {names[1]}: {reason}.")
     return sorted(callbacks, key=lambda callback: callback.order)
@@ -251,6 +304,10 @@ def find_codec(callbacks: Iterable[Callback]) -> Codec | None:
 
 def find_aggregator(callbacks: Iterable[Callback]) -> Aggregator | None:
     return next((callback for callback in callbacks if isinstance(callback, Aggregator)), None)
+
+
+def find_summation(callbacks: Iterable[Callback]) -> Summation | None:
+    return next((callback for callback in callbacks if isinstance(callback, Summation)), None)
 
 
 def needs_cpu(callback: Callback) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 from fedcv.engine.message import Message
+from fedcv.storage import vault
 
 
 class Call(NamedTuple):
@@ -24,10 +25,14 @@ class Job(NamedTuple):
 class Outcome(NamedTuple):
     reply: Message
     changes: Message
-    """The groups of the client's state that change if the reply is accepted."""
+    """The groups of the client's state that change if the reply is accepted, and the vault's, which always do."""
+
+    @property
+    def changes_state(self) -> bool:
+        return any(group not in vault.GROUPS for group in self.changes)
 
     def state_after(self, job: Job) -> Message:
-        return {group: held for group, held in (job.state | self.changes).items() if held}
+        return {group: held for group, held in (job.state | self.changes).items() if held and group not in vault.GROUPS}
 
 
 class Link(Protocol):

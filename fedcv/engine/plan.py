@@ -69,6 +69,8 @@ class Plan:
     stack_clients: int | None = None
     lr_scale: float = 1.0
     replay: bool = True
+    summed: bool = False
+    """Whether a ``Summation`` hides single replies."""
 
     @property
     def rounds(self) -> int:

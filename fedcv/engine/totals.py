@@ -1,12 +1,14 @@
 """Sums and means that take one reply at a time, so that the server never holds all replies."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedcv.engine.message import Tensors, is_continuous
+from fedcv.engine.message import BUFFERS, Message, Tensors, is_continuous
+from fedcv.errors import FedCVError
 
 
 class RunningMean:
@@ -95,3 +97,56 @@ class Total:
     def _zeros(self, like: Tensor) -> Tensor:
         dtype = torch.promote_types(torch.float32, like.dtype) if is_continuous(like) else torch.int64
         return torch.zeros(like.shape, dtype=dtype, device=self._device)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The totals that one exchange asks of a ``Summation``.
+
+    Attributes:
+        exchange: Its name.
+        weights: Of the clients to ask, what each counts in a mean.
+        sums: The kinds whose plain sum is wanted, with the names and shapes of their tensors.
+        means: Those whose weighted mean is wanted.
+        deliver: Runs the exchange itself, once. It takes, by client, kinds to add to the message; and a function of a
+            client's id and reply, which gives what that must hold in place of these kinds, or the reason to drop it.
+            It yields the accepted replies.
+    """
+
+    exchange: str
+    weights: dict[int, float]
+    sums: Message
+    means: Message
+    deliver: Callable[[Mapping[int, Message], Callable[[int, Message], Message | str]], Iterator[tuple[int, Message]]]
+
+
+class GivenTotal(Total):
+    """One that a ``Summation`` has found, in FP64. It may have only the sum, or only the weighted mean."""
+
+    def __init__(
+        self, kind: str, like: Tensors, device: torch.device, sums: Tensors | None, means: Tensors | None, count: int
+    ) -> None:
+        super().__init__(like, device)
+        self._kind, self._given, self._count = kind, {"sum": sums, "mean": means}, count
+
+    def sum(self) -> Tensors:
+        return {name: self._zeros(self._like[name]).copy_(total) for name, total in self._held("sum").items()}
+
+    def mean(self, weighted: bool = True) -> Tensors:
+        if not weighted:
+            return {name: total / self._count for name, total in self.sum().items()}
+        means = {}
+        for name, mean in self._held("mean").items():
+            like = self._like[name]
+            narrow = like.is_floating_point() and like.dtype != torch.float64 and self._kind != BUFFERS
+            means[name] = mean.to(self._device, torch.float32 if narrow else torch.float64, copy=True)
+        return means
+
+    def _held(self, form: str) -> Tensors:
+        if (held := self._given[form]) is None:
+            raise FedCVError(
+                f"A callback asks for the {form} of {self._kind}, which was not added up that way. Under a secure sum, "
+                "the callback that expects a kind, or the aggregator, must list it in means if it takes the weighted "
+                "mean, leave it out if it takes the sum, or set means to None for both."
+            )
+        return held

@@ -1,6 +1,7 @@
 """A server and the sites that it reaches: what a run works on."""
 
 from collections.abc import Callable, Container
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -71,6 +72,9 @@ class Federation:
         if not self.server.round:
             scoring = [site for site in self.sites if site.validate is not None or site.test is not None]
             self.rounds.count_frozen(sum(site.train is None for site in scoring))
+
+    def keep_ledgers(self, folder: Path, anew: bool) -> None:
+        """Have simulated clients keep their ledgers in the run's folder. Real sites have their own."""
 
     def finish(self, weights: Tensors) -> None:
         """Put the final global model in the server's module."""

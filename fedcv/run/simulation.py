@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from lightning.fabric import Fabric
@@ -23,6 +24,7 @@ from fedcv.errors import require
 from fedcv.module import ClientModule
 from fedcv.run.federation import Federation
 from fedcv.run.setup import Setup
+from fedcv.storage import vault
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.run_folder import RunFolder
 
@@ -64,6 +66,11 @@ class Simulation(Federation):
         super().start()
         self.worker.resident.set_frozen(share_frozen(self._processes, self.rounds.versions.frozen_tensors()))
 
+    def keep_ledgers(self, folder: Path, anew: bool) -> None:
+        if anew:
+            (folder / vault.FILE).unlink(missing_ok=True)
+        self._local.vault.open(folder, {str(i): samples for i, samples in self.server.samples.items()})
+
     def finish(self, weights: Tensors) -> None:
         super().finish(weights)
         self.worker.resident.hold(weights)
@@ -101,12 +108,13 @@ class Simulation(Federation):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        stacker = self.worker.stacker
-        return super().state_dict() | {"unstacked": stacker.refusals, "unsuited": stacker.unsuited}
+        stacker, ledgers = self.worker.stacker, self._local.vault.ledgers
+        return super().state_dict() | {"unstacked": stacker.refusals, "unsuited": stacker.unsuited, "ledgers": ledgers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.worker.stacker.refusals, self.worker.stacker.unsuited = state["unstacked"], state.get("unsuited", {})
+        self._local.vault.ledgers = state.get("ledgers", {})  # for a branch; the run's own folder has later ones
 
 
 def _find_sites(

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from fedcv.data.partition import Partitioner
 from fedcv.devices import STATE_SHARE, fastest_precision, memory_of
-from fedcv.engine.callback import Callback, arrange
+from fedcv.engine.callback import Callback, arrange, find_summation
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Link
 from fedcv.engine.message import WIRES
@@ -152,6 +152,7 @@ class Trainer:
             keep_optimizer_state=keep_optimizer_state or pooled,
             pooled=pooled,
             replay=replay,
+            summed=find_summation(self.callbacks) is not None,
             stack_clients=None if stack_clients == "auto" else stack_clients,
         )
         self._loggers: list[Any] = logger if isinstance(logger, list) else [logger] if logger else []
@@ -222,6 +223,7 @@ class Trainer:
                     folder.clear()
                 elif done < self.plan.rounds:
                     folder.summary.unlink(missing_ok=True)
+                run.federation.keep_ledgers(folder.path, anew=not continues and ckpt_path != "last")
                 folder.write_config(self.config_text(stack_clients=run.federation.stack_size))
             self.history, status = run.history.rows, "failed"
             try:

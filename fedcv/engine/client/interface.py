@@ -1,6 +1,6 @@
 """What a callback's client half sees."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -14,13 +14,30 @@ from fedcv.data.sites import Site
 from fedcv.engine.client.state import Draft
 from fedcv.engine.message import Message, Tensors, from_wire, to_wire
 from fedcv.engine.plan import Phase, Plan
+from fedcv.storage.vault import LEDGER, SECRETS
 
 GradientEdit = Callable[[Tensors, Tensors], None]
 """Given the trainable parameters and their gradients, by name, it changes the gradients in place."""
 
 
+class Identity(Protocol):
+    """A real site's key, and its knowledge of the other sites' keys."""
+
+    def sign(self, content: bytes) -> bytes:
+        """A proof of at most 128 bytes."""
+
+    def verify(self, proof: bytes, content: bytes) -> bool:
+        """Whether one of the sites has signed the content. The proof may be padded with zeros."""
+
+
 class Loop(Protocol):
     """What the interface needs of the loop behind it."""
+
+    identity: Identity | None
+    callbacks: list[Any]
+    entropy: Callable[["Client", int], bytes]
+
+    def clipped_gradients(self, client: "Client", rows: list[int], limit: float) -> Tensors: ...
 
     def loader(self, client: "Client") -> Any: ...
 
@@ -110,6 +127,38 @@ class Client:
         The server, which knows the run's seed, cannot reproduce its draws. Nor can a second run.
         """
         return self._loop.secret_generator(self)
+
+    def secret_bytes(self, count: int) -> bytes:
+        """Bytes from the operating system's cryptographic generator."""
+        return self._loop.entropy(self, count)
+
+    @property
+    def secrets(self) -> Tensors:
+        """Tensors that it keeps between exchanges, in memory only, whether or not its reply is accepted."""
+        return self.state[SECRETS]
+
+    @property
+    def ledger(self) -> Tensors:
+        """A few FP64 tensors that are on the site's disk before a reply leaves. No fault or resume turns them back."""
+        return self.state[LEDGER]
+
+    @property
+    def identity(self) -> Identity | None:
+        """A real site's means to sign for the other sites, and to check their signatures. None in a simulation."""
+        return self._loop.identity
+
+    @property
+    def callbacks(self) -> list[Any]:
+        """The client halves of the run's callbacks, in running order."""
+        return self._loop.callbacks
+
+    def clipped_gradients(self, rows: Iterable[int], limit: float) -> Tensors:
+        """The sum of some training samples' gradients, each from a pass of its own, and at most ``limit`` long.
+
+        ``rows`` are places in the data set of the site's DataLoader. The loss includes the callbacks' terms, and a
+        gradient that is not finite counts as zero. Like ``recompute_gradients``, it leaves no trace.
+        """
+        return self._loop.clipped_gradients(self, list(rows), limit)
 
     def recompute_gradients(self, weights: Mapping[str, Tensor] | None = None) -> Tensors:
         """In ``on_gradients``: the gradients of this step's loss, with ``weights`` in place of the model's own.

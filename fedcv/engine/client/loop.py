@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fedcv.data.loaders import DeviceData, fast_loader
-from fedcv.engine.client.interface import Client, GradientEdit, dense_gradients
+from fedcv.engine.client.interface import Client, GradientEdit, Identity, dense_gradients
 from fedcv.engine.client.lightning_api import TRANSFER_HOOKS, batch_length, read_optimizers, step_of
 from fedcv.engine.client.resident import Resident
-from fedcv.engine.client.single import Replay, SingleClient, recompute_gradients, without_trace
+from fedcv.engine.client.single import Replay, SingleClient, clipped_gradients, recompute_gradients, without_trace
 from fedcv.engine.client.step import Step, Trainee, optimised
 from fedcv.engine.message import LOCAL_WORK, STALLED, VALIDATE, Tensors, from_wire, to_wire
 from fedcv.engine.seeds import generator_from, reseed
@@ -43,6 +43,8 @@ class ClientLoop:
         self.step = Step(fabric, resident.model, resident.recorder, resident.callbacks, resident.plan)
         self._bare_step = Step(fabric, resident.model, resident.recorder, [], resident.plan)
         self.entropy: Callable[[Client, int], bytes] = lambda client, count: os.urandom(count)
+        self.identity: Identity | None = None
+        self.callbacks = resident.callbacks
         self._loaders: dict[int, Any] = {}
         owners = self._model, self._trainer.datamodule
         moves_batches = any(is_overridden(hook, owner) for hook in TRANSFER_HOOKS for owner in owners)
@@ -131,6 +133,9 @@ class ClientLoop:
         if self._replay is None:
             raise FedCVError("client.recompute_gradients repeats a step's pass, so it belongs in on_gradients.")
         return recompute_gradients(self._resident, self.step, client, self._replay, weights)
+
+    def clipped_gradients(self, client: Client, rows: list[int], limit: float) -> Tensors:
+        return clipped_gradients(self._resident, self.step, client, rows, limit)
 
     def train_copy(
         self, client: Client, weights: Mapping[str, Tensor], epochs: int, edit: GradientEdit | None

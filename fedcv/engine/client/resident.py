@@ -88,6 +88,7 @@ class Resident:
         self.codec = find_codec(callbacks)
         self._reads_sent = bool(having("on_update_sent", callbacks))
         self._edits_update = bool(having("on_train_end", callbacks))
+        self.senders = having("on_send", callbacks)
         self._trainable, self._layout = self.trainable(), self._present_layout()
         self._frozen: set[str] = set()
         self._unwatched = {
@@ -251,6 +252,8 @@ class Resident:
         reply: Message = {} if client.exchange in SCORING else client.reply
         if scores or client.exchange in (TRAIN, *SCORING):
             reply[SCORES] = scores
+        for callback in self.senders:
+            callback.on_send(client, reply)
         if self.codec is not None:
             self.codec.encode_reply(client, reply)
         return Outcome(reply, {} if client.exchange in SCORING else client.state.changes())

@@ -46,6 +46,7 @@ class Ranks:
                 if number not in outcomes:  # only now, so that the server folds replies while others are packed
                     self._collect(owners[number])
                 yield from self._local.stage([job], [outcomes.pop(number)])
+        self._local.vault.flush()
 
     def collect_all(self) -> None:
         """Take what the other processes have yet to send. A callback may start an exchange inside another."""

@@ -18,6 +18,7 @@ from fedcv.engine.plan import Plan
 from fedcv.engine.seeds import reseed
 from fedcv.engine.stacked.stacker import Stacker
 from fedcv.storage.client_states import ClientStates
+from fedcv.storage.vault import Vault
 
 
 class Worker:
@@ -74,13 +75,14 @@ class InProcessLink:
     """A ``Link`` to a worker in this process, and the clients' state."""
 
     def __init__(self, worker: Worker, states: ClientStates) -> None:
-        self.worker, self.states = worker, states
+        self.worker, self.states, self.vault = worker, states, Vault()
         self._staged: dict[int, Message] = {}
 
     def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
         messages = iter(messages)
         while jobs := self.jobs(islice(messages, self.worker.stacker.at_once(call))):
             yield from self.stage(jobs, self.worker.work(call, jobs))
+        self.vault.flush()
 
     def settle(self, site_id: int, accepted: bool) -> None:
         staged = self._staged.pop(site_id, None)
@@ -88,12 +90,14 @@ class InProcessLink:
             self.states.put(site_id, staged)
 
     def jobs(self, messages: Iterable[tuple[int, Message]]) -> list[Job]:
-        return [Job(site_id, message, self.states.get(site_id)) for site_id, message in messages]
+        return [Job(i, message, self.vault.lend(str(i), self.states.get(i))) for i, message in messages]
 
     def stage(self, jobs: list[Job], outcomes: list[Outcome]) -> Iterator[tuple[int, Message]]:
         """Yield the replies, and hold each client's new state until ``settle``."""
         for job, outcome in zip(jobs, outcomes, strict=True):
             self._staged.pop(job.site_id, None)  # that of a reply which was lost, and so never settled
             if outcome.changes:
-                self._staged[job.site_id] = outcome.state_after(job)
+                self.vault.take(str(job.site_id), outcome.changes)
+                if outcome.changes_state:
+                    self._staged[job.site_id] = outcome.state_after(job)
             yield job.site_id, outcome.reply

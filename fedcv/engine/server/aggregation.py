@@ -79,9 +79,7 @@ class Aggregation:
         versions.note_changed(changes)
 
     def _weigh(self, client_id: int) -> float:
-        weight: float = self._state.samples[client_id]
-        for factor in self._training.factors.get(client_id, ()):
-            weight *= factor
+        weight = self._training.weight(client_id, self._state.samples[client_id])
         self._weight += weight
         return weight
 

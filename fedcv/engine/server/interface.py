@@ -20,7 +20,7 @@ class Engine(Protocol):
     """What the interface needs of the round behind it."""
 
     def exchange(
-        self, name: str, messages: Iterable[tuple[int, Message]], expected: Message
+        self, name: str, asked: list[int], message_for: Callable[[int], Message], expected: Message
     ) -> Iterator[tuple[int, Message]]: ...
 
     def upload_bytes(self, tensor: Tensor) -> int: ...
@@ -178,11 +178,16 @@ class Server:
     def expect(self, kind: str, like: Mapping[str, Tensor]) -> None:
         """Require this round's replies to hold tensors with these names and shapes. Others are dropped."""
         self._state.training.expected.setdefault(kind, {}).update(like)
+        self._state.training.askers[kind] = self._state.caller
 
     def weigh(self, factor: float, client_id: int | None = None) -> None:
         """Count a client's samples ``factor`` times in this round's means. In ``on_reply``, it is the one replying."""
         require(0 < factor < float("inf"), f"A reply's weight must be above 0 and finite, not {factor}.")
         training = self._state.training
+        require(
+            training.replying is None or not self.plan.summed,
+            "Under a secure sum, clients apply their own weights. So server.weigh must come before on_reply.",
+        )
         if (client_id := training.replying if client_id is None else client_id) is None:
             _log.warning("Outside on_reply, server.weigh has no effect without a client's id.")
             return
@@ -231,7 +236,7 @@ class Server:
             return {**(packed(send(client_id)) if callable(send) else common), **weights}
 
         asked = sorted(self.samples if clients is None else set(map(int, clients)))
-        return self._engine.exchange(name, ((client_id, message_for(client_id)) for client_id in asked), expect)
+        return self._engine.exchange(name, asked, message_for, expect)
 
     def sum(self, kind: str) -> Tensors:
         """The plain sum of a kind over the accepted replies, or zeros if there are none.

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,15 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv.engine.callback import SERVER_HOOKS, Aggregator, Callback, find_aggregator, find_codec, having
+from fedcv.engine.callback import (
+    SERVER_HOOKS,
+    Aggregator,
+    Callback,
+    find_aggregator,
+    find_codec,
+    find_summation,
+    having,
+)
 from fedcv.engine.link import Link
 from fedcv.engine.message import (
     BUFFERS,
@@ -36,6 +44,7 @@ from fedcv.engine.seeds import derive_seed, reseed
 from fedcv.engine.server.aggregation import Aggregation
 from fedcv.engine.server.interface import Server
 from fedcv.engine.server.state import ServerState, Training
+from fedcv.engine.server.summed import SummedExchanges
 from fedcv.engine.server.transport import Transport
 from fedcv.engine.server.versions import TensorVersions
 from fedcv.engine.stalls import explain_stall
@@ -71,9 +80,12 @@ class Rounds:
         self._state = ServerState(model, plan, callbacks, TensorVersions(model, plan.wire), Traffic(len(clients)))
         self.server, self.versions = Server(self._state, self), self._state.versions
         self.transport = Transport(self.server, link, self._codec, clients, absent)
+        self._summed: SummedExchanges | None = None
         roster = {ROSTER: {"samples": torch.tensor(0)}}
-        for client_id, reply in self.exchange(JOIN, ((i, {}) for i in sorted(clients)), roster):
+        for client_id, reply in self.exchange(JOIN, sorted(clients), lambda _: {}, roster):
             self._state.samples[client_id] = int(reply[ROSTER]["samples"])
+        if summation := find_summation(callbacks):
+            self._summed = SummedExchanges(self.server, self._state, self.transport, summation)
         for callback in callbacks:
             callback.setup(model)
         self.versions.frozen = {name for name, own in model.named_parameters() if not own.requires_grad}
@@ -103,17 +115,27 @@ class Rounds:
         return ({"replies": len(reports)} if asked else {}) | trained | state.logs
 
     def exchange(
-        self, name: str, messages: Iterable[tuple[int, Message]], expected: Message
+        self, name: str, asked: list[int], message_for: Callable[[int], Message], expected: Message
     ) -> Iterator[tuple[int, Message]]:
         """Run an exchange to its end. Of single replies it holds only the kinds that the caller has asked for."""
         state, caller = self._state, self._state.caller
         totals = {kind: Total(like, self.server.device) for kind, like in expected.items()}
         replies, reports = [], []
-        for client_id, reply in self.transport.deliver(name, messages, lambda *_: expected):
+
+        def take(client_id: int, reply: Message) -> None:
             reports.append(reply.pop(SCORES, {}))
             for kind, total in totals.items():
                 total.add(reply.get(kind, {}), state.samples.get(client_id, 1))
-            replies.append((client_id, _visible(reply, caller)))
+            replies.append((client_id, _visible(reply, caller, state.plan.summed)))
+
+        if self._summed and asked and self._summed.hidden(expected):
+            weights = {client_id: float(state.samples.get(client_id, 1)) for client_id in asked}
+            totals |= self._summed.run(name, weights, message_for, expected, dict.fromkeys(expected, caller), take)
+        else:
+            for client_id, reply in self.transport.deliver(
+                name, ((i, message_for(i)) for i in asked), lambda *_: expected
+            ):
+                take(client_id, reply)
         state.exchanged |= {(id(caller), kind): total for kind, total in totals.items()}
         state.logs |= {f"{name}/{key}": value for key, value in merge_scores(state.model, reports).items()}
         self._after_clients(name, replies[-1][0] if replies else None)
@@ -178,9 +200,13 @@ class Rounds:
         aggregation, reports = Aggregation(state, with_sums=bool(listeners)), []
 
         usual = cache(lambda: self._message(_ANYONE))
-        messages = ((i, usual() if self._is_usual(i) else self._message(i)) for i in training.sampled)
         readers, kept = having("on_reply", self._callbacks), training.withheld - state.local
-        for client_id, reply in self.transport.deliver(TRAIN, messages, self._expected, takes_rows=not readers):
+        aggregator = find_aggregator(self._callbacks) or Aggregator()
+
+        def message_for(client_id: int) -> Message:
+            return usual() if self._is_usual(client_id) else self._message(client_id)
+
+        def take(client_id: int, reply: Message) -> None:
             training.accepted.append(client_id)
             versions.note_kept(client_id, kept and kept & versions.held_by(client_id))
             if isinstance(reply, dict):
@@ -192,9 +218,22 @@ class Rounds:
                 reports.append((aggregation.add_row(client_id, reply), {}))
             on_reply()
 
+        if self._summed and training.sampled:
+            require(
+                all(len(versions.trained_by(i)) == len(versions.weights) for i in training.sampled),
+                "A secure sum needs every client to upload the same tensors, and a callback has assigned them parts.",
+            )
+            weights = {i: training.weight(i, state.samples[i]) for i in training.sampled}
+            askers = training.askers | dict.fromkeys((UPDATE, BUFFERS), aggregator)
+            training.totals |= self._summed.run(TRAIN, weights, message_for, training.expected, askers, take)
+        else:
+            messages = ((i, message_for(i)) for i in training.sampled)
+            for client_id, reply in self.transport.deliver(TRAIN, messages, self._expected, takes_rows=not readers):
+                take(client_id, reply)
+
         reseed(state.plan.seed, state.round, first, "update", device=server.device)
         if training.accepted:
-            state.caller = aggregator = find_aggregator(self._callbacks) or Aggregator()
+            state.caller = aggregator
             update, buffers = aggregation.aggregate(server, aggregator)
             for callback in self._each("on_server_update"):
                 callback.on_server_update(server, update)
@@ -212,7 +251,7 @@ class Rounds:
         thawed = reply.pop(THAWED, {})
         reply[UPDATE] = Update(reply.get(UPDATE, {}), self.server.parameters, self.versions.frozen)
         for state.caller in readers:
-            visible = _visible(reply, state.caller)
+            visible = _visible(reply, state.caller, state.plan.summed)
             state.caller.on_reply(self.server, client_id, visible)
             reply.update(visible)
         reply[UPDATE] = {name: change for name, change in reply[UPDATE].items() if name not in self.versions.frozen}
@@ -283,15 +322,18 @@ class _Declared(dict[str, Tensors]):
     """The kinds of a reply that a callback has said it reads."""
 
     def __init__(self, reply: Message, callback: Callback) -> None:
-        super().__init__({kind: reply[kind] for kind in callback.single_replies or () if kind in reply})
+        kinds = reply if callback.single_replies is None else callback.single_replies
+        super().__init__({kind: reply[kind] for kind in kinds if kind in reply})
         self._callback = callback
 
     def __missing__(self, kind: str) -> Tensors:
         if kind in (self._callback.single_replies or ()):
             raise KeyError(kind)
         name = type(self._callback).__name__
-        raise FedCVError(f"{name} reads {kind} from a single reply. Use server.sum, or list it in single_replies.")
+        advice = "list it in single_replies" if self._callback.single_replies is not None else "have it revealed"
+        raise FedCVError(f"{name} reads {kind} from a single reply. Use server.sum, or {advice}.")
 
 
-def _visible(reply: Message, callback: Callback | None) -> Message:
-    return reply if callback is None or callback.single_replies is None else _Declared(reply, callback)
+def _visible(reply: Message, callback: Callback | None, summed: bool) -> Message:
+    whole = callback is None or (callback.single_replies is None and not summed)
+    return reply if whole or callback is None else _Declared(reply, callback)

@@ -19,6 +19,7 @@ class Training:
 
     Attributes:
         outbox: Further tensors to send, by client id, or under ``None`` for all.
+        askers: By kind, the callback that expects it.
         factors: By client, how many times its samples count in the means.
         replying: The client whose reply the callbacks are reading.
     """
@@ -28,10 +29,18 @@ class Training:
     accepted: list[int] = field(default_factory=list)
     outbox: dict[int | None, Message] = field(default_factory=lambda: defaultdict(dict))
     expected: Message = field(default_factory=dict)
+    askers: dict[str, Any] = field(default_factory=dict)
     damping: dict[str, float] = field(default_factory=dict)
     factors: dict[int, list[float]] = field(default_factory=dict)
     totals: dict[str, Total] = field(default_factory=dict)
     replying: int | None = None
+
+    def weight(self, client_id: int, samples: int) -> float:
+        """What a client counts in the means."""
+        weight: float = samples
+        for factor in self.factors.get(client_id, ()):
+            weight *= factor
+        return weight
 
 
 @dataclass

@@ -22,8 +22,8 @@ from fedcv.engine.server.interface import Server
 
 _log = logging.getLogger("fedcv")
 
-Expected = Callable[[int, Message], Message]
-"""Gives what a site's reply must look like. It sees the reply, because some kinds are optional."""
+Expected = Callable[[int, Message], Message | str]
+"""Gives what a site's reply must look like, or its fault. It sees the reply, because some kinds are optional."""
 
 
 class Transport:
@@ -84,7 +84,9 @@ class Transport:
                     codec.decode_reply(server, name, site_id, reply)
                 except ValueError as error:
                     fault = str(error) or "the codec cannot read it"
-            fault = fault or find_fault(reply, expected(site_id, reply))
+            if fault is None:
+                like = expected(site_id, reply)
+                fault = like if isinstance(like, str) else find_fault(reply, like)
             self._link.settle(site_id, accepted=fault is None and name not in SCORING)
             if fault is None:
                 yield site_id, reply

@@ -79,7 +79,7 @@ class Cohort:
         self._loop.run_round(self)
         self._workspace.check_unchanged()
         hooked = having("on_train_end", resident.callbacks) or having("on_update_sent", resident.callbacks)
-        scores = None if hooked or resident.codec else self._logs.together()
+        scores = None if hooked or resident.codec or resident.senders else self._logs.together()
         block = None if scores is None else replies_together(self.clients, self._stack, scores)
         rows: list[Any] = [Row(block, number) for number in range(block.count)] if block else []
         outcomes = [Outcome(row, {}) for row in rows] or self._conclude_each(bool(hooked))
@@ -250,7 +250,7 @@ class Cohort:
             for number in each:
                 with self._turn(number) if hooked or resident.codec else nullcontext():
                     resident.conclude(self.clients[number])
-                with self._streams[number] if resident.codec else nullcontext():
+                with self._streams[number] if resident.codec or resident.senders else nullcontext():
                     outcomes.append(resident.outcome(self.clients[number], self._logs.of(number)))
                 if hooked:
                     resident.set_trainable(trainable)

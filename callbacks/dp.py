@@ -1,0 +1,200 @@
+"""Differential privacy for one sample (Abadi et al., CCS 2016), and for one client (McMahan et al., ICLR 2018)."""
+
+import math
+import random
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+
+from fedcv import Aggregator, Callback, Client, Message, Phase, Server, Stage, Summation
+from fedcv.errors import listing, require, require_positive
+from fedcv.privacy import DifferentialPrivacy, noise_for
+
+_TRAINING_HOOKS = ("on_train_start", "on_gradients", "on_train_end", "on_update_sent")
+
+
+class SampleDP(DifferentialPrivacy):
+    """(ε, δ)-differential privacy for one sample, such as a clip. Ridge and CCAClustering switch to private solvers.
+
+    A network trains by DP-SGD at each client. A step takes each sample with chance q, clips each one's gradient to C,
+    and uses (Σ gradients + N(0, z²C²)) / (q n). z follows from the budget and the client's steps in the whole run.
+    Under a secure sum, with one local step of plain SGD a round, each client adds only its share of the variance.
+
+    Args:
+        epsilon: The budget ε for the whole run.
+        delta: δ. Keep it well below one over the number of samples.
+        clip: C, for a network.
+        sample_rate: q. By default a batch's share of the client's samples; or 1 where the noise can be shared.
+        public_scores: Let real sites send their scores, which have no noise. A simulation always shows them.
+    """
+
+    unit = "sample"
+    single_replies = ("budget",)
+    means = ()
+    any_device = True
+    order = Stage.SITES - 10  # every other callback must see the private gradient, and no other
+
+    def __init__(
+        self,
+        epsilon: float = 8.0,
+        delta: float = 1e-5,
+        clip: float = 1.0,
+        sample_rate: float | None = None,
+        public_scores: bool = False,
+    ) -> None:
+        super().__init__(epsilon, delta, public_scores)
+        require_positive("SampleDP", clip=clip, sample_rate=sample_rate)
+        require((sample_rate or 1) <= 1, f"SampleDP: sample_rate must be at most 1, not {sample_rate}.")
+        self.clip, self.sample_rate = clip, sample_rate
+
+    def setup(self, model: LightningModule) -> None:
+        super().setup(model)
+        mixing = _batch_statistics(model)
+        require(
+            not mixing, f"SampleDP cannot cover {listing(mixing)}, which mixes samples. Use LayerNorm or GroupNorm."
+        )
+        for hook in ("on_train_batch_start", "on_train_batch_end"):
+            reads = getattr(type(model), hook) is not getattr(LightningModule, hook)
+            require(not reads, f"SampleDP cannot cover {type(model).__name__}.{hook}, which is given whole batches.")
+
+    def terms_of(self, client: Client) -> tuple[float, ...]:
+        return (*super().terms_of(client), *(self._schedule(client) if client.plan.trains else ()))
+
+    def on_train_start(self, client: Client) -> None:
+        require(client.plan.trains, "The server has asked for training, and this run has none.")
+        client.scratch["buffers"] = {name: buffer.clone() for name, buffer in client.model.named_buffers()}
+
+    def on_gradients(self, client: Client) -> None:
+        """The step's own pass has seen a whole batch, so nothing of it may remain."""
+        for name, buffer in client.model.named_buffers():
+            buffer.copy_(client.scratch["buffers"][name])
+        (rate, steps), samples = self._schedule(client), client.site.samples
+        if self.spend(client, 1 / steps):
+            rows = (self.uniform(client, samples) < rate).nonzero().flatten().tolist()
+            among = self.hidden_among(client, "update") if self._can_share(client) else 1
+            deviation = self.clip * noise_for(self.epsilon, self.delta, rate, steps) / among**0.5
+            sums = self.noised(client, client.clipped_gradients(rows, self.clip), deviation)
+        else:
+            sums = client.clipped_gradients((), self.clip)
+        for name, total in sums.items():
+            parameter = client.model.get_parameter(name)
+            if parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = torch.zeros_like(parameter)
+            parameter.grad.copy_(total / (rate * samples))
+
+    def on_send(self, client: Client, reply: Message) -> None:
+        if client.exchange == "train":
+            whole = "local_work" in client.received or client.steps == self._steps(client, client.phase)
+            require(whole, "SampleDP cannot cover a training_step that skips batches: the count of steps would show.")
+            # Shares of noise add up to a Gaussian only if they are not rounded first.
+            self.cover(client, "update", dict(client.update) if client.plan.summed else reply["update"])
+        super().on_send(client, reply)
+
+    def _schedule(self, client: Client) -> tuple[float, int]:
+        """q, and the number of steps that the budget lasts for."""
+        loader, plan = client.site.train, client.plan
+        plain = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        order = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+        require(
+            plain
+            and isinstance(order, RandomSampler | SequentialSampler | range)
+            and len(order) == client.site.samples,
+            "SampleDP draws single samples, so a site needs a DataLoader over all of a map-style data set. "
+            "Where the loss compares samples, as in re-identification, use method/dp_client.",
+        )
+        phases = [phase for phase in plan.phases if phase.train]
+        steps = sum(phase.rounds * self._steps(client, phase) for phase in phases)
+        steps = math.ceil(steps * self.turns(plan) / sum(phase.rounds for phase in phases))
+        usual = 1 if _one_summed_step(client) else min(1, plan.accumulate_grad_batches / len(loader))  # type: ignore[arg-type]
+        return self.sample_rate or usual, steps
+
+    def _steps(self, client: Client, phase: Phase) -> int:
+        batches = len(client.site.train)  # type: ignore[arg-type]
+        return phase.local_steps or phase.local_epochs * math.ceil(batches / client.plan.accumulate_grad_batches)
+
+    def _can_share(self, client: Client) -> bool:
+        """Whether the update is a fixed multiple of the noisy sum, and the client keeps nothing of it."""
+        plan, others = client.plan, [c for c in client.callbacks if c is not self and not isinstance(c, Summation)]
+        hooked = (getattr(type(c), hook) is not getattr(Callback, hook) for c in others for hook in _TRAINING_HOOKS)
+        return (
+            _one_summed_step(client)
+            and type(client.model.trainer.optimizers[0]) is torch.optim.SGD
+            and not (
+                plan.gradient_clip_val or plan.keep_optimizer_state or {"mask", "local_work"} & client.received.keys()
+            )
+            and not (any(hooked) or any(isinstance(other, Aggregator) for other in others))
+        )
+
+
+class ClientDP(DifferentialPrivacy):
+    """(ε, δ)-differential privacy for all of one client's data. Ridge and CCAClustering switch to private solvers.
+
+    A client clips its whole update to C, and adds N(0, z²C²), or under a secure sum its share of that variance. Clients
+    count equally, and each trains in a round with chance trainer.participation. The server knows who trained, so that
+    sampling does not lower z, which follows from the budget and the rounds that a client may train in.
+    It takes hundreds of clients for the mean to rise above the noise.
+
+    Args:
+        epsilon: The budget ε for the whole run.
+        delta: δ. Keep it well below one over the number of clients.
+        clip: C, for a network.
+        public_scores: Let real sites send their scores, which have no noise. A simulation always shows them.
+    """
+
+    unit = "client"
+    single_replies = ("budget",)
+    means = ()
+    any_device = True
+    order = 100  # it clips what the other callbacks have made of the update
+
+    def __init__(
+        self, epsilon: float = 8.0, delta: float = 1e-5, clip: float = 1.0, public_scores: bool = False
+    ) -> None:
+        super().__init__(epsilon, delta, public_scores)
+        require_positive("ClientDP", clip=clip)
+        self.clip = clip
+
+    def on_sample(self, server: Server) -> None:
+        drawn = [client_id for client_id in server.eligible if random.random() < server.plan.participation]
+        server.sampled = drawn if len(drawn) > server.plan.summed else []
+
+    def on_round_start(self, server: Server) -> None:
+        moving = [
+            n for n in _batch_statistics(server.model) if f"{n}.running_mean" in server.weights.keys() - server.local
+        ]
+        require(
+            not moving,
+            f"ClientDP keeps buffers at the sites, so the statistics of {listing(moving)} would never be learnt. "
+            "Use LayerNorm or GroupNorm.",
+        )
+        for client_id in server.sampled:
+            server.weigh(1 / server.samples[client_id], client_id)
+
+    def on_train_end(self, client: Client) -> None:
+        update, turns = {n: t for n, t in client.update.items() if n not in client.frozen}, self.turns(client.plan)
+        norm = math.hypot(*(float(change.double().norm()) for change in update.values()))
+        paid = self.spend(client, 1 / turns)
+        if paid and norm < math.inf:
+            update = {name: change * (self.clip / max(norm, self.clip)) for name, change in update.items()}
+        else:
+            update = {name: torch.zeros_like(change) for name, change in update.items()}
+        noise = noise_for(self.epsilon, self.delta, 1.0, turns) / self.hidden_among(client, "update") ** 0.5
+        update = self.noised(client, update, self.clip * noise)
+        client.update.update({name: change.clone() for name, change in update.items()})
+        wire = torch.float32 if client.plan.summed else client.plan.wire
+        self.cover(client, "update", {name: change.to(wire) for name, change in update.items()})
+
+
+def _one_summed_step(client: Client) -> bool:
+    return client.plan.summed and all(phase.local_steps == 1 for phase in client.plan.phases if phase.train)
+
+
+def _batch_statistics(model: nn.Module) -> list[str]:
+    """The layers that normalise over a batch, or keep statistics of batches."""
+    return [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(layer, "track_running_stats", False)
+    ]
