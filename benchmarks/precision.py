@@ -4,17 +4,13 @@ python benchmarks/precision.py DATA
 """
 
 import argparse
-import contextlib
-import json
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
+import runs
 import torch
-
-from fedcv import cli
 
 CASES = {
     "NIXMAS, FedAvg": ("--config nixmas", "nixmas", "unseen/top1"),
@@ -25,11 +21,8 @@ PAPER = "--config nixmas --config model/motion --config model/paper --config met
 
 
 def fit(options: str, data: Path, device: str, precision: str, seed: int = 0) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        words = f"{options} --trainer.accelerator {device} --trainer.precision {precision} --seed_everything {seed}"
-        if cli.main(["fit", *words.split(), "--report=false", f"--data.path={data}", f"--trainer.run_dir={folder}"]):
-            sys.exit(1)
-        return json.loads(Path(folder, "summary.json").read_text())
+    words = f"{options} --trainer.accelerator {device} --trainer.precision {precision} --seed_everything {seed}"
+    return runs.fit(words, data)
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ _PREFIX = "private cca/"
 _MEANS_SHARE, _PRODUCT_SHARES, _CELL_SHARES, _CLUSTER_SHARES = 0.05, (0.05, 0.08, 0.12, 0.2), (0.06, 0.09), (0.15, 0.2)
 _SPARE_DIRECTIONS, _CELLS_A_CLUSTER, _RESTARTS = 2, 6, 20
 _OWN_VIEW = 0.01  # its weight beside another view, in a product
+_LEAST_KEPT = 0.01
 _COUNT = 0.3  # the length of a sample's count, beside its values
 _WHOLE = 1e6  # a contribution this much too long is clipped, so that all count alike
 
@@ -43,15 +44,18 @@ class PrivateClustering:
     def run(self) -> None:
         require(self._left, "No client that answers has any privacy budget left.")
         release = self._ask("means", _MEANS_SHARE, 1)
-        for view in range(len(self._widths)):
-            self._given[f"mean/{view}"] = _centres(release, view)[0]
-        self._find_directions()
-        self._start()
-        for share in _CLUSTER_SHARES:
+        self._given |= {f"mean/{view}": _centres(release, view)[0] for view in range(len(self._widths))}
+        for share in self._initialise():
             release = self._ask("clusters", share, self._count)
             for view in range(len(self._widths)):
-                self._given[f"centres/{view}"] = _centres(release, view, self._given[f"directions/{view}"])
+                self._given[f"centres/{view}"] = _centres(release, view, self._given.get(f"directions/{view}"))
         self._put()
+
+    def _initialise(self) -> tuple[float, ...]:
+        """Find where Lloyd's steps start, and return their shares of the budget."""
+        self._find_directions()
+        self._start()
+        return _CLUSTER_SHARES
 
     def _find_directions(self) -> None:
         rank = min(self._count + _SPARE_DIRECTIONS, sum(self._widths))
@@ -61,7 +65,8 @@ class PrivateClustering:
                 self._given[f"directions/{view}"] = part
             if share:
                 release = self._ask("products", share, rank)
-                products = torch.cat([release.means[f"sums/{view}"].T for view in range(len(self._widths))])
+                parts = (release.means[f"sums/{view}"] for view in range(len(self._widths)))
+                products = torch.cat([_denoised(part, release.noise).T for part in parts])
 
     def _start(self) -> None:
         """Lloyd's steps on many small cells in the shared directions, and then k-means on the cells."""
@@ -154,8 +159,9 @@ def _cells(rows: Rows, given: Tensors) -> dict[str, tuple[Tensor, Tensor]]:
 
 
 def _clusters(rows: Rows, given: Tensors) -> dict[str, tuple[Tensor, Tensor]]:
-    scores = _code(rows, given) @ given["cells"].T
-    if "centres/0" in given:
+    if "centres/0" not in given:
+        scores = _code(rows, given) @ given["cells"].T
+    else:
         centres = {view: given[f"centres/{view}"] for view in rows}
         scores = torch.stack(
             [x @ centres[v].T - has * centres[v].square().sum(1) / 2 for v, (x, has) in rows.items()]
@@ -164,13 +170,17 @@ def _clusters(rows: Rows, given: Tensors) -> dict[str, tuple[Tensor, Tensor]]:
 
 
 def _centres(release: Release, view: int, directions: Tensor | None = None) -> Tensor:
-    """The means [K, D]. Outside the ``directions``, they shrink by the share of their scatter that is noise."""
+    """The means [K, D]. What lies within the ``directions`` is kept whole."""
     sums, counts = release.means[f"sums/{view}"][:, :-1], release.means[f"sums/{view}"][:, -1:]
-    if directions is not None:
-        basis = torch.linalg.qr(directions).Q
-        rest = sums - sums @ basis @ basis.T
-        sums = sums - rest * (release.noise**2 / rest.square().mean(1, keepdim=True).clamp(min=1e-30)).clamp(max=1)
+    basis = sums.T[:, :0] if directions is None else torch.linalg.qr(directions).Q
+    within = sums @ basis @ basis.T
+    sums = within + _denoised(sums - within, release.noise)
     return sums / (counts.clamp(min=2 * release.noise) / _COUNT)
+
+
+def _denoised(rows: Tensor, noise: float) -> Tensor:
+    """Each row without the share of its scatter that is noise. In a wide view, that can be nearly all."""
+    return rows * (1 - noise**2 / rows.square().mean(1, keepdim=True).clamp(min=1e-30)).clamp(min=_LEAST_KEPT)
 
 
 _ANSWERS: dict[str, Callable[[Rows, Tensors], dict[str, tuple[Tensor, Tensor]]]] = {
