@@ -26,6 +26,7 @@ PACKAGES = (
     *("fedcv", "fedcv.video", "fedcv.video.retrieval", "fedcv.losses", "fedcv.report", "fedcv.testing"),
     *("fedcv.errors", "fedcv.video.camera_norm", "fedclust", "fedclust.h2", "fedclust.kmeans", "fedclust.metrics"),
     *("callbacks", "callbacks.fedopt", "callbacks.support", "fedcv.limits", "fedcv.data.matrices", "fedclust.cca"),
+    "fedcv.privacy",
 )
 _CLIPS = "--data.path clips.csv --data.cache_dir cache --data.feature_frames 2 --model.width 4 --model.depth 2"
 _ACTION = f"--config clips {_CLIPS} --data.unseen_cameras 3 --data.test_subjects s2 --trainer.rounds 2"
