@@ -60,16 +60,17 @@ def combine(shares: Mapping[int, bytes]) -> bytes:
     return _shamir().combine([(place + 1, share) for place, share in shares.items()])
 
 
-def add_mask(vectors: Iterable[tuple[Narrow, np.ndarray]], key: bytes, subtract: bool = False) -> None:
-    """Add the key's AES-CTR stream to the vectors, in place and one after the other."""
-    ciphers = _crypto("ciphers")
-    stream = ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.CTR(bytes(16))).encryptor()
-    buffer = bytearray(len(_ZEROS) + 16)
+def add_masks(vectors: Iterable[tuple[Narrow, np.ndarray]], keys: Mapping[bytes, bool]) -> None:
+    """Add each key's AES-CTR stream to the vectors, in place and one after the other; or subtract it, where true."""
+    ciphers, buffer = _crypto("ciphers"), bytearray(len(_ZEROS) + 16)
+    streams = [ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.CTR(bytes(16))).encryptor() for key in keys]
     for ring, vector in vectors:
         for start in range(0, len(vector), rows := _WORDS_AT_ONCE // ring.words):
             part = vector[start : start + rows]
-            stream.update_into(_ZEROS[: part.nbytes], buffer)
-            ring.add(part, np.frombuffer(buffer, part.dtype, part.size).reshape(part.shape), subtract)
+            zeros, mask = _ZEROS[: part.nbytes], np.frombuffer(buffer, part.dtype, part.size).reshape(part.shape)
+            for stream, subtract in zip(streams, keys.values(), strict=True):
+                stream.update_into(zeros, buffer)
+                ring.add(part, mask, subtract)
 
 
 def as_tensor(content: bytes | list[bytes]) -> Tensor:

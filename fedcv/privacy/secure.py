@@ -154,17 +154,17 @@ class MaskedSum(Summation):
         header, vectors = client.received[PROTOCOL], {}
         factors = {"sum": 1 / _divisor(len(header["ids"])), "mean": min(1.0, abs(float(header["share"])))}
         for kind, parts in layout.items():
-            ring, scaled = self._ring(kind), []
+            ring, encoded = self._ring(kind), []
             for form, name, _ in parts:
                 tensor = hidden[kind][name]
                 require(not tensor.is_complex(), f"A secure sum cannot carry the complex numbers of {kind} {name}.")
                 limit = ring.limit if tensor.is_floating_point() else min(ring.limit, _LARGEST_INTEGER)
-                values = tensor.to("cpu", torch.float64, copy=True).flatten()
-                if len(values) and not float(values.abs().max()) < limit:
+                values = tensor.detach().to("cpu", torch.float64).numpy().ravel()
+                if len(values) and not -limit < values.min() <= values.max() < limit:
                     advice = ". Raise SecureSum's narrow_limit, or lower the learning rate" * (kind in self.narrow)
                     raise _UnfitError(f"{kind} {name} overflows the secure sum's {limit:g}{advice}", _OVERFLOW)
-                scaled.append(values.mul_(factors[form]))
-            vectors[kind] = ring, ring.encode(torch.cat(scaled).numpy())
+                encoded.append(ring.encode(values * factors[form]))
+            vectors[kind] = ring, np.concatenate(encoded)
         return vectors
 
 

@@ -44,16 +44,16 @@ class Meeting:
     def unmask(self, totals: list[tuple[Narrow, np.ndarray]], came: list[int]) -> None:
         self._require_enough(came)
         answers = self._ask(UNMASK, came, {"ids": _ids(came)}, shares=(len(self.headers), SEED))
-        enough = list(answers.items())[: self._threshold]
+        enough, masks = list(answers.items())[: self._threshold], {}
         for row, client_id in enumerate(self.headers):
             seed = primitives.combine({self._places[i]: as_bytes(reply["shares"][row]) for i, reply in enough})
             if client_id in came:
-                primitives.add_mask(totals, primitives.derive(seed, "own mask"), subtract=True)
+                masks[primitives.derive(seed, "own mask")] = True
                 continue
             pair = KeyPair(seed)
             require(pair.public == self._keys[client_id], "A client has sent a false share in the secure sum.")
-            for other in came:
-                primitives.add_mask(totals, pair.agree(self._keys[other], "pair's mask"), subtract=other < client_id)
+            masks |= {pair.agree(self._keys[other], "pair's mask"): other < client_id for other in came}
+        primitives.add_masks(totals, masks)
 
     def _ask(
         self, stage: str, clients: Collection[int], given: Tensors, **shapes: tuple[int, ...]

@@ -53,13 +53,15 @@ def mask(client: Client, given: Tensors, vectors: list[tuple[Narrow, np.ndarray]
     _require_enough(client, peers, list(keys))
     for_boxes, for_pairs, own = map(as_bytes, secrets["seeds"])
     opener, pair, shares = KeyPair(for_boxes), KeyPair(for_pairs), []
+    masks = {primitives.derive(own, "own mask"): False}
     for peer, box in zip(peers, given["boxes"], strict=True):
         opened = primitives.unlock(opener.agree(keys[peer][:KEY], f"box from {peer} to {client.id}"), as_bytes(box))
         _require(opened, f"shares that client {peer} did not make")
         shares.append(opened or b"")
         if peer != client.id:
-            primitives.add_mask(vectors, pair.agree(keys[peer][KEY:], "pair's mask"), subtract=peer < client.id)
-    primitives.add_mask(vectors, primitives.derive(own, "own mask"))
+            masks[pair.agree(keys[peer][KEY:], "pair's mask")] = peer < client.id
+    _require(len(masks) == len(peers), "one client's key as another's")
+    primitives.add_masks(vectors, masks)
     del secrets["seeds"], secrets["keys"]
     secrets.update(ids=given["ids"], shares=as_tensor(shares).view(-1, 2, SEED), stage=torch.tensor(MASKED))
 
