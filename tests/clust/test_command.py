@@ -29,8 +29,9 @@ def test_the_default_is_cca_and_an_overlay_replaces_it(capsys):
         assert run(f"fit --config bdgp --model.num_clusters 7 {options} --print_config") == 0
         return yaml.safe_load(capsys.readouterr().out)
 
-    assert config("") == config("--config method/cca") == config("--config method/h2 --config method/cca")
-    assert config("--config method/h2_fast") == config("--config method/h2 --config method/h2_fast") != config("")
+    assert config("") == config("--config method/cca") != config("--config method/h2_fast")
+    for recipe in ("--config method/cca", "--config method/h2_fast"):  # neither changes a precision set before it
+        assert config(f"--config method/h2 {recipe}") == config(f"--trainer.precision auto {recipe}")
     for released in ("--model.hidden [8]", "--trainer.callbacks.lr 0.1", "--config method/quantize"):
         assert config(released) == config(f"--config method/h2_fast {released}")
     h2 = config("--config method/h2")

@@ -67,11 +67,33 @@ def test_calibrating_on_other_people_or_not_at_all(people):
     assert scores["none"]["unseen/mAP"] < scores["others"]["unseen/mAP"] != scores["test"]["unseen/mAP"]
 
 
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"method/calibrate", "method/labels_first"}))
-def test_every_overlay_trains(people, method):
+PRIVATE = ["method/dp_client", "method/dp_sample", "method/secure_sum"]
+UNCALIBRATED = "--trainer.callbacks [] --data.calibration null"
+
+
+def command(overlays):
     options = "--data.unseen_cameras 3 --data.num_clients 4 --model.width 8 --model.heads 1 --trainer.rounds 2"
-    assert run(f"fit --config reid --config {method} --data.path people --trainer.local_epochs 1 {options}") == 0
+    return run(f"fit --config reid {overlays} --data.path people --trainer.local_epochs 1 {options}")
+
+
+@pytest.mark.parametrize("method", sorted(set(METHODS) - {"method/calibrate", "method/labels_first", *PRIVATE}))
+def test_every_overlay_trains(people, method):
+    assert command(f"--config {method}") == 0
     assert summary("runs/1")["metrics"]["unseen/mAP"] > 0.3
+
+
+@pytest.mark.parametrize("method", PRIVATE)
+def test_privacy_refuses_calibration_by_name(people, method, capsys):
+    assert command(f"--config {method}") != 0
+    assert "Calibrate" in capsys.readouterr().err
+
+
+def test_without_calibration_it_trains_under_a_secure_sum_and_with_client_privacy(people):
+    for overlay in ("", "--config method/secure_sum", "--config method/dp_client"):
+        assert command(f"{UNCALIBRATED} {overlay}") == 0
+    plain, secure, private = (summary(f"runs/{number}") for number in (1, 2, 3))
+    assert secure["metrics"]["unseen/mAP"] == pytest.approx(plain["metrics"]["unseen/mAP"], abs=0.02)
+    assert 0 < private["privacy"]["epsilon"] <= 8
 
 
 def test_a_client_leaves_alone_the_identities_that_it_never_sees(people):
