@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule
 
 from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require
+from fedcv.video import ActionClient, ReIDClient
 from fedcv.video.camera_norm import CameraNorm, measure, merge
 
 _NAMES = {"mean": "camera_norm.mean", "scale": "camera_norm.scale"}
@@ -44,6 +45,8 @@ class Calibrate(Callback):
         if self.norms:
             merged = merge(list(self.norms.values()), [server.samples[client_id] for client_id in self.norms])
             weights |= {name: merged[key] for key, name in _NAMES.items()}
+        for camera, norm in getattr(server.model, "inherited_cameras", {}).items():
+            weights |= {f"cameras.{camera}.{key}": tensor for key, tensor in norm.items()}
         weights |= {f"clients.{i}.{key}": tensor for i, norm in self.norms.items() for key, tensor in norm.items()}
 
     def on_train_start(self, client: Client) -> None:
@@ -51,6 +54,8 @@ class Calibrate(Callback):
             return
         if "camera_norm" in client.state:
             _norm(client).load_state_dict(client.state["camera_norm"])
+        elif known := _inherited(client):
+            _norm(client).load_state_dict(known)
         else:
             _fit(client, client.site.unlabelled or client.site.train or ())
 
@@ -71,6 +76,15 @@ class Calibrate(Callback):
 
 def _norm(client: Client) -> CameraNorm:
     return client.model.camera_norm  # type: ignore[return-value]
+
+
+def _inherited(client: Client) -> Tensors | None:
+    """Its camera's norm in the model that the run started from."""
+    model = client.model
+    if not (isinstance(model, ActionClient | ReIDClient) and model.inherited_cameras):
+        return None
+    cameras = model.description["client_cameras"]
+    return model.inherited_cameras.get(cameras[client.id]) if client.id < len(cameras) else None
 
 
 def _fit(client: Client, batches: Iterable[Any]) -> None:

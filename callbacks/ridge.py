@@ -45,6 +45,9 @@ class Ridge(Callback):
     with all. Each later round takes one more step, and if some clips have no label, adds those that it is surest of
     under their predicted labels: 40, 60, 80 and then 100% of each class.
 
+    A run that starts from a stored model keeps that one's standardisation, and pulls W to its weights W₀, not to zero:
+    it solves (ΦᵀΦ + λI) W = ΦᵀY + λW₀. What the new clips say nothing about stays as it was.
+
     For re-identification it runs ``Discriminant``, which is this regression on identities, but for the weights.
     Under differential privacy it finds the head with ``PrivateHead``, and uses only the labelled clips for it.
 
@@ -114,7 +117,7 @@ class Ridge(Callback):
         if self._discriminant:
             require(not privacy, "Ridge has no private form for re-identification, where it sends each person's mean.")
             return self._discriminant.on_round_end(server)
-        if not solving_round(server, self):
+        if not solving_round(server, self, goes_on=True):
             return None
         if privacy:
             return PrivateHead(server, privacy, self.problem).advance(self.private_steps)
@@ -135,6 +138,12 @@ class Ridge(Callback):
             limits.HELD_FEATURES.check(
                 "model.random_features, times a client's clips", self._width * max(server.samples.values())
             )
+        if not self.chosen and server.plan.inherits:
+            # A regression's outputs add up to 1, so its biases add up to its sharpness. A private head's add up to 0.
+            sharpness = float(server.weights["head.bias"].sum())
+            if sharpness > float(SHARPNESSES[0]) / 2:
+                self.problem["prior"] = server.weights["head.weight"].T.double() / sharpness
+        elif not self.chosen:
             dimensions, same_unit = self._data["latent_shape"][1], self._data["encoder"]["encoder"]
             mean, gain = standardisation(
                 server, "ridge moments", dimensions, bool(same_unit) and "parts" not in self._data
@@ -203,6 +212,8 @@ class Ridge(Callback):
             return None
         problem["mean"], problem["shares"] = total["sums"].sum(0) / count, total["counts"].double() / count
         problem["targets"] = total["sums"].T - problem["mean"][:, None] * total["counts"]
+        if "prior" in problem and not hold_out:  # it may have seen the clips that are held out
+            problem["targets"] += self._penalty * problem["prior"]
         if self.solver == "direct":
             half = {"upper": torch.empty(width * (width + 1) // 2, dtype=torch.float64)}
             gram = symmetric(self._sum(server, "gram", "gram", half, mean=problem["mean"].float())["upper"], width)

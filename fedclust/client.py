@@ -1,7 +1,7 @@
 """What every clustering client has: scaled views, an embedding that all sites share, and cluster centres in it."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,10 +11,14 @@ from torchmetrics import Metric
 
 from fedclust import metrics, prediction
 from fedclust.batches import Batch
+from fedclust.evaluation import score_clusters
+from fedclust.exported import exportable
 from fedclust.readers.dataset import Layout
 from fedcv import limits
-from fedcv.errors import require
-from fedcv.module import ClientModule
+from fedcv.errors import listing, require
+from fedcv.loading import as_scored
+from fedcv.module import ClientModule, Exportable
+from fedcv.storage.finished import FinishedRun
 
 
 class Scaler(nn.Module):
@@ -67,12 +71,7 @@ class ClusterClient(ClientModule):
         self.embedding_dim = self.build_layers(data)
         self.register_buffer("centres", torch.zeros(clusters, self.embedding_dim))
         self.balance = metrics.Balance(clusters)
-        scores: dict[str, Callable[[int, int], Metric]] = {
-            "acc": metrics.ClusterAccuracy,
-            "nmi": metrics.NormalizedMutualInformation,
-            "ari": metrics.AdjustedRandIndex,
-            "purity": metrics.Purity,
-        }
+        scores = metrics.AGAINST_LABELS
         self.scores = nn.ModuleDict({name: metric(clusters, classes) for name, metric in scores.items() if classes})
 
     def build_layers(self, data: dict[str, Any]) -> int:
@@ -120,8 +119,29 @@ class ClusterClient(ClientModule):
 
         The options are the data module's. A view may be given as "NAME=TRAINED", to say which of the model's it is.
         """
-        skipped = skip_columns or self.description.get("skipped_columns")
-        return prediction.predict(self, Path(path), Layout.of(views, labels, mask, id_column, samples_in, skipped))
+        layout = Layout.of(views, labels, mask, id_column, samples_in, skip_columns)
+        return prediction.predict(self, Path(path), layout)[0]
+
+    def evaluate(
+        self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None, **layout: Any
+    ) -> dict[str, Any]:
+        """ACC, NMI, ARI and purity on a labelled data set. The options are those of ``predict``."""
+        with as_scored(self, None if run_dir is None else FinishedRun.of(run_dir), None):
+            columns, labels = prediction.predict(self, Path(path), Layout.of(**layout))
+        return score_clusters(columns, labels, self.found_clusters, self.description["classes"])
+
+    def exportable(self) -> Exportable:
+        return exportable(self)
+
+    def check_origin(self, data: dict[str, Any]) -> None:
+        then, now = (
+            [[view[key] for key in ("name", "width", "columns")] for view in d["views"]]
+            for d in (data, self.description)
+        )
+        names = [listing(f"{name} (width {width})" for name, width, _ in views) for views in (then, now)]
+        require(names[0] == names[1], f"its views were {names[0]}, and are {names[1]}")
+        for one, other in zip(then, now, strict=True):
+            require(one == other, f"the view {one[0]} had other columns, or had them in another order")
 
     def observe(self, batch: Batch) -> dict[str, Tensor]:
         embedding, labels = self.embed(batch)

@@ -104,6 +104,9 @@ class AutoencoderClient(ClusterClient):
 
     def represent(self, views: dict[int, Tensor], present: Tensor) -> Tensor:
         several = present.sum(1) >= min(2, len(self.widths))
+        if torch.compiler.is_exporting():  # a graph cannot choose its rows
+            singles = [self.single[view]({view: x}, present) * present[:, view, None] for view, x in views.items()]
+            return torch.where(several[:, None], self.joint(views, present), torch.stack(singles).sum(0))
         embedding = torch.zeros(len(present), self.embedding_dim, device=present.device)
         if several.any():
             embedding[several] = self.joint({view: x[several] for view, x in views.items()}, present[several])
@@ -157,7 +160,7 @@ class AutoencoderClient(ClusterClient):
 
         An expert is tensors named as in a ``ViewModel``, for the views that its client holds.
         """
-        views, shape = self.scaled(batch), (len(batch.rows), self.mixture.gate.out_features)
+        views, shape = self.scaled(batch), (batch.rows.shape[0], self.mixture.gate.out_features)
         features = torch.zeros(*shape, self.embedding_dim, device=self.device)
         usable = torch.zeros(shape, dtype=torch.bool, device=self.device)
         for number, expert in experts.items():
@@ -182,6 +185,11 @@ class AutoencoderClient(ClusterClient):
     def _said(self, batch: Batch) -> Tensors:
         features = {name: tensor[batch.rows] for name, tensor in self.expert_features.items()}
         return features or self.consult(self.experts, batch)
+
+    def inherit(self, tensors: Tensors, data: dict[str, Any]) -> Tensors:
+        """Experts and their gate belong to the clients of one run."""
+        kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(EXPERTS)}
+        return kept | self.mixture.state_dict(prefix="mixture.")
 
     def extras(self) -> Tensors:
         return {f"{EXPERTS}{number}.{name}": t for number, expert in self.experts.items() for name, t in expert.items()}

@@ -88,3 +88,11 @@ def silhouette(embeddings: Tensor, centres: Tensor) -> Tensor:
 def _entropy(counts: Tensor) -> Tensor:
     counts = counts.cpu().double()
     return torch.special.entr(counts / counts.sum()).sum()
+
+
+AGAINST_LABELS: dict[str, type[_TableMetric]] = {
+    "acc": ClusterAccuracy,
+    "nmi": NormalizedMutualInformation,
+    "ari": AdjustedRandIndex,
+    "purity": Purity,
+}

@@ -47,7 +47,9 @@ def tabulate(
     }
 
 
-def predict(model: ClusterClient, path: Path, layout: Layout) -> dict[str, list[Any]]:
+def predict(model: ClusterClient, path: Path, layout: Layout) -> tuple[dict[str, list[Any]], list[str] | None]:
+    """The table of assignments, and the data's labels."""
+    layout = replace(layout, skip_columns=layout.skip_columns or tuple(model.description.get("skipped_columns", ())))
     pairs = [view.partition("=")[::2] for view in layout.views or ()]
     kinds = {
         name.casefold(): kind for view in model.description["views"] for name, kind in view.get("kinds", {}).items()
@@ -58,7 +60,7 @@ def predict(model: ClusterClient, path: Path, layout: Layout) -> dict[str, list[
     data = replace(data, views=arrange_views(data, model.description["views"], told, path))
     samples = select(data, np.arange(len(data)), data.present, model.takes_sparse)
     columns = tabulate(data, data.present, *assign_all(model, samples))
-    return columns | ({"supervised": ["new"] * len(data)} if model.supervised else {})
+    return columns | ({"supervised": ["new"] * len(data)} if model.supervised else {}), data.labels
 
 
 def arrange_views(data: MultiView, trained: list[dict[str, Any]], told: dict[str, str], path: Path) -> list[View]:

@@ -1,10 +1,9 @@
 """Federated learning for cameras and other multi-view data, on PyTorch Lightning and Fabric."""
 
-from importlib import import_module
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fedcv import _moved
+from fedcv._lazy import on_first_use
 from fedcv.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from fedcv.engine.totals import Tally
     from fedcv.engine.weights import model_tensors
     from fedcv.errors import FedCVError
+    from fedcv.export import export_model
     from fedcv.loading import load_model, save_model
     from fedcv.module import ClientModule, require_embedding
     from fedcv.run.trainer import Trainer
@@ -43,32 +43,29 @@ __all__ = [
     "Tally",
     "Tensors",
     "Trainer",
+    "export_model",
     "load_model",
     "model_tensors",
     "require_embedding",
     "save_model",
 ]
-_HOMES = (
-    *("data.partition", "data.sites", "engine.callback", "engine.client.interface", "engine.message", "engine.plan"),
-    *("engine.server.interface", "engine.totals", "engine.weights", "errors", "loading", "module", "run.trainer"),
-)
-
-
-def _on_first_use(name: str) -> Any:
-    """The public names need PyTorch, which the command's help must not wait for."""
-    if name in __all__:
-        for home in _HOMES:
-            globals().update({n: value for n, value in vars(import_module(f"fedcv.{home}")).items() if n in __all__})
-        return globals()[name]
-    if name.isidentifier() and not name.startswith("_") and find_spec(f"fedcv.{name}"):
-        return import_module(f"fedcv.{name}")
-    raise AttributeError(f"module 'fedcv' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
-
+_HOMES = {
+    "data.partition": "IID ByGroup Dirichlet Partitioner",
+    "data.sites": "FederatedDataModule Site",
+    "engine.callback": "Aggregator Callback Codec Stage Summation",
+    "engine.client.interface": "Client",
+    "engine.message": "Message Tensors",
+    "engine.plan": "Phase",
+    "engine.server.interface": "Server",
+    "engine.totals": "Tally",
+    "engine.weights": "model_tensors",
+    "errors": "FedCVError",
+    "export": "export_model",
+    "loading": "load_model save_model",
+    "module": "ClientModule require_embedding",
+    "run.trainer": "Trainer",
+}
 
 if not TYPE_CHECKING:
-    __getattr__ = _on_first_use
+    __getattr__, __dir__ = on_first_use(globals(), _HOMES)
 _moved.install()

@@ -1,14 +1,18 @@
 """What the user sees while work runs. All of it goes to standard error, which leaves standard output to results."""
 
+import io
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
 
 _SECONDS_BETWEEN_LINES = 5.0
+_COUNTS = ("queries", "skipped", "clips", "samples")
 
 quiet = False
 """Set in every process of a run but the first."""
@@ -32,6 +36,28 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
 
 
+def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Plain columns, never wrapped or cut. The first is set left, and the others right."""
+    table = Table(box=None, pad_edge=False)
+    for number, title in enumerate(header):
+        table.add_column(Text(title), justify="right" if number else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console(file=(text := io.StringIO()), width=10_000, color_system=None, force_jupyter=False)
+    console.print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def score_table(rows: Mapping[str, Mapping[str, float]]) -> str:
+    """A row for each group, and a column for each score."""
+
+    def cell(row: Mapping[str, float], name: str) -> str:
+        return "" if name not in row else f"{row[name]:.{0 if name in _COUNTS else 4}f}"
+
+    names = list({name: None for row in rows.values() for name in row})
+    return text_table(["", *names], ([group, *(cell(row, name) for name in names)] for group, row in rows.items()))
+
+
 @contextmanager
 def progress(title: str, total: int, done: int = 0, enabled: bool = True) -> Iterator[Callable[..., None]]:
     """Yield ``advance(steps=1, status=None)``. A terminal gets a bar, and a log file a line every few seconds."""
@@ -46,7 +72,12 @@ def progress(title: str, total: int, done: int = 0, enabled: bool = True) -> Ite
         nonlocal last_line
         bar.update(task, advance=steps, description=status)
         now = bar.tasks[0]
-        if enabled and not live and steps and (now.finished or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES):
+        if (
+            enabled
+            and not live
+            and steps
+            and (now.completed == total or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES)
+        ):
             say(f"{title} {now.completed:.0f}/{total}  {now.description}".rstrip())
             last_line = time.monotonic()
 

@@ -2,13 +2,17 @@
 
 import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import torch
 
 from fedcv.engine.weights import load_tensors, model_tensors
 from fedcv.errors import FedCVError, require
 from fedcv.module import ClientModule
+from fedcv.storage.finished import FinishedRun, find_model
 from fedcv.storage.model_file import load_model_file, save_model_file
-from fedcv.storage.run_folder import RunFolder
 
 _OUR_PACKAGES = ("fedcv", "fedclust")
 
@@ -22,11 +26,7 @@ def load_model(path: str | os.PathLike, cls: type[ClientModule] | None = None) -
         path: The run folder, or its model.safetensors.
         cls: The model's class, if it is your own. A file is never trusted to name code outside fedcv.
     """
-    path = Path(path).expanduser()
-    if path.is_dir() or path.name == RunFolder(path).config.name:
-        folder = RunFolder(path if path.is_dir() else path.parent)
-        require(folder.model.exists(), f"{folder.path} holds no finished run: it has no {folder.model.name}.")
-        path = folder.model
+    path = find_model(Path(path).expanduser())
     tensors, about = load_model_file(path)
     model = (cls or _our_class(about["model"], path))(**about["hyper_parameters"])
     model.build_once(about["data"])
@@ -34,12 +34,35 @@ def load_model(path: str | os.PathLike, cls: type[ClientModule] | None = None) -
     for name, tensor in own.items():
         require(name in tensors and tensors[name].shape == tensor.shape, f"{path} does not fit its model, at {name}.")
     load_tensors(model, tensors)
+    model.run_notes = about.get("notes", {})
     return model.eval()
 
 
 def save_model(model: ClientModule, path: str | os.PathLike) -> None:
     """Write a trained model, such as one that has been calibrated, for ``load_model`` and ``fedcv predict``."""
-    save_model_file(Path(path).expanduser(), model, model_tensors(model) | model.extras(), model.description)
+    weights = model_tensors(model) | model.extras()
+    save_model_file(Path(path).expanduser(), model, weights, model.description, model.run_notes)
+
+
+@contextmanager
+def as_scored(model: ClientModule, run: FinishedRun | None, client: str | None) -> Iterator[bool]:
+    """Inside, the model is what a site of its run scored: rounded as it travelled, and with a client's own layers.
+
+    It yields whether the client has any. Without a run, the model stays as it is.
+    """
+    own = run.own_tensors(client) if run and client else {}
+    tensors, wire = model_tensors(model), run.wire if run else torch.float32
+    wanted = {
+        name: parameter.detach().to(wire) for name, parameter in model.named_parameters() if parameter.requires_grad
+    }
+    before = {name: tensors[name].data for name in wanted | own}
+    try:
+        for name, value in (wanted | own).items():
+            tensors[name].data = value.to(before[name])
+        yield bool(own)
+    finally:
+        for name, value in before.items():
+            tensors[name].data = value
 
 
 def _our_class(name: str, path: Path) -> type[ClientModule]:

@@ -1,12 +1,31 @@
 """The base class of clients whose loss is a weighted sum of named terms."""
 
 import os
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from fedcv.errors import FedCVError, require, require_non_negative
+
+
+class Exportable(NamedTuple):
+    """A model on its way to ONNX.
+
+    Attributes:
+        module: From the inputs to a tuple of the outputs. Each has the batch first.
+        examples: From a batch size to inputs by name, which are drawn at random, but resemble real ones.
+        outputs: Their names.
+        about: JSON values for the file's metadata, with a description of each of the ``inputs``.
+        notices: What the user must do outside the file.
+    """
+
+    module: nn.Module
+    examples: Callable[[int], dict[str, Tensor]]
+    outputs: list[str]
+    about: dict[str, Any]
+    notices: list[str]
 
 
 class ClientModule(LightningModule):
@@ -31,6 +50,8 @@ class ClientModule(LightningModule):
         require_non_negative("model.loss_weights", **self.loss_weights)
         self.description: dict[str, Any] = {}
         """What the data module's ``describe`` said."""
+        self.run_notes: dict[str, Any] = {}
+        """JSON values that a finished run stores with the model, such as its privacy, and a timeline's settings."""
 
     def configure_model(self) -> None:
         self.build_once(getattr(self.trainer.datamodule, "describe", dict)())  # type: ignore[attr-defined]
@@ -44,9 +65,31 @@ class ClientModule(LightningModule):
     def build(self, data: dict[str, Any]) -> None:
         """Create the layers that depend on the data. ``fit`` and ``load_model`` call it with the data's description."""
 
+    def architecture(self) -> tuple[str, ...]:
+        """The hyper-parameters that a run must have in common with the model that it starts from."""
+        return ()
+
+    def check_origin(self, data: dict[str, Any]) -> None:
+        """Refuse to start from a model whose data had this description, if its weights would mean something else."""
+
+    def inherit(self, tensors: dict[str, Tensor], data: dict[str, Any]) -> dict[str, Tensor]:
+        """Some or all tensors of such a model, rearranged for this one: for instance, with the head's rows by class."""
+        return tensors
+
     def predict(self, path: str | os.PathLike) -> dict[str, list[Any]]:
         """The answers for a file or folder of new data, as columns. ``fedcv predict`` writes them."""
         raise FedCVError(f"{type(self).__name__} has no predict.")
+
+    def evaluate(self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None) -> dict[str, Any]:
+        """The scores on labelled data, as JSON values. Those ``by_class`` and so on are dicts of such dicts.
+
+        ``run_dir`` is the model's run, if the clients' own layers are to count.
+        """
+        raise FedCVError(f"{type(self).__name__} has no evaluate.")
+
+    def exportable(self) -> Exportable:
+        """The model as a function of tensors, for ``fedcv export``."""
+        raise FedCVError(f"{type(self).__name__} has no exportable.")
 
     def extras(self) -> dict[str, Tensor]:
         """Tensors to save with the model, besides its parameters and buffers."""

@@ -9,8 +9,11 @@ _log = logging.getLogger("fedcv")
 _TRAINING_HOOKS = ("loss_terms", "on_gradients", "on_reply", "on_server_update")
 
 
-def solving_round(server: Server, callback: Callback) -> bool:
-    """Whether this round is one of exchanges alone. A run in which nobody would act is refused."""
+def solving_round(server: Server, callback: Callback, goes_on: bool = False) -> bool:
+    """Whether this round is one of exchanges alone. A run in which nobody would act is refused.
+
+    Unless the callback ``goes_on`` from a stored model, a run that starts from one draws a warning.
+    """
     name = type(callback).__name__
     require(
         not all(phase.train for phase in server.plan.phases),
@@ -25,4 +28,6 @@ def solving_round(server: Server, callback: Callback) -> bool:
     require(server.plan.trains or not idle, f"{listing(idle)} acts on training, and beside {name} there is none.")
     if server.round == 1 and not server.plan.trains and server.plan.participation < 1:
         _log.warning("%s solves from the sums of all clients, so trainer.participation has no effect.", name)
+    if server.round == 1 and not server.plan.trains and server.plan.inherits and not goes_on:
+        _log.warning("%s solves anew from this run's data, so it takes no weights from trainer.init_from.", name)
     return not server.phase.train

@@ -54,14 +54,19 @@ class PrivateHead:
         """Standardise the latents, whatever their unit, and centre the features."""
         server, found, whole = self._server, self._found, self._budget
         shapes = {"direction": (1, len(server.weights["backbone.mean"])), "size": (1, _BINS)}
-        found["mean"] = _typical(self._ask(_MEAN, shapes, whole * _SHARES[_MEAN]))
-        spread = _typical(self._ask(_SPREAD, shapes, whole * _SHARES[_SPREAD]))
-        found["gain"] = 1 / spread.clamp(min=max(float(spread.square().mean().sqrt()) * _FLOOR, 1e-30))
-        server.put({f"backbone.{name}": found[name] for name in ("mean", "gain")})
+        if server.plan.inherits:
+            found |= {name: server.weights[f"backbone.{name}"].clone() for name in ("mean", "gain")}
+        else:
+            found["mean"] = _typical(self._ask(_MEAN, shapes, whole * _SHARES[_MEAN]))
+            spread = _typical(self._ask(_SPREAD, shapes, whole * _SHARES[_SPREAD]))
+            found["gain"] = 1 / spread.clamp(min=max(float(spread.square().mean().sqrt()) * _FLOOR, 1e-30))
+            server.put({f"backbone.{name}": found[name] for name in ("mean", "gain")})
         classes, width = server.weights["head.weight"].shape
         release = self._ask(_CENTRE, {"centre": (1, width)}, whole * _SHARES[_CENTRE])
         found["centre"] = _FEATURE_BOUND * _shrunk(release.means["centre"][0], 0.0, release.noise)
-        found["weights"] = torch.zeros(classes, width)
+        found["weights"] = (
+            server.weights["head.weight"].clone() if server.plan.inherits else torch.zeros(classes, width)
+        )
 
     def _ask(self, name: str, shapes: dict[str, tuple[int, int]], share: float) -> Release:
         given = {key: tensor for key, tensor in self._found.items() if key in ("mean", "gain", "centre", "weights")}

@@ -127,7 +127,7 @@ class CCAClient(ClusterClient):
 
     @property
     def found_clusters(self) -> int:
-        return int(self.centres.any(1).sum()) or self.num_clusters
+        return vars(self).get("fixed_clusters") or int(self.centres.any(1).sum()) or self.num_clusters
 
     def represent(self, views: dict[int, Tensor], present: Tensor) -> Tensor:
         return F.normalize(self._summed(views, present), dim=1)

@@ -12,7 +12,8 @@ from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from fedcv.cli import comparison, deployment, inspection, prediction
+from fedcv import video
+from fedcv.cli import comparison, deployment, evaluation, export, inspection, prediction
 from fedcv.cli.former import parse_either_way
 from fedcv.cli.options import (
     NO_MODEL,
@@ -24,7 +25,7 @@ from fedcv.cli.options import (
     config_help,
 )
 from fedcv.cli.parser import ConfigAction, Parser, as_mistake
-from fedcv.console import format_bytes, say
+from fedcv.console import format_bytes, say, score_table
 from fedcv.errors import FedCVError, require
 from fedcv.report import write_report
 from fedcv.run.configs import load_yaml
@@ -34,6 +35,8 @@ from fedcv.storage.run_folder import RunFolder
 _PLAIN_COMMANDS = {
     "predict": prediction.run,
     "calibrate": prediction.calibrate,
+    "evaluate": evaluation.run,
+    "export": export.run,
     "inspect": inspection.run,
     "compare": comparison.compare,
     "report": comparison.report,
@@ -44,6 +47,8 @@ _PLAIN_COMMANDS = {
 
 class FederatedCLI(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
+        for name in video.__all__:  # a class may be given by its name alone, once it has been imported
+            getattr(video, name)
         self._arguments = arguments or ["--help"]
         super().__init__(
             trainer_class=Trainer,  # type: ignore[arg-type]
@@ -193,7 +198,7 @@ def _for_the_record(options: Namespace) -> Namespace:
     for key in ("ckpt_path", "report", *SITE_OPTIONS["serve"], *SITE_OPTIONS["join"]):
         options.pop(key, None)
     options.trainer.overwrite = False
-    for key in ("data.init_args.path", "data.init_args.cache_dir", "data.init_args.sites"):
+    for key in ("data.init_args.path", "data.init_args.cache_dir", "data.init_args.sites", "trainer.init_from"):
         if isinstance(value := options.get(key), str | os.PathLike) and (path := Path(value).expanduser()).exists():
             options[key] = str(path.resolve())
     return options
@@ -205,14 +210,4 @@ def _table(scores: dict[str, float]) -> str:
     for name, value in scores.items():
         group, _, score = name.rpartition("/")
         rows.setdefault(group, {})[score] = value
-    columns = {score: max(len(score), 6) + 2 for row in rows.values() for score in row}
-    margin = max(map(len, rows), default=0)
-    lines = [" " * margin + "".join(score.rjust(width) for score, width in columns.items())]
-    for group, row in rows.items():
-        cells = ((_number(row[score], score) if score in row else "").rjust(width) for score, width in columns.items())
-        lines.append(group.ljust(margin) + "".join(cells))
-    return "\n".join(lines) if scores else "The data has nothing to score."
-
-
-def _number(value: float, score: str) -> str:
-    return f"{value:.0f}" if score in ("queries", "skipped") else f"{value:.4f}"
+    return score_table(rows) if scores else "The data has nothing to score."

@@ -71,11 +71,32 @@ ANSWER_OPTIONS: dict[str, tuple[Any, str]] = {
     "gallery": (str | None, "For re-identification: the clips to search. By default, the new clips themselves."),
     "top": (int | None, "Rows for each clip. By default 1 label, or 10 matches."),
 }
+TIMELINE_OPTIONS: dict[str, tuple[Any, str]] = {
+    "windows": (
+        list[float] | float | str | None,
+        "Window lengths in seconds, as in 1.5,3. By default the training clips'.",
+    ),
+    "threshold": (float | None, "The least confidence of an event. By default it comes from the validation clips."),
+    "frame_rate": (float | None, "Frames a second, for a recording that is a folder of frames."),
+}
+SCORING_OPTIONS: dict[str, tuple[Any, str]] = {
+    "split": (str | None, "train, val, test or all. By default test, if the data marks any clip so."),
+    "subjects": (list[str | int] | str | int | None, "Score only these people's clips, joined by commas."),
+    "calibrate": (bool | None, "Fit new cameras' norms to these clips, without labels. By default, if the run did."),
+}
+EXPORT_OPTIONS: dict[str, tuple[Any, str]] = {
+    "camera": (str | None, "For a calibrated model: the camera whose norm goes into the file."),
+    "with_encoder": (
+        bool | None,
+        "Whether the input is frames, not latents. By default, if the encoder has no weights.",
+    ),
+}
+_RUN, _DEVICE = "A finished run's folder, or a model's file.", "Where the model runs: cpu, cuda, or auto."
 
 
 def _model_parser(description: str, output: str, options: dict[str, tuple[Any, str]]) -> PlainParser:
     parser = PlainParser(description=description)
-    parser.add_argument("run", type=str, help="A finished run's folder, or a model's file.")
+    parser.add_argument("run", type=str, help=_RUN)
     parser.add_argument(
         "path", type=str, help="The new data: any form that fit reads, or loose clips. It needs no labels."
     )
@@ -93,8 +114,32 @@ def calibrate_parser() -> PlainParser:
 def predict_parser() -> PlainParser:
     output = "The CSV to write. By default, standard output."
     parser = _model_parser("Apply a trained model to new data, and write CSV.", output, ANSWER_OPTIONS | CLIP_OPTIONS)
-    parser.add_argument("--device", type=str, default="auto", help="Where the model runs: cpu, cuda, or auto.")
+    parser.add_argument("--device", type=str, default="auto", help=_DEVICE)
+    parser.add_argument("--timeline", action="store_true", help="Find the events in untrimmed recordings.")
+    parser.add_argument("--picture", type=str | None, help="Also draw the timeline, as .png, .svg or .pdf.")
+    add_options(parser, "A timeline", TIMELINE_OPTIONS)
     add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
+    return parser
+
+
+def evaluate_parser() -> PlainParser:
+    parser = PlainParser(description="Score a trained model on new labelled data: overall, by class and by camera.")
+    run = "A run's folder, to score as that run did; or a model's file, to score what predict gives."
+    parser.add_argument("run", type=str, help=run)
+    parser.add_argument("path", type=str, help="The labelled data: any form that fit reads, or label/clip folders.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--device", type=str, default="auto", help=_DEVICE)
+    add_options(parser, "Clips", CLIP_OPTIONS | SCORING_OPTIONS)
+    add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
+    return parser
+
+
+def export_parser() -> PlainParser:
+    parser = PlainParser(description="Write a trained model as ONNX, after checking it under onnxruntime.")
+    parser.add_argument("run", type=str, help=_RUN)
+    parser.add_argument("-o", "--output", type=str, default="model.onnx", help="The file to write.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
+    add_options(parser, "Clips", EXPORT_OPTIONS)
     return parser
 
 
@@ -202,6 +247,8 @@ OWN_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
 """Those of the training commands that belong to no class."""
 PLAIN_COMMANDS = {
     "predict": predict_parser,
+    "evaluate": evaluate_parser,
+    "export": export_parser,
     "calibrate": calibrate_parser,
     "inspect": inspect_parser,
     "compare": compare_parser,

@@ -3,19 +3,24 @@
 import inspect
 import shlex
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from jsonargparse import Namespace
 
 from fedcv.cli.inspection import given_options
-from fedcv.cli.options import ANSWER_OPTIONS, CALIBRATED, CLIP_OPTIONS, LAYOUT_OPTIONS, predict_parser
+from fedcv.cli.options import ANSWER_OPTIONS, CALIBRATED, CLIP_OPTIONS, LAYOUT_OPTIONS, TIMELINE_OPTIONS, predict_parser
 from fedcv.cli.options import calibrate_parser as calibrate_parser
+from fedcv.cli.outputs import check_output
 from fedcv.console import say
-from fedcv.data.tables import print_table, write_table
+from fedcv.data.tables import print_table, read_number, write_table
 from fedcv.devices import choose_device
 from fedcv.errors import require
 from fedcv.loading import load_model, save_model
+from fedcv.video.action import ActionClient
 from fedcv.video.client import ClipClient
+from fedcv.video.timeline.picture import check_suffix
 
 parser = predict_parser
 
@@ -25,7 +30,7 @@ def calibrate(options: Namespace) -> None:
     require(isinstance(model, ClipClient), f"Calibration is for video, and {source} holds a {type(model).__name__}.")
     assert isinstance(model, ClipClient)
     default = (source if source.is_dir() else source.parent) / CALIBRATED
-    output = _check_output(options.output or str(default), options.overwrite)
+    output = check_output(options.output or str(default), options)
     for camera, clips in model.calibrate(options.path, **given_options(options, CLIP_OPTIONS)).items():
         say(f"Calibrated {f'camera {camera}' if camera else 'an unnamed camera'} on {clips} clips.")
     save_model(model, output)
@@ -33,24 +38,57 @@ def calibrate(options: Namespace) -> None:
 
 
 def run(options: Namespace) -> None:
-    output = None if options.output is None else _check_output(options.output, options.overwrite)
-    model = load_model(options.run).to(choose_device(options.device, "--device"))
-    given = given_options(options, LAYOUT_OPTIONS | ANSWER_OPTIONS | CLIP_OPTIONS)
-    for name in given.keys() - inspect.signature(model.predict).parameters.keys():
+    output = None if options.output is None else check_output(options.output, options)
+    for name in () if options.timeline else given_options(options, [*TIMELINE_OPTIONS, "picture"]):
+        require(False, f"--{name} needs --timeline.")
+    picture = None if options.picture is None else check_output(options.picture, options, "--picture")
+    if picture:
+        check_suffix(picture)
+        require(not output or picture.resolve() != output.resolve(), "--picture and --output are the same file.")
+    model, path = load_model(options.run).to(choose_device(options.device, "--device")), Path(options.path).expanduser()
+    if not options.timeline:
+        given = options_for(model, model.predict, options, LAYOUT_OPTIONS | ANSWER_OPTIONS | CLIP_OPTIONS)
+        _write(model.predict(path, **given), output)
+        return
+
+    require(isinstance(model, ActionClient), f"--timeline is for actions, and the model is a {type(model).__name__}.")
+    assert isinstance(model, ActionClient)
+    for name in given_options(options, LAYOUT_OPTIONS | ANSWER_OPTIONS):
+        require(False, f"--{name} does not apply to a timeline.")
+    given = given_options(options, [*TIMELINE_OPTIONS, "camera"])
+    if "windows" in given:
+        given["windows"] = _seconds(given["windows"])
+    timeline = model.timeline(path, **given)
+    read = [found for found in timeline.recordings if found.end > found.start]
+    if read:
+        _write(timeline.columns(), output)
+    if read and picture:
+        timeline.draw(picture)
+    if faults := timeline.faults:
+        text = "\n  ".join(f"{name}: {fault}" for name, fault in faults.items())
+        text = f"Not read to the end ({len(faults)} of {len(timeline.recordings)}):\n  {text}"
+        require(read, text)
+        require(options.skip_unreadable, f"{text}\nAll events before these faults, and in other files, were written.")
+        say(text)
+
+
+def options_for(model: object, method: Callable[..., Any], options: Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of these options that were given. One that the model's method does not take is refused."""
+    given = given_options(options, names)
+    for name in given.keys() - inspect.signature(method).parameters.keys():
         require(False, f"--{name} does not apply to this run's model, {type(model).__name__}.")
-    columns = model.predict(Path(options.path).expanduser(), **given)
+    return given
+
+
+def _seconds(given: list[float] | float | str) -> list[float]:
+    parts = given if isinstance(given, list) else str(given).split(",")
+    return [read_number(str(part).strip(), "--windows") for part in parts]
+
+
+def _write(columns: dict[str, list[Any]], output: Path | None) -> None:
     rows = list(zip(*columns.values(), strict=True))
     if output is None:
         print_table(sys.stdout, list(columns), rows)
     else:
         write_table(output, list(columns), rows)
         say(f"Wrote {len(rows)} rows to {output}.")
-
-
-def _check_output(name: str, overwrite: bool) -> Path:
-    """Before the work starts, so that none is wasted."""
-    output = Path(name).expanduser()
-    require(not output.is_dir(), f"--output: {output} is a folder.")
-    require(output.parent.is_dir(), f"--output: there is no folder {output.parent}.")
-    require(overwrite or not output.exists(), f"{output} exists. Choose another --output, or add --overwrite.")
-    return output

@@ -52,6 +52,13 @@ class FederatedDataModule(LightningDataModule):
         """What a model must know of the data, such as class names, as JSON values. It is stored with the model."""
         return {}
 
+    def inherit(self, description: dict[str, Any]) -> None:
+        """Before ``setup`` or ``agree``, if the run starts from a stored model: the description of that one's data."""
+
+    def run_notes(self, model: LightningModule) -> dict[str, Any]:
+        """JSON values to store with the final model, from the data at hand. A private run does not ask for them."""
+        return {}
+
     def remarks(self) -> dict[str, str]:
         """What a reader of the scores must know, such as the protocol, by topic. The summary holds it."""
         return {}

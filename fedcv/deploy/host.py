@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Set
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -22,7 +23,7 @@ from fedcv.engine.callback import Callback
 from fedcv.engine.client.interface import Identity
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Call, Job
-from fedcv.engine.message import SCORES, TRAIN, Tensors, to_wire
+from fedcv.engine.message import SCORES, TRAIN, Message, Tensors, to_wire
 from fedcv.engine.plan import Plan
 from fedcv.engine.scores import without_samples
 from fedcv.engine.seeds import reseed
@@ -30,7 +31,9 @@ from fedcv.engine.weights import model_tensors
 from fedcv.errors import FedCVError, listing, refuse, require
 from fedcv.privacy import find_privacy
 from fedcv.run.modules import copy_of
+from fedcv.run.origin import Origin, camera, first_states
 from fedcv.run.setup import Setup
+from fedcv.storage.client_states import OWN
 from fedcv.storage.digests import digest
 from fedcv.storage.files import write_text
 from fedcv.storage.model_file import save_model_file
@@ -106,7 +109,7 @@ class Host:
                 return {"unprepared": True}
             self._start(request)
         if request["ask"] == "export":
-            return self._export(request["weights"])
+            return self._export(request["weights"], request["notes"])
         return self._work(Call(*request["call"]), request["jobs"])
 
     def close(self) -> None:
@@ -165,10 +168,10 @@ class Host:
         now = self._adopt(request["agreement"])["holdings"]
         if differing := [row[0] for row in now + known["holdings"] if row not in now or row not in known["holdings"]]:
             raise Refusal(changed.format(listing(dict.fromkeys(differing))))
-        require(re.fullmatch(r"[\w-]+", request["run"]), "The server's name for the run cannot be a folder's.")
-        self.folder = self._root / request["run"]
+        self.folder = self._run_folder(request["run"])
         self._versions = Versions(self.folder / "state")
         self._start_module()
+        self._inherit(request["origin"], request["frozen"].keys())
         self._worker = self._setup.worker(self._fabric, {request["ids"][site.name]: site for site in self._sites})
         self._worker.loop.identity = self._identity
         self._vault.open(self._root, {site.name: site.samples for site in self._sites if site.train is not None})
@@ -185,12 +188,37 @@ class Host:
                 advice = "the server runs no hook of a site's, so set the first weights in configure_model"
                 refuse(f"Setting {name} in on_fit_start, at a real site,", advice)
 
+    def _inherit(self, given: dict[str, Any] | None, frozen: Set[str]) -> None:
+        """Take the model that the run starts from, and what this site's clients kept in the run that made it."""
+        self._first_states: dict[str, Message] = {}
+        if given is None:
+            return
+        origin, model = Origin(**given), self._setup.model
+        origin.apply(model)
+        if not (kept := origin.at_sites) or not self._setup.inherits_own:
+            return
+        names = [site.name for site in self._sites if site.train is not None]
+        states = {name: at for name, at in kept["states"].items() if camera(name) in map(camera, names)}
+        if states and not (folder := self._run_folder(kept["run"]) / "state").is_dir():
+            say(f"There is no {folder}, so this site's clients start from the global model, not from their own layers.")
+            return
+        held = {name: Versions(folder).load(*at).get(OWN, {}) for name, at in states.items()}
+        own = {name: {key: t for key, t in tensors.items() if key in kept["local"]} for name, tensors in held.items()}
+        self._first_states = first_states(model, names, own, origin.about["data"], frozen)
+
+    def _run_folder(self, run: str) -> Path:
+        require(re.fullmatch(r"[\w-]+", run), "The server's name for the run cannot be a folder's.")
+        return self._root / run
+
+    def _state(self, client_id: int, name: str, version: str) -> Message:
+        return self._vault.lend(name, self._versions.load(client_id, version) or self._first_states.get(name, {}))
+
     def _work(self, call: Call, orders: list[Any]) -> Envelope:
         replies, withheld, pending = {}, False, iter(orders)
         names = {i: site.name for i, site in self._worker.resident.sites.items()}
         require(len({order[0] for order in orders}) == len(orders), "The server has asked one client twice at once.")
         while some := list(islice(pending, self._worker.stacker.at_once(call))):
-            jobs = [Job(i, sent, self._vault.lend(names[i], self._versions.load(i, at))) for i, sent, at, _ in some]
+            jobs = [Job(i, sent, self._state(i, names[i], at)) for i, sent, at, _ in some]
             for (i, _, version, saved), job, outcome in zip(some, jobs, self._worker.work(call, jobs), strict=True):
                 self._versions.keep_only(i, (version, saved))
                 self._vault.take(names[i], outcome.changes)
@@ -205,13 +233,15 @@ class Host:
             say(f"Round {call.round}/{self._setup.plan.rounds}")
         return {"replies": replies, "withheld": withheld}
 
-    def _export(self, weights: Tensors) -> Envelope:
+    def _export(self, weights: Tensors, notes: dict[str, Any]) -> Envelope:
         assert self.folder is not None
         model = self._setup.model
         self._key, self._setup.weights, self._setup.finished = "", weights, True
         self._setup.end_work()
         self._setup.weights, self._setup.finished = None, False
-        save_model_file(RunFolder(self.folder).model, model, weights, self._description)
+        self._setup.notes = notes
+        self._setup.note_data(model)
+        save_model_file(RunFolder(self.folder).model, model, weights, self._description, self._setup.notes)
         if self._federated:
             self._federated.export(model, self.folder)
         return {}

@@ -43,6 +43,7 @@ class RemoteLink:
         absent: The ids that late sites hold.
         unscored: By scoring exchange, the sites whose scores were missing the last time.
         frozen: The tensors that a site gets when it is introduced, and in no message.
+        origin: What it then gets of the model that the run starts from.
     """
 
     def __init__(self, dispatcher: Dispatcher, roster: Roster, model: LightningModule) -> None:
@@ -52,6 +53,7 @@ class RemoteLink:
         self.unscored: dict[str, set[str]] = {}
         self.withheld = False
         self.frozen: Tensors = {}
+        self.origin: dict[str, Any] | None = None
         self._staged: dict[int, str] = {}
         self._round, self._turn, self._saved = 0, 0, dict[int, str]()
 
@@ -94,7 +96,8 @@ class RemoteLink:
 
     def ask(self, requests: dict[str, Envelope]) -> dict[str, Envelope]:
         keyed = {site: request | {"key": self._roster.key} for site, request in requests.items()}
-        return self._dispatcher.ask(keyed, lambda site: self._roster.introduction(site) | {"frozen": self.frozen})
+        first = {"frozen": self.frozen, "origin": self.origin}
+        return self._dispatcher.ask(keyed, lambda site: self._roster.introduction(site) | first)
 
     def _read(self, call: Call, site_id: int, answer: Envelope) -> Message | None:
         """The reply, if it is a message at all. The server then checks it as it does a simulated one."""
@@ -143,7 +146,9 @@ class Deployment(Federation):
         setup.build()
         if lazy := lazy_tensors(model):
             refuse(f"The lazy {listing(lazy)}, with real sites,", "the server has no batch to take its shape from")
+        setup.inherit()
         self._remote = remote = RemoteLink(dispatcher, roster, model)
+        remote.origin = setup.origin.for_others() if setup.origin else None
         sites = [holding.without_data() for holding in roster.holdings]
         super().__init__(setup, model, sites, remote, client_states, description, remote.absent)
 
@@ -166,7 +171,7 @@ class Deployment(Federation):
         present = [site for site in self._dispatcher.sites if site not in self._dispatcher.late]
         for _ in present:
             self.server.traffic.count(TEST, "down", {"final_model": weights})
-        self._remote.ask({site: {"ask": "export", "weights": weights} for site in present})
+        self._remote.ask({site: {"ask": "export", "weights": weights, "notes": self.setup.notes} for site in present})
 
     def summary(self) -> dict[str, Any]:
         entries = self._roster.record["sites"]

@@ -71,6 +71,8 @@ class Plan:
     replay: bool = True
     summed: bool = False
     """Whether a ``Summation`` hides single replies."""
+    inherits: bool = False
+    """At the server: whether the run starts from a stored model."""
 
     @property
     def rounds(self) -> int:

@@ -133,12 +133,16 @@ class DifferentialPrivacy(Callback):
         noise = noise_for(self.epsilon, self.delta) * (len(came) / among / share) ** 0.5
         return Release({key: total.cpu() / units for key, total in server.sum(NOISY).items()}, noise / units)
 
-    def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
-        against = "the server, the other sites, and anyone who has the model"
-        if server.plan.summed:
-            against = (
+    @staticmethod
+    def against(summed: bool) -> str:
+        if summed:
+            return (
                 "a server that follows the secure sum's protocol and has no site's help, and anyone who has the model"
             )
+        return "the server, the other sites, and anyone who has the model"
+
+    def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
+        against = self.against(server.plan.summed)
         summary["privacy"] = {"epsilon": self.epsilon, "delta": self.delta, "unit": self.unit, "against": against}
         summary["remarks"]["privacy"] = f"ε {self.epsilon:g} at δ {self.delta:g} for one {self.unit}, against {against}"
         summary["remarks"]["public"] = "the numbers of samples, and the names of sites, classes, views and columns" + (

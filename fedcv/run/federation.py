@@ -8,11 +8,13 @@ from lightning.pytorch import LightningModule
 
 from fedcv.data.sites import Site
 from fedcv.engine.link import Link
-from fedcv.engine.message import TEST, VALIDATE, Tensors
+from fedcv.engine.message import JOIN, TEST, VALIDATE, Tensors
 from fedcv.engine.server.evaluation import evaluate
 from fedcv.engine.server.round import Rounds
 from fedcv.engine.weights import load_tensors
 from fedcv.errors import require
+from fedcv.privacy import find_privacy
+from fedcv.privacy.history import NOT_PRIVATE, check_history, spending
 from fedcv.run.setup import Setup
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.model_file import save_model_file
@@ -43,9 +45,13 @@ class Federation:
         before_hooks: Callable[[Tensors], None] = lambda weights: None,
     ) -> None:
         self.sites, self.link, self.client_states, self.description = sites, link, client_states, description
+        self.setup = setup
         self.final_weights: Tensors | None = None
         clients = {site_id: site.name for site_id, site in enumerate(sites) if site.train is not None}
         require(clients, "No site has training data.")
+        self._client_ids = list(clients)
+        if setup.origin is not None:
+            check_history(find_privacy(setup.callbacks), setup.origin.about.get("notes", {}).get("privacy", []))
         self.rounds = Rounds(model, setup.callbacks, setup.plan, link, clients, absent, before_hooks)
         self.server = self.rounds.server
         self.identity: dict[str, Any] = {
@@ -68,10 +74,13 @@ class Federation:
         return evaluate(self.rounds, self.sites, exchange, weights)
 
     def start(self) -> None:
-        """Give the sites the frozen tensors. Any checkpoint has been loaded."""
+        """Give the sites the frozen tensors, and any model that the run starts from. Any checkpoint has been loaded."""
         if not self.server.round:
             scoring = [site for site in self.sites if site.validate is not None or site.test is not None]
             self.rounds.count_frozen(sum(site.train is None for site in scoring))
+            if self.setup.origin is not None and not self.server.plan.pooled:
+                for _ in self.server.samples:
+                    self.server.traffic.count(JOIN, "down", {"first_model": self.setup.origin.tensors})
 
     def keep_ledgers(self, folder: Path, anew: bool) -> None:
         """Have simulated clients keep their ledgers in the run's folder. Real sites have their own."""
@@ -82,16 +91,23 @@ class Federation:
         load_tensors(self.server.model, weights)
         self.server.model.cpu()
 
+    def take_notes(self) -> None:
+        """Gather what is stored with the final model, which the server's module holds."""
+        origin = self.setup.origin
+        earlier = None if origin is None else origin.about.get("notes", {}).get("privacy", [NOT_PRIVATE])
+        if history := spending(find_privacy(self.server.callbacks), self.server.plan, earlier):
+            self.setup.notes["privacy"] = history
+
     def export(self, weights: Tensors, folder: RunFolder) -> None:
         """Write the final model, which the server's module holds, and what goes with it."""
-        save_model_file(folder.model, self.server.model, weights, self.description)
+        save_model_file(folder.model, self.server.model, weights, self.description, self.setup.notes)
 
     def summary(self) -> dict[str, Any]:
         """Its part of summary.json."""
         return {"remarks": {}}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"server": self.rounds.state_dict()}
+        return {"server": self.rounds.state_dict(), "client_ids": self._client_ids}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rounds.load_state_dict(state["server"])

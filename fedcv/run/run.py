@@ -12,6 +12,7 @@ from lightning.fabric.loggers import Logger
 from fedcv.console import format_bytes, progress
 from fedcv.engine.message import Tensors
 from fedcv.errors import require
+from fedcv.privacy.history import add_to_summary
 from fedcv.run.federation import Federation
 from fedcv.run.history import EarlyStopping, History
 from fedcv.storage.checkpoint import load_checkpoint, remove_checkpoints, save_checkpoint
@@ -50,6 +51,7 @@ class Run:
         # A run that was resumed after its last round may have to ask for the model again. That is not its cost.
         cost = {"bytes_per_client": server.traffic.bytes_per_client, "bytes_by_kind": server.traffic.by_kind}
         federation.finish(weights := weights or server.global_model())
+        federation.take_notes()
         if self.folder is not None:
             self.history.write(self.folder.metrics)
             federation.export(weights, self.folder)
@@ -68,6 +70,9 @@ class Run:
         }
         for callback in server.callbacks:
             callback.on_summary(server, summary)
+        if origin := federation.setup.origin:
+            summary["init_from"], summary["remarks"]["start"] = origin.path, f"from the model of {origin.path}"
+            add_to_summary(summary, federation.setup.notes.get("privacy", []))
         if self.folder is not None:
             self.folder.write_summary(summary)
         return summary

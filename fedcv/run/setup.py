@@ -4,13 +4,14 @@ import copy
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from fedcv.data.loaders import with_a_batch
-from fedcv.data.sites import Site
+from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.engine.callback import Callback, needs_cpu
 from fedcv.engine.client.lightning_api import TrainerStandIn, check_layers, check_supported
 from fedcv.engine.message import Tensors
@@ -19,7 +20,9 @@ from fedcv.engine.processes.worker import Worker
 from fedcv.engine.seeds import RandomState, reseed
 from fedcv.errors import listing, require, suggestion
 from fedcv.module import ClientModule
+from fedcv.privacy import find_privacy
 from fedcv.run.modules import copy_of, lazy_tensors, materialise, parts_of, without_logs
+from fedcv.run.origin import Origin
 
 Holder = LightningDataModule | LightningModule
 
@@ -29,10 +32,12 @@ class Setup:
 
     Args:
         fits: Whether it is for training, and not for scoring alone.
+        origin: The stored model that the run starts from.
 
     Attributes:
         weights: What the module is left with if clients have used it. By default its own first weights.
         finished: Whether the run has reached its end.
+        notes: What is stored with the final model, besides its weights.
     """
 
     def __init__(
@@ -42,7 +47,12 @@ class Setup:
         callbacks: list[Callback],
         plan: Plan,
         fits: bool = True,
+        origin: Origin | None = None,
     ) -> None:
+        if origin is not None:
+            plan = replace(plan, inherits=True)
+            if isinstance(data, FederatedDataModule):
+                data.inherit(origin.about["data"])
         check_supported(model, data, plan.trains)
         _check_loss_weights(model, callbacks)
         self.model, self.data, self.callbacks, self.plan = model, data, callbacks, plan
@@ -55,6 +65,7 @@ class Setup:
         self._fits, self.finished = fits, False
         self._worker: Worker | None = None
         self.weights: Tensors | None = None
+        self.origin, self.notes = origin, dict[str, Any]()
 
     def prepare(self, holder: Holder) -> None:
         reseed(self.plan.seed, "prepare")
@@ -88,6 +99,21 @@ class Setup:
             with self._seeded("fit"), without_logs(self.model):
                 self.model.on_fit_start()
             check_layers(self.model)
+        self.inherit()
+
+    def inherit(self) -> None:
+        if self.origin is not None:
+            self.origin.apply(self.model)
+
+    @property
+    def inherits_own(self) -> bool:
+        """Whether clients go on from their own layers. In a private run they do not, as its noise is not for those."""
+        return not find_privacy(self.callbacks)
+
+    def note_data(self, model: LightningModule) -> None:
+        """Add what the data says of the final model to ``notes``. None of it has noise, so not in a private run."""
+        if isinstance(self.data, FederatedDataModule) and not find_privacy(self.callbacks):
+            self.notes |= self.data.run_notes(model)
 
     def server_module(self, fabric: Fabric) -> LightningModule:
         """A copy for the global weights. It stays on the device if every callback can work there."""
@@ -124,6 +150,8 @@ class Setup:
 
     def close(self) -> None:
         self.end_work()
+        if self.finished and self._fits and isinstance(self.model, ClientModule):
+            self.model.run_notes = self.notes
         for holder in self._set_up:
             for stage in self._stages:
                 holder.teardown(stage)

@@ -16,13 +16,14 @@ from fedcv.engine.link import Call, Link
 from fedcv.engine.message import TEST, Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.processes.group import Processes
-from fedcv.engine.processes.ranks import Ranks, compare_identities, share_frozen
+from fedcv.engine.processes.ranks import Ranks, compare_identities, from_first
 from fedcv.engine.processes.worker import InProcessLink
 from fedcv.engine.seeds import derive_seed
 from fedcv.engine.server.evaluation import scoring_messages
 from fedcv.errors import require
 from fedcv.module import ClientModule
 from fedcv.run.federation import Federation
+from fedcv.run.origin import first_states
 from fedcv.run.setup import Setup
 from fedcv.storage import vault
 from fedcv.storage.client_states import ClientStates
@@ -53,7 +54,7 @@ class Simulation(Federation):
         setup.start(fabric)
         self._precision = fabric.strategy.precision.precision
         model = setup.server_module(fabric)
-        self.worker, self._processes, self._setup = setup.worker(fabric, dict(enumerate(sites))), processes, setup
+        self.worker, self._processes = setup.worker(fabric, dict(enumerate(sites))), processes
         self._local, self.stack_size = InProcessLink(self.worker, client_states), self.worker.stacker.size
         link = Ranks(self._local, processes) if processes.count > 1 else connect(self._local)
         # A closure in the server's copy still refers to the original, so that too must hold the global weights.
@@ -64,7 +65,12 @@ class Simulation(Federation):
 
     def start(self) -> None:
         super().start()
-        self.worker.resident.set_frozen(share_frozen(self._processes, self.rounds.versions.frozen_tensors()))
+        self.worker.resident.set_frozen(from_first(self._processes, self.rounds.versions.frozen_tensors()))
+        if (origin := self.setup.origin) and not self.server.round and self.setup.inherits_own:
+            ids = {self.sites[i].name: i for i in self.server.samples}
+            states = first_states(self.server.model, list(ids), origin.own, origin.about["data"], self.server.frozen)
+            for name, state in states.items():
+                self.client_states.put(ids[name], state)
 
     def keep_ledgers(self, folder: Path, anew: bool) -> None:
         if anew:
@@ -74,7 +80,11 @@ class Simulation(Federation):
     def finish(self, weights: Tensors) -> None:
         super().finish(weights)
         self.worker.resident.hold(weights)
-        self._setup.weights, self._setup.finished = weights, True
+        self.setup.weights, self.setup.finished = weights, True
+
+    def take_notes(self) -> None:
+        super().take_notes()
+        self.setup.note_data(self.server.model)
 
     def export(self, weights: Tensors, folder: RunFolder) -> None:
         if self._data:

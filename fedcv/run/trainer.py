@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from fedcv.engine.link import Link
 from fedcv.engine.message import WIRES
 from fedcv.engine.plan import Phase, Plan, make_phases
 from fedcv.engine.processes.group import Processes, launch
-from fedcv.engine.processes.ranks import dismiss, serve
+from fedcv.engine.processes.ranks import dismiss, from_first, serve
 from fedcv.engine.processes.worker import InProcessLink
 from fedcv.errors import FedCVError, require, require_choice, require_non_negative, require_positive
 from fedcv.run.allocator import keep_freed_memory
@@ -29,6 +29,7 @@ from fedcv.run.federation import Federation
 from fedcv.run.folders import claim, starting_checkpoint
 from fedcv.run.history import EarlyStopping
 from fedcv.run.loggers import check_loggers, make_logger
+from fedcv.run.origin import Origin, find_origin, refuse_overlap
 from fedcv.run.run import Run
 from fedcv.run.setup import Setup
 from fedcv.run.simulation import Simulation
@@ -78,6 +79,7 @@ class Trainer:
         enable_progress_bar: Show progress.
         seed: By default that of seed_everything, or else 0.
         replay: Record a stack's forward and backward pass, on a GPU as a CUDA graph, and replay it in later steps.
+        init_from: Start from a stored model: a run's folder, which has its clients' own layers too, or a model's file.
     """
 
     def __init__(
@@ -116,6 +118,7 @@ class Trainer:
         enable_progress_bar: bool = True,
         seed: int | None = None,
         replay: bool = True,
+        init_from: str | os.PathLike | None = None,
     ) -> None:
         require_positive(
             "trainer",
@@ -137,6 +140,7 @@ class Trainer:
         require_choice("trainer", "precision", precision, ("32-true", "bf16-mixed", "auto", 32))
         self.callbacks = arrange(callbacks or [])
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
+        self.init_from = None if init_from is None else Path(init_from).expanduser()
         self.history: list[dict[str, float]] = []
         """The rows of ``metrics.csv`` from the last ``fit``."""
         self.plan = Plan(
@@ -196,6 +200,7 @@ class Trainer:
     ) -> dict[str, Any]:
         """``fit``, with a federation that ``federate`` makes in place of the simulated one."""
         folder = None if self.run_dir is None else RunFolder(self.run_dir)
+        refuse_overlap(self.init_from, self.run_dir)
         with ExitStack() as stack:
             processes = stack.enter_context(Processes(self.fabric))
             if processes.rank:
@@ -204,10 +209,12 @@ class Trainer:
             if folder is not None:
                 stack.enter_context(folder.locked())
             checkpoint = starting_checkpoint(ckpt_path, self.run_dir)
+            origin = find_origin(self.init_from, checkpoint)
             continues = folder is not None and claim(
                 folder, checkpoint, ckpt_path == "last", self.overwrite, self.config_text()
             )
-            run = stack.enter_context(self._run(processes, model, datamodule, True, folder, checkpoint, federate))
+            how = origin, folder, checkpoint, federate
+            run = stack.enter_context(self._run(processes, model, datamodule, True, *how))
             require(
                 (done := run.federation.server.round) <= self.plan.rounds,
                 f"trainer.rounds is {self.plan.rounds}, but {checkpoint} has already run {done}.",
@@ -221,6 +228,8 @@ class Trainer:
             if folder is not None:
                 if not continues:
                     folder.clear()
+                    if origin is not None:
+                        origin.save(folder)
                 elif done < self.plan.rounds:
                     folder.summary.unlink(missing_ok=True)
                 run.federation.keep_ledgers(folder.path, anew=not continues and ckpt_path != "last")
@@ -255,7 +264,8 @@ class Trainer:
                 return self._assist(processes, model, datamodule, fits=False)
             checkpoint = starting_checkpoint(ckpt_path, self.run_dir)
             require(checkpoint, f"There is no checkpoint to test in {self.run_dir}.")
-            with self._run(processes, model, datamodule, False, None, checkpoint) as run:
+            origin = find_origin(self.init_from, checkpoint)
+            with self._run(processes, model, datamodule, False, origin, None, checkpoint) as run:
                 weights, scores = run.federation.score()
                 run.federation.finish(weights)
             dismiss(run.federation.link, processes, [weights, scores])
@@ -284,6 +294,7 @@ class Trainer:
         model: LightningModule,
         data: LightningDataModule | None,
         fits: bool,
+        origin: Origin | None = None,
         folder: RunFolder | None = None,
         checkpoint: Path | None = None,
         federate: Federate | None = None,
@@ -292,7 +303,10 @@ class Trainer:
         with ExitStack() as stack:
             stack.enter_context(isolate_rng(include_cuda=self.fabric.device.type == "cuda"))
             spill = folder.spill if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcv-")))
-            setup = stack.enter_context(closing(Setup(uncompiled(model), data, self.callbacks, self.plan, fits)))
+            if given := from_first(processes, origin and origin.for_others()):
+                origin = origin or Origin(**given)
+            setup = Setup(uncompiled(model), data, self.callbacks, self.plan, fits, origin)
+            stack.callback(setup.close)
             states = ClientStates(spill, self._state_bytes, STATE_SHARE * memory_of(self.fabric.device))
             federation: Federation
             if federate is None:

@@ -9,6 +9,8 @@ from torch import Tensor
 from fedcv.storage.tensors import load_tree, save_tree
 
 State = dict[str, dict[str, Tensor]]
+OWN = "_own"
+"""The group with a client's own values of the tensors that it did not upload."""
 
 
 class ClientStates:
@@ -24,7 +26,7 @@ class ClientStates:
     def get(self, client_id: int) -> State:
         """The client's state, which the caller must not change."""
         if client_id in self._on_disk and client_id not in self._in_memory:
-            return load_tree(_file(self._folder, client_id))
+            return read_state(self._folder, client_id)
         return self._in_memory.get(client_id, {})
 
     def put(self, client_id: int, state: State) -> None:
@@ -58,11 +60,16 @@ class ClientStates:
     def adopt(self, folder: Path, client_ids: list[int]) -> None:
         """Take over what ``export`` wrote."""
         for client_id in client_ids:
-            self.put(client_id, load_tree(_file(folder, client_id)))
+            self.put(client_id, read_state(folder, client_id))
 
     def _write(self, client_id: int, state: State) -> None:
         save_tree(_file(self._folder, client_id), state)
         self._on_disk.add(client_id)
+
+
+def read_state(folder: Path, client_id: int) -> State:
+    """One client's state, as ``export`` wrote it."""
+    return load_tree(_file(folder, client_id))
 
 
 def _file(folder: Path, client_id: int) -> Path:

@@ -14,12 +14,19 @@ from fedcv.storage.tensors import load_tensors_file, save_tensors
 FORMAT_VERSION = 1
 
 
-def save_model_file(path: Path, model: LightningModule, weights: dict[str, Tensor], data: dict[str, Any]) -> None:
+def save_model_file(
+    path: Path,
+    model: LightningModule,
+    weights: dict[str, Tensor],
+    data: dict[str, Any],
+    notes: dict[str, Any] | None = None,
+) -> None:
     about = {
         "format_version": FORMAT_VERSION,
-        "model": f"{type(model).__module__}.{type(model).__qualname__}",
-        "hyper_parameters": _plain(model.hparams),
+        "model": class_name(model),
+        "hyper_parameters": plain(model.hparams),
         "data": data,
+        **({"notes": notes} if notes else {}),
     }
     save_tensors(path, weights, {"fedcv": json.dumps(about)})  # one entry: safetensors writes several in any order
 
@@ -32,10 +39,14 @@ def load_model_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, about
 
 
-def _plain(value: Any) -> Any:
+def class_name(model: LightningModule) -> str:
+    return f"{type(model).__module__}.{type(model).__qualname__}"
+
+
+def plain(value: Any) -> Any:
     """A hyper-parameter as a JSON value."""
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return value if value is None or isinstance(value, bool | int | float | str) else type(value).__name__

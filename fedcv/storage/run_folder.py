@@ -25,6 +25,7 @@ class RunFolder:
         self.metrics = path / "metrics.csv"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model.safetensors"
+        self.origin = path / "origin.safetensors"
         self.summary = path / "summary.json"
         self.details = path / "details.json"
         self.logs = path / "logs"
@@ -71,7 +72,7 @@ class RunFolder:
     def clear(self) -> None:
         """Remove an earlier run's results, and nothing else."""
         remove_checkpoints(self.checkpoints)
-        for path in (self.summary, self.model, self.metrics, self.details):
+        for path in (self.summary, self.model, self.metrics, self.details, self.origin):
             path.unlink(missing_ok=True)
 
     def write_config(self, text: str | None) -> None:

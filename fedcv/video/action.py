@@ -1,6 +1,8 @@
 """The action recognition client."""
 
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +12,13 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from fedcv import limits, losses
 from fedcv.errors import require, require_positive, require_rate
+from fedcv.module import Exportable
 from fedcv.video.augment import crop_in_time, mirror_half
 from fedcv.video.client import ClipClient
+from fedcv.video.evaluation import Scoring, action_scores
+from fedcv.video.exported import exportable
 from fedcv.video.kernel import KernelFeatures
+from fedcv.video.timeline.recordings import Timeline, find_events
 
 Batch = tuple[Tensor, Tensor]
 
@@ -35,6 +41,7 @@ class ActionClient(ClipClient):
 
     terms = ("cross_entropy", "contrastive", "leader")
     headline_scores = ("unseen/top1", "seen/top1")
+    class_rows = ("head.weight", "head.bias")
     prototypes: Tensor
     mirror_order: Tensor
 
@@ -79,6 +86,15 @@ class ActionClient(ClipClient):
         limits.HEAD_WEIGHTS.check(what, self.embedding_dim * self.num_classes)
         order = data["mirror_order"] if self.hparams["mirror"] else None
         self.backbone = KernelFeatures(data["latent_shape"], count, self.hparams["crop"], order, data.get("parts"))
+
+    def architecture(self) -> tuple[str, ...]:
+        fixed = ("random_features", "crop", "mirror") if self.hparams["backbone"] == "fixed" else ()
+        return (*super().architecture(), *fixed)
+
+    def new_rows(self, name: str, known: Tensor) -> Tensor:
+        """A new class starts without a say: at the mean of the known ones, or in a regression at zero."""
+        start = known.mean(0) * (self.hparams["backbone"] != "fixed")
+        return start.expand(self.num_classes, *start.shape)
 
     @property
     def kernel(self) -> KernelFeatures:
@@ -152,3 +168,31 @@ class ActionClient(ClipClient):
             "label": [self.classes[number] for number in chosen.flatten().tolist()],
             "confidence": [round(value, 4) for value in confidence.flatten().tolist()],
         }
+
+    def timeline(
+        self,
+        path: str | os.PathLike,
+        windows: Sequence[float] | None = None,
+        threshold: float | None = None,
+        camera: str | None = None,
+        frame_rate: float | None = None,
+    ) -> Timeline:
+        """The events in untrimmed recordings. A file that cannot be read is named in the result's ``faults``.
+
+        Args:
+            path: A recording, a folder of them, or a manifest.
+            windows: The windows' lengths in seconds. By default, the usual lengths of the training clips.
+            threshold: The least confidence of a window. By default it comes from the validation clips.
+            camera: The camera of all the recordings, for a calibrated model.
+            frame_rate: Frames a second, for folders of frames.
+        """
+        return find_events(self, Path(path).expanduser(), windows, threshold, camera, frame_rate)
+
+    def evaluate(
+        self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """The scores on labelled clips. The options are those of ``Scoring``."""
+        return action_scores(Scoring(self, path, run_dir, **options))
+
+    def exportable(self, camera: str | None = None, with_encoder: bool | None = None) -> Exportable:
+        return exportable(self, "probabilities", camera, with_encoder)

@@ -1,5 +1,6 @@
 """What real sites with cameras agree on before they train: class names, and how many clients each camera has."""
 
+import logging
 from typing import Any
 
 from fedcv.data.sites import agreed_names, common_description
@@ -7,9 +8,17 @@ from fedcv.errors import FedCVError, listing, require
 from fedcv.video.io.manifest import distinct
 from fedcv.video.splits import NO_LABELS, allot_clients
 
+FADING = "No training clip has the label %s, which the model knows. It will fade unless some clips of it are kept."
+_log = logging.getLogger("fedcv")
 
-def agree_on_clips(offers: dict[str, dict[str, Any]], num_clients: int | None, by_label: bool) -> dict[str, Any]:
-    """An offer has a ``description``, ``cameras``, the training ones' ``lots``, and by option the ``absent`` names."""
+
+def agree_on_clips(
+    offers: dict[str, dict[str, Any]], num_clients: int | None, by_label: bool, known: list[str] | None = None
+) -> dict[str, Any]:
+    """An offer has a ``description``, ``cameras``, the training ones' ``lots``, and by option the ``absent`` names.
+
+    ``known`` has the classes of the model that the run starts from.
+    """
     description = common_description(offers, apart_from=("classes", "unlabelled", "client_cameras"))
     owners: dict[str, str] = {}
     for site, offer in offers.items():
@@ -27,6 +36,9 @@ def agree_on_clips(offers: dict[str, dict[str, Any]], num_clients: int | None, b
     clients = allot_clients({camera: lots[camera] for camera in distinct(lots)}, num_clients, by_label)
 
     description["classes"] = agreed_names({site: o["description"]["classes"] for site, o in offers.items()}, "label")
+    if fading := set(known or ()) - set(description["classes"]):
+        _log.warning(FADING, listing(distinct(fading)))
+        description["classes"] = distinct([*description["classes"], *fading])
     if any(offer["description"].get("unlabelled") for offer in offers.values()):
         description["unlabelled"] = True
     if "client_cameras" in description:

@@ -1,19 +1,24 @@
 """What the action and re-identification clients have in common."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from fedcv.console import say
+from fedcv.data.sites import agreed_names
 from fedcv.engine.message import Tensors
-from fedcv.errors import require, require_choice, require_non_negative, require_rate
+from fedcv.errors import listing, require, require_choice, require_non_negative, require_rate
 from fedcv.module import ClientModule
 from fedcv.video.camera_norm import CameraNorm, measure, merge
 from fedcv.video.encoders import Encoder
-from fedcv.video.footage import Footage, restore_encoder
+from fedcv.video.footage import Footage, differing_settings, restore_encoder
+from fedcv.video.io.layouts import read_clips
+from fedcv.video.io.manifest import Clip
 from fedcv.video.transformer import Norm, VideoTransformer, check_architecture
 
 _CAMERAS, _CLIENTS = "cameras.", "clients."
@@ -40,6 +45,9 @@ class ClipClient(ClientModule):
 
     block_patterns = ("backbone.blocks.*",)
     """For SLA. Beside a wide encoder's layers, the Transformer's blocks would be too small to be found."""
+
+    class_rows: tuple[str, ...] = ()
+    """The parameters that have a row for each class."""
 
     def __init__(
         self,
@@ -69,6 +77,8 @@ class ClipClient(ClientModule):
         self.classes: list[str] = []
         self.cameras: dict[str, Tensors] = {}
         """In a trained model with a camera norm: that of each camera that trained, or has been calibrated."""
+        self.inherited_cameras: dict[str, Tensors] = {}
+        """The same of the stored model that the run started from."""
         self._encoder: Encoder | None = None
 
     @property
@@ -107,6 +117,42 @@ class ClipClient(ClientModule):
             return torch.optim.SGD(groups, lr=self.hparams["lr"], momentum=self.hparams["momentum"], fused=True)
         return torch.optim.AdamW(groups, lr=self.hparams["lr"], fused=True)
 
+    # Going on from a stored model
+
+    def architecture(self) -> tuple[str, ...]:
+        fixed = self.hparams["backbone"] == "fixed"
+        return ("backbone", *(() if fixed else ("width", "depth", "heads", "mlp_ratio", "norm")))
+
+    def check_origin(self, data: dict[str, Any]) -> None:
+        now = self.description
+        changed = differing_settings(data["encoder"], now["encoder"])
+        require(not changed, f"in the encoder's settings, {'; '.join(changed)}")
+        then = data["latent_shape"]
+        require(then == now["latent_shape"], f"its latents had the shape {then}, and these have {now['latent_shape']}")
+        calibrated = bool(data.get("camera_norm"))
+        require(
+            calibrated == bool(now.get("camera_norm")),
+            f"it trained {'with' if calibrated else 'without'} method/calibrate",
+        )
+        agreed_names({"that model": data["classes"], "this data": self.classes}, "label")
+
+    def inherit(self, tensors: Tensors, data: dict[str, Any]) -> Tensors:
+        """A class keeps its rows by name. A camera that had a norm keeps that, and a new one will fit its own."""
+        norms = _camera_norms({n: t for n, t in tensors.items() if n.startswith((_CAMERAS, _CLIENTS))}, data)
+        kept = {name: tensor for name, tensor in tensors.items() if not name.startswith((_CAMERAS, _CLIENTS))}
+        if norms:
+            self.inherited_cameras = norms
+            kept |= CameraNorm(data["latent_shape"][1]).state_dict(prefix="camera_norm.")
+        places = {name: row for row, name in enumerate(data["classes"])}
+        for name in kept.keys() & self.class_rows:
+            rows = zip(self.classes, self.new_rows(name, kept[name]), strict=True)
+            kept[name] = torch.stack([kept[name][places[label]] if label in places else new for label, new in rows])
+        return kept
+
+    def new_rows(self, name: str, known: Tensor) -> Tensor:
+        """What each class starts with in one of ``class_rows``, if it is new."""
+        return self.get_parameter(name).detach().cpu()
+
     # After training
 
     def calibrate(
@@ -126,25 +172,33 @@ class ClipClient(ClientModule):
         self.cameras |= {name: measure(footage.batches(rows)) for name, rows in footage.by_camera.items()}
         return {name: len(rows) for name, rows in footage.by_camera.items()}
 
-    def read(self, path: str | os.PathLike, camera: str | None, skip_unreadable: bool) -> Footage:
-        return Footage(Path(path).expanduser(), camera, self.description, lambda: self.encoder, skip_unreadable)
+    def read(self, source: str | os.PathLike | list[Clip], camera: str | None, skip_unreadable: bool) -> Footage:
+        clips = source if isinstance(source, list) else read_clips(Path(source).expanduser(), labelled=False)[1]
+        return Footage(clips, camera, self.description, lambda: self.encoder, skip_unreadable)
+
+    @contextmanager
+    def at_camera(self, camera: str, quiet: bool = False) -> Iterator[None]:
+        """Inside, the model is in eval mode, and has that camera's norm if there is one."""
+        shared, training = {k: v.clone() for k, v in self.camera_norm.state_dict().items()}, self.training
+        if shared and camera not in self.cameras and not quiet:
+            say(
+                f"{f'Camera {camera} is not calibrated' if camera else 'No camera is named'}, so the training cameras' "
+                f"joint norm is used. See fedcv calibrate, and --camera. Calibrated: {listing(self.cameras) or 'none'}."
+            )
+        try:
+            self.eval().camera_norm.load_state_dict(self.cameras.get(camera, shared))
+            yield
+        finally:
+            self.train(training).camera_norm.load_state_dict(shared)
 
     @torch.no_grad()
     def apply_to(self, footage: Footage, function: Callable[[Tensor], Tensor]) -> Tensor:
         """``function`` of each clip's latents, in eval mode, and under its camera's norm if there is one."""
-        shared, training = {k: v.clone() for k, v in self.camera_norm.state_dict().items()}, self.training
         outputs, order = [], []
-        try:
-            self.eval()
-            for camera, rows in footage.by_camera.items():
-                if shared and camera not in self.cameras:
-                    footage.note_uncalibrated(camera, self.cameras)
-                self.camera_norm.load_state_dict(self.cameras.get(camera, shared))
+        for camera, rows in footage.by_camera.items():
+            with self.at_camera(camera):
                 outputs += [function(batch.to(self.device)).float().cpu() for batch in footage.batches(rows)]
-                order += rows
-        finally:
-            self.camera_norm.load_state_dict(shared)
-            self.train(training)
+            order += rows
         return torch.cat(outputs)[torch.tensor(order).argsort()]
 
     def extras(self) -> Tensors:
@@ -153,14 +207,18 @@ class ClipClient(ClientModule):
         }
 
     def load_extras(self, tensors: Tensors) -> None:
-        """A run leaves its clients' norms, which are merged by camera. A saved model has the cameras' own."""
-        norms: dict[str, Tensors] = {}
-        for name, tensor in tensors.items():
-            owner, _, key = name.rpartition(".")
-            norms.setdefault(owner, {})[key] = tensor
-        self.cameras = {owner.removeprefix(_CAMERAS): n for owner, n in norms.items() if owner.startswith(_CAMERAS)}
-        clients: dict[str, list[Tensors]] = {}
-        for number, camera in enumerate(self.description.get("client_cameras", ())):
-            if f"{_CLIENTS}{number}" in norms:
-                clients.setdefault(camera, []).append(norms[f"{_CLIENTS}{number}"])
-        self.cameras |= {camera: merge(found, [1] * len(found)) for camera, found in clients.items()}
+        self.cameras = _camera_norms(tensors, self.description)
+
+
+def _camera_norms(tensors: Tensors, data: dict[str, Any]) -> dict[str, Tensors]:
+    """A run leaves its clients' norms, which are merged by camera. A saved model has the cameras' own."""
+    norms: dict[str, Tensors] = {}
+    for name, tensor in tensors.items():
+        owner, _, key = name.rpartition(".")
+        norms.setdefault(owner, {})[key] = tensor
+    cameras = {owner.removeprefix(_CAMERAS): norm for owner, norm in norms.items() if owner.startswith(_CAMERAS)}
+    clients: dict[str, list[Tensors]] = {}
+    for number, camera in enumerate(data.get("client_cameras", ())):
+        if f"{_CLIENTS}{number}" in norms:
+            clients.setdefault(camera, []).append(norms[f"{_CLIENTS}{number}"])
+    return cameras | {camera: merge(found, [1] * len(found)) for camera, found in clients.items()}

@@ -16,17 +16,20 @@ from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.engine.message import Tensors
 from fedcv.errors import listing, require, require_choice, require_positive, require_rate
 from fedcv.storage.digests import digest
-from fedcv.video.agreement import agree_on_clips
+from fedcv.video.action import ActionClient
+from fedcv.video.agreement import FADING, agree_on_clips
 from fedcv.video.batches import RowBatches, Rows, as_is
 from fedcv.video.camera_norm import measure, merge
 from fedcv.video.details import Observed, action_details, make_up
 from fedcv.video.encoders import Encoder, FlowEncoder, mirror_order_of
 from fedcv.video.io.cache import default_cache_dir
+from fedcv.video.io.decode import CROPS
 from fedcv.video.io.layouts import read_clips
 from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.io.names import Names, match, resolve
 from fedcv.video.latents import Latents, load_latents
 from fedcv.video.splits import Split, deal_clients, gather_lots, hide_labels, refuse_copies, split_clips
+from fedcv.video.timeline.settings import note_clips, note_threshold
 
 _log = logging.getLogger("fedcv")
 _SCORING_BATCH = 128
@@ -64,6 +67,7 @@ class ClipDataModule(FederatedDataModule):
         skip_unlabelled: Leave out the clips without a label, instead of training on them.
         only_cameras: Read only these cameras' clips. With it, one manifest can stand in for several real sites.
         skip_absent_subjects: Warn, instead of stopping, if a list of test_subjects names some who are not in the data.
+        crop: With motion, each clip is cropped to what moves in it, and cleared of noise. It needs a fixed camera.
     """
 
     local_options = ("encoder", "skip_unreadable", "only_cameras")  # the encoder's settings are in the description
@@ -88,6 +92,7 @@ class ClipDataModule(FederatedDataModule):
         skip_unlabelled: bool = False,
         only_cameras: Names = None,
         skip_absent_subjects: bool = False,
+        crop: Literal["none", "motion"] | None = None,
     ) -> None:
         super().__init__()
         require_positive("data", num_clients=num_clients, batch_size=batch_size, feature_frames=feature_frames)
@@ -98,13 +103,15 @@ class ClipDataModule(FederatedDataModule):
         self.encoder = encoder or FlowEncoder()
         self._held_out = (unseen_cameras, test_subjects, val_subjects, test_fraction)
         require_choice("data", "calibration", calibration or "none", _CALIBRATIONS)
-        self.skip_unreadable, self.calibration = skip_unreadable, calibration
+        require_choice("data", "crop", crop or "none", CROPS)
+        self.skip_unreadable, self.calibration, self.crop = skip_unreadable, calibration, crop or "none"
         self._unlabelled_cameras, self._skip_unlabelled = unlabelled_cameras, skip_unlabelled
         self._only_cameras, self._skip_absent = only_cameras, skip_absent_subjects
         self._whole = True
         """False at a real site, which has only its part of the clips."""
         self._terms: dict[str, Any] = {}
         self.classes: list[str] = []
+        self._known_classes: list[str] | None = None
         self.split: Split
         self._latents: Latents
         self._holdings: dict[str, tuple[str, list[Clip], list[Clip]]] = {}
@@ -123,7 +130,7 @@ class ClipDataModule(FederatedDataModule):
         split = self._split(clips)
         self.split = split = hide_labels(split, self._unlabelled_cameras, self._skip_unlabelled, self._whole)
         self._named = distinct(c.camera for c in clips), distinct(self._subject_of(c) for c in clips)
-        self.classes = distinct(clip.label for clip in clips)
+        self.classes = distinct([*(clip.label for clip in clips), *(self._known_classes or ())])
         self._clients = self._deal()  # before encoding, so that a mistake in the options shows at once
         spare = split.spare if self.calibration == "others" else []
         for camera in split.unseen_cameras if self.calibration == "others" else ():
@@ -132,7 +139,8 @@ class ClipDataModule(FederatedDataModule):
                 f"data.calibration is others, but camera {camera} has no clips besides the held-out ones.",
             )
         wanted = split.train + split.val + split.test + spare
-        self._latents = load_latents(wanted, self.encoder, self.feature_frames, self.cache_dir, self.skip_unreadable)
+        how = self.encoder, self.feature_frames, self.cache_dir, self.skip_unreadable, self.crop
+        self._latents = load_latents(wanted, *how)
         if any(clip not in self._latents.values for clip in wanted):
             self.split = split.only(self._latents.values)
             self._clients = self._deal()
@@ -159,6 +167,22 @@ class ClipDataModule(FederatedDataModule):
         cameras = [] if pooled else [camera for camera, shares in self._clients.items() for _ in shares]
         return {**found, "camera_norm": True, "client_cameras": cameras}
 
+    def inherit(self, description: dict[str, Any]) -> None:
+        self._known_classes = description.get("classes", [])
+
+    def run_notes(self, model: LightningModule) -> dict[str, Any]:
+        """A timeline's settings."""
+        if not (isinstance(model, ActionClient) and self._latents.settings["encoder"]):
+            return {}
+        noted, logits, labels = note_clips(self.split.train), [], []
+        for camera in distinct(clip.camera for clip in self.split.val):
+            clips = [clip for clip in self.split.val if clip.camera == camera]
+            with model.at_camera(camera, quiet=True), torch.no_grad():
+                for latents, known in self._scoring_loader(clips, "") or ():
+                    logits.append(model(latents))
+                    labels.append(known)
+        return {"timeline": noted | (note_threshold(torch.cat(logits), torch.cat(labels)) if logits else {})}
+
     def remarks(self) -> dict[str, str]:
         return (
             {"calibration": _CALIBRATIONS[self.calibration]} if self.calibration and self.split.unseen_cameras else {}
@@ -183,7 +207,7 @@ class ClipDataModule(FederatedDataModule):
         }
 
     def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        return agree_on_clips(offers, self.num_clients, self._deals_by_label)
+        return agree_on_clips(offers, self.num_clients, self._deals_by_label, self._known_classes)
 
     def adopt(self, terms: dict[str, Any]) -> None:
         self._terms = terms
@@ -306,5 +330,12 @@ class ClipDataModule(FederatedDataModule):
             + (f", of subjects {listing(people)}." if people else ".")
             + (f" Validation: {len(split.val)} clips." if split.val else "")
         )
-        if self._whole and (untrained := set(self.classes) & {c.label for c in split.val + split.test} - trained):
+        known = set(self._known_classes or ())
+        if known and (new := trained - known):
+            say(f"New classes: {listing(distinct(new))}.")
+        if self._whole and (fading := known - trained):
+            _log.warning(FADING, listing(distinct(fading)))
+        if self._whole and (
+            untrained := set(self.classes) & {c.label for c in split.val + split.test} - trained - known
+        ):
             _log.warning("No training clip has the label %s, so it cannot be predicted.", listing(distinct(untrained)))

@@ -114,7 +114,7 @@ class MotionEncoder(Encoder):
     def _tokens(self, maps: Tensor) -> Tensor:
         """From maps [B, frames − 1, kinds, height, width]."""
         means = maps.unflatten(1, (self.tokens, self.differences)).mean(2).flatten(1, 2)
-        return F.adaptive_avg_pool2d(means, self.grid).sqrt().view(len(maps), self.tokens, -1)
+        return F.adaptive_avg_pool2d(means, self.grid).sqrt().view(maps.shape[0], self.tokens, -1)
 
 
 class FlowEncoder(MotionEncoder):

@@ -1,22 +1,20 @@
 """New clips for a trained model: finding them, and encoding them as its training clips were."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedcv.console import say
-from fedcv.errors import listing, require
-from fedcv.video.encoders import Encoder, FlowEncoder, JoinedEncoder, MotionEncoder, encoder_settings
+from fedcv.errors import require
+from fedcv.video.encoders import Encoder, FlowEncoder, JoinedEncoder, MotionEncoder
 from fedcv.video.io.cache import default_cache_dir
 from fedcv.video.io.decode import is_features
-from fedcv.video.io.layouts import read_clips
-from fedcv.video.latents import load_latents
+from fedcv.video.io.manifest import Clip
+from fedcv.video.latents import CROP, latent_settings, load_latents
 from fedcv.video.pretrained import ImageEncoder, VideoEncoder, VideoVAE
 
 _BATCH = 128
@@ -44,24 +42,37 @@ def _placeless(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"name": None} if "contents" in settings else settings
 
 
+def differing_settings(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """How two sets of an encoder's settings differ, in words."""
+    then, now = _placeless(then), _placeless(now)
+    names = ["encoder"] if then["encoder"] != now["encoder"] else [n for n in then | now if then.get(n) != now.get(n)]
+    return [f"{name} was {then.get(name) or 'none'}, and is {now.get(name) or 'none'}" for name in names]
+
+
+def crop_of(trained: dict[str, Any]) -> str:
+    return trained["encoder"].get(CROP, "none")
+
+
+def require_same_encoder(trained: dict[str, Any], encoder: Encoder) -> None:
+    changed = differing_settings(trained["encoder"], latent_settings(encoder, crop_of(trained)))
+    require(not changed, f"The encoder is not the one that the model trained on: its {'; '.join(changed)}.")
+
+
 class Footage:
     """Clips and their latents. ``camera`` replaces whatever the data says of their cameras."""
 
     def __init__(
-        self, path: Path, camera: str | None, trained: dict[str, Any], encoder: Callable[[], Encoder], skip: bool
+        self, clips: list[Clip], camera: str | None, trained: dict[str, Any], encoder: Callable[[], Encoder], skip: bool
     ) -> None:
-        clips = read_clips(path, labelled=False)[1]
         settings, features = trained["encoder"], is_features(clips[0])
         require(not (features and settings["encoder"]), f"This model reads footage, and {clips[0]} holds features.")
         chosen = Encoder() if features else encoder()
         if not features:
-            then, now = _placeless(settings), _placeless(encoder_settings(chosen))
-            changed = [name for name in then | now if then.get(name) != now.get(name)]
-            require(not changed, f"The encoder is not the one that the model trained on: see its {listing(changed)}.")
-        latents = load_latents(clips, chosen, settings["frames"], default_cache_dir(), skip)
+            require_same_encoder(trained, chosen)
+        latents = load_latents(clips, chosen, settings["frames"], default_cache_dir(), skip, crop_of(trained))
         require(
             list(latents.shape) == trained["latent_shape"],
-            f"{path}: the model takes {trained['latent_shape'][1]} dimensions, and these have {latents.shape[1]}.",
+            f"{clips[0]}: the model takes {trained['latent_shape'][1]} dimensions, and these have {latents.shape[1]}.",
         )
         clips = [clip for clip in clips if clip in latents.values]
         self._latents = [latents.values[clip] for clip in clips]
@@ -81,9 +92,3 @@ class Footage:
             if any(getattr(clip, name) not in (None, "") for clip in self.clips):
                 columns[prefix + name] = [getattr(self.clips[row], name) for row in rows]
         return columns
-
-    def note_uncalibrated(self, camera: str, known: Collection[str]) -> None:
-        say(
-            f"{f'Camera {camera} is not calibrated' if camera else 'These clips name no camera'}, so the training "
-            f"cameras' joint norm is used. See fedcv calibrate, and --camera. Calibrated: {listing(known) or 'none'}."
-        )

@@ -72,7 +72,8 @@ class KernelFeatures(nn.Module):
     def forward(self, latents: Tensor) -> Tensor:
         at_once = max(1, _VALUES_AT_ONCE // (2 * len(self.crops) * max(1, self.signs[0].numel())))
         with torch.autocast(latents.device.type, enabled=False):
-            return torch.cat([self._features(part.float()) for part in latents.split(at_once)])
+            parts = [latents] if torch.compiler.is_exporting() else latents.split(at_once)
+            return torch.cat([self._features(part.float()) for part in parts])
 
     def _features(self, latents: Tensor) -> Tensor:
         clips = ((self.mirrored(latents) - self.mean) * self.gain).clamp(-_OUTLIER, _OUTLIER)

@@ -26,6 +26,7 @@ from fedcv.video.io.manifest import Clip, require_sources
 # A shard is written once it is this large or this old, which bounds memory and the work that a crash can lose.
 _SHARD_BYTES, _SHARD_SECONDS = 256e6, 60.0
 _FAULTS_SHOWN = 20
+CROP = "data.crop"  # among the settings, where an encoder of the user's own may have a crop too
 
 _Reader = Callable[[Clip], np.ndarray]
 
@@ -46,19 +47,25 @@ class Latents:
 
 
 def load_latents(
-    clips: Sequence[Clip], encoder: Encoder, feature_frames: int, cache_dir: Path, skip_unreadable: bool = False
+    clips: Sequence[Clip],
+    encoder: Encoder,
+    feature_frames: int,
+    cache_dir: Path,
+    skip_unreadable: bool = False,
+    crop: str = "none",
 ) -> Latents:
     """The clips' latents, from the cache where possible. Unreadable clips are reported together, or left out."""
     kinds = {is_features(clip): clip for clip in clips}
     require(len(kinds) == 1, f"A manifest cannot mix features and footage: {kinds.get(True)} and {kinds.get(False)}.")
     if False in kinds and isinstance(encoder, JoinedEncoder):
-        return _joined(clips, encoder, cache_dir, skip_unreadable)
+        return _joined(clips, encoder, cache_dir, skip_unreadable, crop)
     if True in kinds:
+        require(crop == "none", f"data.crop is for footage, and {kinds[True]} holds features.")
         limits.FRAMES.check("data.feature_frames", feature_frames)
     else:
         limits.FRAMES.check("data.encoder", encoder.frames)
         limits.CLIP_PIXELS.check("data.encoder", encoder.frames * math.prod(encoder.size))
-    settings = {"encoder": None, "frames": feature_frames} if True in kinds else encoder_settings(encoder)
+    settings = {"encoder": None, "frames": feature_frames} if True in kinds else latent_settings(encoder, crop)
     cache, keys = LatentCache(cache_dir, settings), {}
     faults: dict[Clip, str] = {}
     for clip in clips:
@@ -74,7 +81,7 @@ def load_latents(
         if True in kinds:
             faults |= _share(cache, todo, lambda clip: read_features(clip, feature_frames), None)
         else:
-            shape = encoder.frames, encoder.size, encoder.centre_crop()
+            shape = encoder.frames, encoder.size, encoder.centre_crop(), crop
             faults |= _share(cache, todo, lambda clip: read_frames(clip, *shape), encoder)
 
     failed = {keys[clip]: fault for clip, fault in faults.items() if clip in keys}
@@ -87,13 +94,18 @@ def load_latents(
     return Latents(values, {clip: cache.checksums[keys[clip]] for clip in values}, settings)
 
 
-def _joined(clips: Sequence[Clip], encoder: JoinedEncoder, cache_dir: Path, skip_unreadable: bool) -> Latents:
+def latent_settings(encoder: Encoder, crop: str) -> dict[str, Any]:
+    """All that the latents of footage depend on, besides the clip."""
+    return encoder_settings(encoder) | ({} if crop == "none" else {CROP: crop})
+
+
+def _joined(clips: Sequence[Clip], encoder: JoinedEncoder, cache_dir: Path, skip: bool, crop: str) -> Latents:
     parts: list[Latents] = []
     for part in encoder.parts:
-        parts.append(load_latents(clips, part, part.frames, cache_dir, skip_unreadable))
+        parts.append(load_latents(clips, part, part.frames, cache_dir, skip, crop))
         clips, tokens = list(parts[-1].values), [found.shape[0] for found in parts]
         require(len(set(tokens)) == 1, f"data.encoder: the parts give {listing(tokens)} tokens, and must give as many.")
-    cache, keys = LatentCache(cache_dir, settings := encoder_settings(encoder)), {c: clip_key(c) for c in clips}
+    cache, keys = LatentCache(cache_dir, settings := latent_settings(encoder, crop)), {c: clip_key(c) for c in clips}
     cache.open(keys.values())
     if todo := {key: clip for clip, key in keys.items() if key not in cache}:
         _share(cache, todo, lambda clip: np.concatenate([found.values[clip] for found in parts], 1), None)

@@ -9,7 +9,10 @@ from torch.nn import functional as F
 
 from fedcv import limits, losses
 from fedcv.errors import require, require_non_negative, require_positive
+from fedcv.module import Exportable
 from fedcv.video.client import ClipClient
+from fedcv.video.evaluation import Scoring, reid_scores
+from fedcv.video.exported import exportable
 from fedcv.video.retrieval import ReIDScores
 
 RANKINGS = ("unseen", "uncalibrated", "seen")
@@ -43,6 +46,7 @@ class ReIDClient(ClipClient):
 
     terms = ("cross_entropy", "triplet", "compactness")
     headline_scores = ("unseen/mAP", "seen/mAP")
+    class_rows = ("identities",)
     centre: Tensor
 
     def __init__(
@@ -79,6 +83,9 @@ class ReIDClient(ClipClient):
             self.nuisance = nn.Parameter(0.1 * torch.randn(width, rank) / width**0.5)
         self.identities = nn.Parameter(0.01 * torch.randn(self.num_classes, width))
         self.scores = ReIDScores("trapezoid" if data["protocol"] == "official" else "plain", sets=RANKINGS)
+
+    def architecture(self) -> tuple[str, ...]:
+        return (*super().architecture(), "embedding_dim")
 
     def forward(self, latents: Tensor) -> Tensor:
         """Unit embeddings [B, embedding_dim], from any number of tokens."""
@@ -158,3 +165,12 @@ class ReIDClient(ClipClient):
             "match_label": [known.clips[row].label for row in match_rows],
             "similarity": [round(value, 4) for value in similarity],
         }
+
+    def evaluate(
+        self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """The scores on labelled clips. The options are those of ``Scoring``."""
+        return reid_scores(Scoring(self, path, run_dir, **options), self.scores.average)
+
+    def exportable(self, camera: str | None = None, with_encoder: bool | None = None) -> Exportable:
+        return exportable(self, "embedding", camera, with_encoder)

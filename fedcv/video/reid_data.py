@@ -57,6 +57,9 @@ class ReIDDataModule(ClipDataModule):
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "protocol": self.protocol}
 
+    def inherit(self, description: dict[str, Any]) -> None:
+        """Identities serve only training, so those that are gone are not kept."""
+
     def remarks(self) -> dict[str, str]:
         return {**super().remarks(), "protocol": f"{self.protocol}, with {self._average} AP"}
 

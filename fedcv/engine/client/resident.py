@@ -37,9 +37,10 @@ from fedcv.engine.plan import Plan
 from fedcv.engine.scores import Recorder
 from fedcv.engine.weights import Update, buffer_change, load_tensors, model_tensors
 from fedcv.errors import listing, refuse
+from fedcv.storage.client_states import OWN
 
-# For a tensor that it did not upload, a client keeps its own value, and the global value that this grew from.
-_OWN, _BASE = "_own", "_base"
+# For a tensor that it did not upload, a client keeps beside its own value the global one that this grew from.
+_BASE = "_base"
 # Which parameters need a gradient, if the client has changed that.
 TRAINABLE = "_trainable"
 
@@ -130,7 +131,7 @@ class Resident:
         client.received = {kind: self._unpacked(kind, tensors, shares) for kind, tensors in message.items()}
         arrived = {**client.received.get(WEIGHTS, {}), **client.received.get(BUFFERS, {})}
         base = {name: tensor for name, tensor in job.state.get(_BASE, {}).items() if name not in arrived}
-        own = from_wire(job.state.get(_OWN, {}), device, copy=False)
+        own = from_wire(job.state.get(OWN, {}), device, copy=False)
         client.frozen = frozen = self._frozen.difference(arrived, base, own)
         client.global_weights = {
             **{name: self._initial[name] for name in sorted(frozen)},
@@ -236,10 +237,10 @@ class Resident:
             callback.on_update_sent(client)
 
         kept = set(self._masked(client, "keep")) if "keep" in client.received.get(MASK, {}) else tensors.keys() - shared
-        client.state[_OWN] = {name: tensor for name, tensor in tensors.items() if name in kept and name not in frozen}
+        client.state[OWN] = {name: tensor for name, tensor in tensors.items() if name in kept and name not in frozen}
         client.state[_BASE] = {
             name: base[name].to(self.plan.wire) if name in self.parameters else base[name]
-            for name in client.state[_OWN]
+            for name in client.state[OWN]
             if name in base
         }
         if self.trainable() != self.trainable_for(client):

@@ -9,7 +9,7 @@ from itertools import groupby, islice
 from typing import Any
 
 from fedcv.engine.link import Call, Job, Link, Outcome
-from fedcv.engine.message import JOIN, SCORING, VALIDATE, Message, Tensors, payload_bytes, to_wire
+from fedcv.engine.message import JOIN, SCORING, VALIDATE, Message, payload_bytes, to_wire
 from fedcv.engine.processes.group import Processes
 from fedcv.engine.processes.worker import InProcessLink, Worker
 from fedcv.errors import FedCVError
@@ -92,13 +92,13 @@ def compare_identities(processes: Processes, identity: dict[str, Any]) -> None:
                 raise FedCVError(f"Process {rank} has different {what}: {difference(identity[what], theirs)}.")
 
 
-def share_frozen(processes: Processes, frozen: Tensors) -> Tensors:
-    """The first process's frozen tensors, in every process."""
+def from_first(processes: Processes, tree: Any) -> Any:
+    """The first process's tensors and JSON values, in every process."""
     if processes.rank:
         return processes.receive(0)
     for rank in range(1, processes.count):
-        processes.send(rank, frozen)
-    return frozen
+        processes.send(rank, tree)
+    return tree
 
 
 def serve(worker: Worker, processes: Processes) -> Any:

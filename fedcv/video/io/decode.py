@@ -1,7 +1,11 @@
 """Reading evenly spaced frames from a video file, a folder of images, or an array of per-frame features."""
 
 import math
-from collections.abc import Iterator
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +15,16 @@ from PIL import Image, ImageOps
 
 from fedcv import limits
 from fedcv.data.tables import natural_key
-from fedcv.errors import FedCVError, require
+from fedcv.errors import FedCVError, require, require_choice
 from fedcv.video.io.manifest import IMAGE_SUFFIXES, Clip
+from fedcv.video.io.motion import crop_to_motion, working_size
 
-_MAX_HELD_FRAMES = 512
+CROPS = ("none", "motion")
+_MAX_HELD_FRAMES, _MAX_HELD_BYTES = 512, 1e8
+
+Size = tuple[int, int]
+Picture = Callable[[Size | None, float | None], np.ndarray]
+"""A decoded frame. It gives RGB bytes from a size and a centre; without a size, at the one for finding motion."""
 
 
 def is_features(clip: Clip) -> bool:
@@ -38,13 +48,55 @@ def frame_files(clip: Clip) -> list[Path]:
     return sorted(files, key=lambda path: natural_key(path.name))
 
 
-def read_frames(clip: Clip, count: int, size: tuple[int, int], centre: float | None = None) -> np.ndarray:
+def sample_frames(
+    path: str | os.PathLike, frames: int, size: Size, centre: float | None = None, crop: str = "none"
+) -> np.ndarray:
+    """A video or a folder of frames as an encoder gets it, without PyTorch: bytes [frames, height, width, 3]."""
+    require_choice("sample_frames", "crop", crop, CROPS)
+    try:
+        return read_frames(Clip(Path(path).expanduser(), "", ""), frames, (size[0], size[1]), centre, crop)
+    except FedCVError as error:
+        raise FedCVError(f"{path}: {error}.") from error
+
+
+def read_frames(clip: Clip, count: int, size: Size, centre: float | None = None, crop: str = "none") -> np.ndarray:
     """RGB bytes [count, height, width, 3] that span the clip, upright and resized to ``size`` (height, width).
 
     With ``centre`` a frame keeps its aspect ratio: it is cut to that share of the largest centred box of this shape.
     """
+    read = _read_folder if is_frames(clip) else _read_video
+    with _decoding():
+        if crop == "motion" and (moving := crop_to_motion(read(clip, count, None, None), size)) is not None:
+            return moving
+        return np.stack(read(clip, count, size, centre))
+
+
+def each_frame(clip: Clip, frame_rate: float | None) -> Iterator[tuple[float, Picture]]:
+    """Every frame in turn, with its second. A fault in the file is raised after the frames before it."""
+    with _decoding():
+        if is_frames(clip):
+            require(frame_rate, "it is a folder of frames, which have no times. Give --frame_rate")
+            files, own = frame_files(clip), list[Size]()
+            for index in range(len(files))[_segment(clip, len(files))]:
+                yield index / float(frame_rate or 1), partial(_read_image, own, files[index])
+            return
+        yield from _pictures(clip)
+
+
+def stated_shape(clip: Clip) -> tuple[float, float] | None:
+    """A video clip's seconds, or 0 if its header has none; and its width over its height. Not for other sources."""
+    with suppress(FedCVError), _decoding(), _opened(clip) as container:
+        for _, frame in () if is_frames(clip) else _timed_frames(container, Clip(clip.path, "", "")):
+            whole = _stated_seconds(container, container.streams.video[0]) or (container.duration or 0) / av.time_base
+            height, width = _upright_size(frame)
+            return max(0.0, (clip.end or whole) - (clip.start or 0)), width / height
+    return None
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
     try:
-        return (_read_folder if is_frames(clip) else _read_video)(clip, count, size, centre)
+        yield
     except (av.FFmpegError, OSError, Image.DecompressionBombError) as error:
         raise FedCVError(f"it cannot be decoded ({getattr(error, 'strerror', None) or error})") from error
 
@@ -69,24 +121,26 @@ def _segment(clip: Clip, length: int) -> slice:
     return slice(int(start), int(end))
 
 
-def _read_folder(clip: Clip, count: int, size: tuple[int, int], centre: float | None) -> np.ndarray:
+def _read_folder(clip: Clip, count: int, size: Size | None, centre: float | None) -> list[np.ndarray]:
     files = frame_files(clip)
     require(files, "the folder holds no images")
     files = files[_segment(clip, len(files))]
-    indices = sample_indices(len(files), count)
-    frames = {index: _read_image(files[index], size, centre) for index in set(indices)}
-    return np.stack([frames[index] for index in indices])
+    indices, own = sample_indices(len(files), count), list[Size]()
+    frames = {index: _read_image(own, files[index], size, centre) for index in sorted(set(indices))}
+    return [frames[index] for index in indices]
 
 
-def _read_image(path: Path, size: tuple[int, int], centre: float | None) -> np.ndarray:
+def _read_image(own: list[Size], path: Path, size: Size | None, centre: float | None) -> np.ndarray:
+    """``own`` keeps the first frame's working size, which stands for all."""
     with Image.open(path) as opened:
         image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return _resized(image.convert("RGB"), size, centre)
+        own[:] = own or [working_size(image.height, image.width)]
+        return _resized(image.convert("RGB"), size or own[0], centre)
 
 
-def _resized(image: Image.Image, size: tuple[int, int], centre: float | None) -> np.ndarray:
+def _resized(image: Image.Image, size: Size, centre: float | None) -> np.ndarray:
     if centre is None:
         return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
     zoom = max(size[0] / image.height, size[1] / image.width) / centre
@@ -95,28 +149,48 @@ def _resized(image: Image.Image, size: tuple[int, int], centre: float | None) ->
     return _resized(image, (height, width), None)[top : top + size[0], left : left + size[1]]
 
 
-def _read_video(clip: Clip, count: int, size: tuple[int, int], centre: float | None) -> np.ndarray:
+def _read_video(clip: Clip, count: int, size: Size | None, centre: float | None) -> list[np.ndarray]:
     """Decode once, trusting no frame count, and pick frames by their times, which suits variable frame rates too.
 
     Whenever too many frames are held, every second one goes, so a long video takes no more memory than a short one.
     """
     times: list[float] = []
     frames: list[np.ndarray] = []
-    stride, scaler = 1, av.video.reformatter.VideoReformatter()
-    # Opening the file here keeps FFmpeg from reading its name as a URL, and the whitelist a playlist's entries.
-    with clip.path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "file"}) as container:
-        for index, (time, frame) in enumerate(_timed_frames(container, clip)):
-            if index % stride == 0:
-                times.append(time)
-                frames.append(_upright(scaler, frame, size, centre))
-            if len(frames) > max(_MAX_HELD_FRAMES, 4 * count):
-                times, frames, stride = times[::2], frames[::2], stride * 2
-        require(frames, "it has no frames" + (" between start and end" if clip.start or clip.end else ""))
-        if index % stride:
+    stride = 1
+    for index, (time, picture) in enumerate(_pictures(clip)):
+        if index % stride == 0:
             times.append(time)
-            frames.append(_upright(scaler, frame, size, centre))
+            frames.append(picture(size, centre))
+        most = _MAX_HELD_FRAMES if size else min(_MAX_HELD_FRAMES, _MAX_HELD_BYTES // frames[0].nbytes)
+        if len(frames) > max(most, 4 * count):
+            times, frames, stride = times[::2], frames[::2], stride * 2
+    require(frames, "it has no frames" + (" between start and end" if clip.start or clip.end else ""))
+    if index % stride:
+        times.append(time)
+        frames.append(picture(size, centre))
+    return pick_frames(times, frames, count)
+
+
+def pick_frames(times: Sequence[float], frames: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
+    """Those that are nearest to ``count`` times, spread evenly from the first to the last."""
     wanted = np.linspace(times[0], times[-1], count) if count > 1 else [(times[0] + times[-1]) / 2]
-    return np.stack([frames[i] for i in np.interp(wanted, times, range(len(times))).round(6).round().astype(int)])
+    return [frames[i] for i in np.interp(wanted, times, range(len(times))).round(6).round().astype(int)]
+
+
+@contextmanager
+def _opened(clip: Clip) -> Iterator[Any]:
+    """Opening the file here keeps FFmpeg from reading its name as a URL, and the whitelist a playlist's entries."""
+    with clip.path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "file"}) as container:
+        yield container
+
+
+def _pictures(clip: Clip) -> Iterator[tuple[float, Picture]]:
+    scalers: dict[Size, Any] = defaultdict(av.video.reformatter.VideoReformatter)
+    own = None
+    with _opened(clip) as container:
+        for time, frame in _timed_frames(container, clip):
+            own = own or working_size(*_upright_size(frame))
+            yield time, partial(_upright, scalers, frame, own)
 
 
 def _timed_frames(container: Any, clip: Clip) -> Iterator[tuple[float, av.VideoFrame]]:
@@ -155,8 +229,15 @@ def _stated_seconds(container: Any, stream: Any) -> float:
     return 0.0
 
 
-def _upright(scaler: Any, frame: av.VideoFrame, size: tuple[int, int], centre: float | None) -> np.ndarray:
-    turns = round(frame.rotation / 90) % 4
+def _upright_size(frame: av.VideoFrame) -> Size:
+    return (frame.width, frame.height) if round(frame.rotation / 90) % 2 else (frame.height, frame.width)
+
+
+def _upright(
+    scalers: dict[Size, Any], frame: av.VideoFrame, own: Size, size: Size | None, centre: float | None
+) -> np.ndarray:
+    size = size or own
+    turns, scaler = round(frame.rotation / 90) % 4, scalers[size]
     if centre is not None:
         pixels = np.rot90(scaler.reformat(frame, format="rgb24").to_ndarray(), turns)
         return _resized(Image.fromarray(pixels), size, centre)

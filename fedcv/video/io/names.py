@@ -28,16 +28,15 @@ def match(given: Names, known: list[str]) -> dict[str, list[str]]:
 
 def resolve(given: Names, known: list[str], option: str, column: str, whole: bool = True) -> list[str]:
     """The known names that an option gives. Unless the data is ``whole``, it may give others too."""
-    found = match(given, known)
+    found, option = match(given, known), option if option.startswith("--") else f"data.{option}"
     for name, matches in found.items():
         if not matches and not whole:
             continue
-        require(known, f"data.{option} names {name}, but the manifest has no {column}s.")
+        require(known, f"{option} names {name}, but the manifest has no {column}s.")
         if _RANGE.fullmatch(name):
-            require(matches, f"data.{option}: no {column} is in {name}. The {column}s are {listing(known)}.")
+            require(matches, f"{option}: no {column} is in {name}. The {column}s are {listing(known)}.")
         elif len(matches) != 1:
             raise FedCVError(
-                f"data.{option}: there is no {column} {name}.{suggestion(name, known)} "
-                f"The {column}s are {listing(known)}."
+                f"{option}: there is no {column} {name}.{suggestion(name, known)} The {column}s are {listing(known)}."
             )
     return distinct(name for matches in found.values() for name in matches)

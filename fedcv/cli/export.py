@@ -1,0 +1,19 @@
+"""``fedcv export``: a stored model as ONNX."""
+
+from jsonargparse import Namespace
+
+from fedcv.cli.options import EXPORT_OPTIONS
+from fedcv.cli.outputs import check_output
+from fedcv.cli.prediction import options_for
+from fedcv.console import say
+from fedcv.export import export_model
+from fedcv.loading import load_model
+
+
+def run(options: Namespace) -> None:
+    output, model = check_output(options.output, options), load_model(options.run)
+    given = options_for(model, model.exportable, options, EXPORT_OPTIONS)
+    say("Exporting, and checking the result under onnxruntime.")
+    about = export_model(model, output, **given)
+    print(f"Wrote {output}. Its outputs are {', '.join(about['outputs'])}, and its inputs:")
+    print(*(f"  {name}, {text}." for name, text in about["inputs"].items()), *about["notices"], sep="\n")

@@ -1,0 +1,42 @@
+"""Checking where a command is to write, before its work starts, so that none is wasted and no input is lost."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from fedcv.errors import FedCVError, require
+from fedcv.storage.run_folder import RunFolder
+from fedcv.video.io.decode import frame_files
+from fedcv.video.io.layouts import read_clips
+
+_DATA = (".csv", ".tsv", ".mat", ".npz", ".npy", ".xlsx", ".xlsm", ".parquet", ".pq")
+"""Files in a folder of data that may be read as a manifest, a view or labels."""
+
+
+def check_output(name: str, options: Namespace, flag: str = "--output") -> Path:
+    output = Path(name).expanduser()
+    require(not output.is_dir(), f"{flag}: {output} is a folder.")
+    require(output.parent.is_dir(), f"{flag}: there is no folder {output.parent}.")
+    if output.exists():
+        for given in _inputs(options):
+            same = given.exists() and output.samefile(given)
+            require(not same, f"{flag}: {output} is one of this command's inputs, and is never replaced.")
+        require(options.overwrite, f"{output} exists. Choose another {flag}, or add --overwrite.")
+    return output
+
+
+def _inputs(options: Namespace) -> Iterator[Path]:
+    run = Path(options.run).expanduser()
+    folder = RunFolder(run if run.is_dir() else run.parent)
+    yield run
+    if folder.model.exists():
+        yield from (folder.model, folder.config, folder.summary, folder.metrics, folder.details, folder.origin)
+        yield from folder.checkpoints.rglob("*")
+    for path in (Path(name).expanduser() for name in (options.get("path"), options.get("gallery")) if name):
+        yield path
+        yield from (entry for entry in (path.iterdir() if path.is_dir() else ()) if entry.suffix.lower() in _DATA)
+        with suppress(FedCVError):  # it is not clips, or the command will say what is wrong with them
+            for clip in read_clips(path, labelled=False)[1]:
+                yield from frame_files(clip)

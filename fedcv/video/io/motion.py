@@ -1,0 +1,109 @@
+"""Telling what moves in front of a fixed camera from the sensor's noise, and cropping to it."""
+
+from itertools import pairwise
+
+import numpy as np
+from PIL import Image
+
+FEWEST_PIXELS = 6
+"""Less than so many changed pixels are no motion."""
+
+_LONGEST_SIDE = 640
+_LEAST_CHANGE = 10.0  # grey levels, after blurring
+_DEVIATIONS = 4.5  # of the noise, which a change must exceed
+_MEDIAN_TO_DEVIATION = 1.4826
+_NOISE_SAMPLES = 4096
+_BLACK, _WHITE = 8, 247
+_NEAR = 2  # pixels
+_REACH = 2.1  # the box, in deviations of the moving pixels from their centre
+_MOST_ZOOM = 3
+
+
+def working_size(height: int, width: int) -> tuple[int, int]:
+    """The size at which such frames are searched for motion, and cropped."""
+    scale = min(1.0, _LONGEST_SIDE / max(height, width))
+    return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def blurred(frame: np.ndarray) -> np.ndarray:
+    """From RGB bytes [H, W, 3] to grey levels [H, W], each the sum of 3 × 3 pixels."""
+    grey = np.pad(np.asarray(Image.fromarray(frame).convert("L"), np.int16), 1, "edge")
+    rows = grey[:-2] + grey[1:-1] + grey[2:]
+    return rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]
+
+
+def changed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Where two ``blurred`` frames differ by more than noise, and by more than a change of the light [H, W].
+
+    Both are measured by medians over the picture. Black bars and burnt-out areas have neither, and are left out.
+    """
+    change, step = after - before, max(1, round((after.size / _NOISE_SAMPLES) ** 0.5))
+    sample, level = change[::step, ::step], after[::step, ::step]
+    noisy = (level > 9 * _BLACK) & (level < 9 * _WHITE)
+    sample = sample[noisy] if noisy.mean() > 0.02 else sample.ravel()
+    light = _median(sample)
+    noise = _MEDIAN_TO_DEVIATION * _median(np.abs(sample - light))
+    return np.minimum(np.abs(change), np.abs(change - light)) > int(max(_DEVIATIONS * noise, 9 * _LEAST_CHANGE))
+
+
+def near(mask: np.ndarray) -> np.ndarray:
+    """A mask [H, W], grown by a few pixels on every side."""
+    for _ in range(_NEAR):
+        rows = mask.copy()
+        rows[1:] |= mask[:-1]
+        rows[:-1] |= mask[1:]
+        mask = rows.copy()
+        mask[:, 1:] |= rows[:, :-1]
+        mask[:, :-1] |= rows[:, 1:]
+    return mask
+
+
+def crop_to_motion(frames: list[np.ndarray], size: tuple[int, int]) -> np.ndarray | None:
+    """RGB bytes [frames, height, width, 3] of one box around what moves, or ``None`` if nothing does.
+
+    A change counts only near one in the step before or after, so cuts and a ticking clock do not. The box has the
+    shape of ``size``, and may reach beyond the picture, whose edge then stands still. Inside it, a pixel keeps its
+    value until it moves. That takes out the noise, which an encoder of motion would otherwise see everywhere.
+    """
+    new = np.array([True, *(not np.array_equal(*pair) for pair in pairwise(frames))])
+    frames = [frame for frame, is_new in zip(frames, new, strict=True) if is_new]
+    masks = [changed(*pair) for pair in pairwise(map(blurred, frames))]
+    grown, counts = list(map(near, masks)), np.zeros(frames[0].shape[:2], np.uint16)
+    for step, mask in enumerate(masks if len(masks) > 1 else ()):
+        before, after = (
+            grown[other if 0 <= other < len(masks) else 2 * step - other] for other in (step - 1, step + 1)
+        )
+        counts += mask & (before | after)
+    if np.count_nonzero(counts) < FEWEST_PIXELS:
+        return None
+
+    rows, columns = _box(np.sqrt(counts, dtype=np.float32), size)
+    height, width = frames[0].shape[:2]
+    inside = np.s_[max(rows[0], 0) : rows[1], max(columns[0], 0) : columns[1]]
+    margins = [(max(-low, 0), max(high - side, 0)) for (low, high), side in ((rows, height), (columns, width))]
+    shown = np.pad(frames[0][inside], [*margins, (0, 0)], "edge")
+    live = shown[margins[0][0] : len(shown) - margins[0][1], margins[1][0] : shown.shape[1] - margins[1][1]]
+    crops = [resized(shown, size)]
+    for frame, moving in zip(frames[1:], grown, strict=True):
+        np.copyto(live, frame[inside], where=moving[inside][..., None])
+        crops.append(resized(shown, size))
+    return np.stack(crops)[new.cumsum() - 1]
+
+
+def resized(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def _box(weights: np.ndarray, size: tuple[int, int]) -> list[tuple[int, int]]:
+    """The first and the end row, and the same of the columns."""
+    centres, scale = [], 1 / _MOST_ZOOM
+    for profile, side in zip((weights.sum(1), weights.sum(0)), size, strict=True):
+        places = np.arange(len(profile)) + 0.5
+        centres.append(centre := np.average(places, weights=profile))
+        scale = max(scale, 2 * _REACH * np.average((places - centre) ** 2, weights=profile) ** 0.5 / side)
+    halves = [max(1.0, scale * side / 2) for side in size]
+    return [(round(centre - half), round(centre + half)) for centre, half in zip(centres, halves, strict=True)]
+
+
+def _median(values: np.ndarray) -> int:
+    return int(np.partition(values, len(values) // 2)[len(values) // 2])

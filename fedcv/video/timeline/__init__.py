@@ -1,0 +1,1 @@
+"""Events in untrimmed recordings."""

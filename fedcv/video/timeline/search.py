@@ -1,0 +1,139 @@
+"""From a stream of frames to events: noticing motion, sliding windows over it, and choosing among them."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcv.video.io.motion import FEWEST_PIXELS, blurred, changed, near
+
+TICK = 0.1
+"""Seconds between the frames that are compared to notice motion."""
+
+_STEPS = 3  # windows end at so many places within the shortest one's length
+_STRETCH = 1.5  # a burst of motion is tried as a whole up to this many times the longest window
+_BREAK = 0.35  # seconds of stillness that end a burst
+_PAUSE = 0.5  # the longest stillness inside a window, over the middle window's length
+_TOLL = 0.15  # what an event costs, over the middle window's length
+_LEAST = 0.3  # the least motion in an event, over the shortest window's length
+
+Classify = Callable[[list[tuple[float, float]]], list[tuple[int, float]]]
+"""From windows, as their first and last second, to each one's likeliest class and its probability."""
+
+
+class Event(NamedTuple):
+    start: float
+    end: float
+    label: int
+    confidence: float
+
+
+class Watcher:
+    """Says whether something moves at a frame: the picture changes at one place both before and after it."""
+
+    def __init__(self) -> None:
+        self._grey: np.ndarray | None = None
+        self._near: np.ndarray | None = None
+
+    def moved_at_last(self, frame: np.ndarray) -> bool:
+        """Take the next frame, and answer for the one before."""
+        before, self._grey = self._grey, blurred(frame)
+        if before is None:
+            return False
+        mask, earlier = changed(before, self._grey), self._near
+        self._near = near(mask) if np.count_nonzero(mask) >= FEWEST_PIXELS else None
+        return earlier is not None and int(np.count_nonzero(mask & earlier)) >= FEWEST_PIXELS
+
+
+class _Chain(NamedTuple):
+    """The best choice of windows up to some time, as a linked list."""
+
+    worth: float
+    last: Event | None = None
+    before: "_Chain | None" = None
+
+
+class _Mark(NamedTuple):
+    """A time at which a window may start, the seconds of motion before it, and whether a burst starts there."""
+
+    time: float
+    moved: float
+    opens: bool
+    best: _Chain
+
+
+class Search:
+    """Chooses windows that do not overlap, by dynamic programming as the frames come.
+
+    A window is worth its seconds of motion times its confidence, less a toll, so that one action is not told in pieces.
+    Windows start and end in motion, and span no long pause. Those below ``threshold`` are never chosen.
+    """
+
+    def __init__(self, windows: Sequence[float], threshold: float, classify: Classify) -> None:
+        self._windows, self._threshold, self._classify = sorted(windows), threshold, classify
+        middle = self._windows[len(windows) // 2]
+        self._step, self._pause, self._toll = min(windows) / _STEPS, max(_BREAK, _PAUSE * middle), _TOLL * middle
+        self._longest = _STRETCH * max(windows)
+        self._marks: deque[_Mark] = deque()
+        self._best, self._moved, self._last, self._in_burst = _Chain(0.0), 0.0, -math.inf, False
+
+    def add(self, time: float, moving: bool) -> None:
+        quiet = time - self._last
+        if quiet > (self._pause if moving else _BREAK):  # a recorder may leave out the frames in which nothing moves
+            self.end_burst()
+        if not moving:
+            return
+        opens, self._in_burst, self._last = not self._in_burst, True, time
+        if not opens:
+            self._moved += quiet
+        elif quiet > self._pause:
+            self._marks.clear()
+        if opens or not self._marks or time - self._marks[-1].time >= self._step:
+            if not opens:
+                self._try_windows(closes=False)
+            self._marks.append(_Mark(time, self._moved, opens, self._best))
+
+    def earliest(self, now: float) -> float:
+        """No window that is yet to be tried starts before this."""
+        if not self._in_burst and now - self._last > self._pause:
+            self._marks.clear()
+        return self._marks[0].time if self._marks else now
+
+    def end_burst(self) -> None:
+        if self._in_burst:
+            self._try_windows(closes=True)
+        self._in_burst = False
+
+    def events(self) -> list[Event]:
+        """The chosen windows in order. Neighbours with one label are joined, with their mean confidence over time."""
+        self.end_burst()
+        found: list[Event] = []
+        chain: _Chain | None = self._best
+        while chain and (event := chain.last):
+            if found and (later := found[-1]).label == event.label and later.start - event.end <= 1.5 * self._step:
+                lengths = [event.end - event.start, later.end - later.start]
+                confidence = float(np.average([event.confidence, later.confidence], weights=lengths))
+                event = Event(event.start, found.pop().end, event.label, confidence)
+            found.append(event)
+            chain = chain.before
+        return found[::-1]
+
+    def _try_windows(self, closes: bool) -> None:
+        """Those that end at the last moving frame."""
+        end, marks = self._last, self._marks
+        while marks and end - marks[0].time > self._longest:
+            marks.popleft()
+        usable = [mark for mark in marks if self._moved - mark.moved >= _LEAST * self._windows[0]]
+        starts = {mark.time: mark for mark in usable if mark.opens and closes}
+        for length in self._windows if usable else ():
+            mark = min(usable, key=lambda mark: abs(end - mark.time - length))
+            if closes or end - mark.time >= self._windows[0] - self._step:
+                starts[mark.time] = mark
+        answers = self._classify([(start, end) for start in starts]) if starts else []
+        for mark, (label, confidence) in zip(starts.values(), answers, strict=True):
+            seconds = self._moved - mark.moved
+            worth = mark.best.worth + seconds * confidence - min(self._toll, seconds * confidence / 2)
+            if confidence >= self._threshold and worth > self._best.worth:
+                self._best = _Chain(worth, Event(mark.time, end, label, confidence), mark.best)
