@@ -74,6 +74,8 @@ def _trace(function: Exportable) -> Any:
     assert program is not None
     proto = program.model_proto
     graph = proto.graph
+    free = all(given.type.tensor_type.shape.dim[0].dim_param for given in graph.input)
+    require(free, "The model's code fixes the batch size, as len(batch) does, so it cannot be exported.")
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]  # they hold stack traces, with the paths of the machine that exported
     return proto

@@ -140,7 +140,7 @@ class CCAClient(ClusterClient):
 
 
 def signed_root(values: Tensor) -> Tensor:
-    return values.abs().sqrt().copysign(values)
+    return values.abs().sqrt() * values.sign()
 
 
 def _frequencies(size: int, count: int) -> Tensor:

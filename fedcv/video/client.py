@@ -140,8 +140,8 @@ class ClipClient(ClientModule):
         """A class keeps its rows by name. A camera that had a norm keeps that, and a new one will fit its own."""
         norms = _camera_norms({n: t for n, t in tensors.items() if n.startswith((_CAMERAS, _CLIENTS))}, data)
         kept = {name: tensor for name, tensor in tensors.items() if not name.startswith((_CAMERAS, _CLIENTS))}
-        if norms:
-            self.inherited_cameras = norms
+        self.inherited_cameras = norms or self.inherited_cameras
+        if "camera_norm.mean" in kept:
             kept |= CameraNorm(data["latent_shape"][1]).state_dict(prefix="camera_norm.")
         places = {name: row for row, name in enumerate(data["classes"])}
         for name in kept.keys() & self.class_rows:

@@ -148,7 +148,8 @@ class FlowEncoder(MotionEncoder):
     def encode(self, clips: Tensor) -> Tensor:
         grey = _grey(clips.to(self._device))
         small = F.avg_pool2d(grey, 2)
-        (down, across), later = torch.gradient((small[:, 1:] + small[:, :-1]) / 2, dim=(2, 3)), small.diff(dim=1)
+        between, later = (small[:, 1:] + small[:, :-1]) / 2, small.diff(dim=1)
+        down, across = _slope(between.mT).mT.contiguous(), _slope(between)
         pairs = ((across, across), (down, down), (across, down), (across, later), (down, later))
         xx, yy, xy, xt, yt = (F.avg_pool2d(one * other, 3, 1, 1) for one, other in pairs)
         xx, yy = xx + _FLAT, yy + _FLAT
@@ -159,6 +160,11 @@ class FlowEncoder(MotionEncoder):
     def mirror_order(self) -> list[int]:
         cells = super().mirror_order()
         return [kind * len(cells) + cell for kind in (0, 2, 1, 3, 4) for cell in cells]
+
+
+def _slope(x: Tensor) -> Tensor:
+    """``torch.gradient`` along the last axis. That function would fix the batch size of an exported model."""
+    return torch.cat([x[..., 1:2] - x[..., :1], (x[..., 2:] - x[..., :-2]) / 2, x[..., -1:] - x[..., -2:-1]], -1)
 
 
 def _grey(clips: Tensor) -> Tensor:

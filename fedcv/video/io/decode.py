@@ -237,7 +237,7 @@ def _upright(
     scalers: dict[Size, Any], frame: av.VideoFrame, own: Size, size: Size | None, centre: float | None
 ) -> np.ndarray:
     size = size or own
-    turns, scaler = round(frame.rotation / 90) % 4, scalers[size]
+    turns, scaler = round(frame.rotation / 90) % 4, scalers[size[0], size[1]]
     if centre is not None:
         pixels = np.rot90(scaler.reformat(frame, format="rgb24").to_ndarray(), turns)
         return _resized(Image.fromarray(pixels), size, centre)

@@ -13,11 +13,11 @@ TICK = 0.1
 """Seconds between the frames that are compared to notice motion."""
 
 _STEPS = 3  # windows end at so many places within the shortest one's length
-_STRETCH = 1.5  # a burst of motion is tried as a whole up to this many times the longest window
+_STRETCH = 2.0  # a burst of motion is tried as a whole up to this many times the longest window
 _BREAK = 0.35  # seconds of stillness that end a burst
-_PAUSE = 0.5  # the longest stillness inside a window, over the middle window's length
+_PAUSE = 1.0  # the longest stillness inside a window, over the middle window's length
 _TOLL = 0.15  # what an event costs, over the middle window's length
-_LEAST = 0.3  # the least motion in an event, over the shortest window's length
+_LEAST = 0.4  # the least motion in an event, over the shortest window's length
 
 Classify = Callable[[list[tuple[float, float]]], list[tuple[int, float]]]
 """From windows, as their first and last second, to each one's likeliest class and its probability."""
