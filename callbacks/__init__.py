@@ -5,11 +5,15 @@ from callbacks.cca import CCAClustering
 from callbacks.consensus import Consensus
 from callbacks.cv_align import CVAlign
 from callbacks.discriminant import Discriminant
+from callbacks.ditto import Ditto
 from callbacks.dp import ClientDP, SampleDP
 from callbacks.fedbn import FedBN
 from callbacks.feddyn import FedDyn
+from callbacks.fednova import FedNova
 from callbacks.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
+from callbacks.fedper import FedPer
 from callbacks.fedprox import FedProx
+from callbacks.fedsam import FedSAM
 from callbacks.kmeans import FederatedKMeans
 from callbacks.labels_first import LabelsFirst
 from callbacks.mixed_views import MixedViews
@@ -17,6 +21,7 @@ from callbacks.moe import MixtureOfExperts
 from callbacks.moon import MOON
 from callbacks.quantize import Quantize
 from callbacks.ridge import Ridge
+from callbacks.rivals import Rivals, TrainAlone
 from callbacks.robust import Krum, Median, TrimmedMean
 from callbacks.scaffold import Scaffold
 from callbacks.secure_sum import SecureSum
@@ -34,12 +39,16 @@ __all__ = [
     "ClientDP",
     "Consensus",
     "Discriminant",
+    "Ditto",
     "FedAdagrad",
     "FedAdam",
     "FedAvgM",
     "FedBN",
     "FedDyn",
+    "FedNova",
+    "FedPer",
     "FedProx",
+    "FedSAM",
     "FedYogi",
     "FederatedKMeans",
     "Krum",
@@ -49,11 +58,13 @@ __all__ = [
     "MixtureOfExperts",
     "Quantize",
     "Ridge",
+    "Rivals",
     "SampleDP",
     "Scaffold",
     "SecureSum",
     "SocialLearning",
     "SpectralContrast",
+    "TrainAlone",
     "TrimmedMean",
     "VSNorm",
 ]

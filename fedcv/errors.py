@@ -6,6 +6,7 @@ from typing import NoReturn
 
 __all__ = [
     "FedCVError",
+    "NotApplicableError",
     "listing",
     "require",
     "require_choice",
@@ -17,6 +18,15 @@ __all__ = [
 
 class FedCVError(ValueError):
     """A mistake in an option, a file or a set-up. The command prints it without a traceback."""
+
+
+class NotApplicableError(FedCVError):
+    """A method cannot run on this data at all. A study shows that in its place, and goes on."""
+
+    START = "Not applicable: "
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(self.START + reason.removeprefix(self.START))
 
 
 def require(condition: object, message: str) -> None:

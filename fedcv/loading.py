@@ -8,23 +8,28 @@ from pathlib import Path
 
 import torch
 
+from fedcv.console import say
 from fedcv.engine.weights import load_tensors, model_tensors
-from fedcv.errors import FedCVError, require
+from fedcv.errors import FedCVError, listing, require
 from fedcv.module import ClientModule
 from fedcv.storage.finished import FinishedRun, find_model
-from fedcv.storage.model_file import load_model_file, save_model_file
+from fedcv.storage.model_file import ONLY_CLIENTS, load_model_file, save_model_file
 
 _OUR_PACKAGES = ("fedcv", "fedclust")
 
 
-def load_model(path: str | os.PathLike, cls: type[ClientModule] | None = None) -> ClientModule:
-    """The global model of a finished run, on the CPU and in eval mode.
+def load_model(
+    path: str | os.PathLike, cls: type[ClientModule] | None = None, client: str | int | None = None
+) -> ClientModule:
+    """The global model of a finished run, or one client's, on the CPU and in eval mode.
 
     Its ``description`` has what it knows of the data, such as class names and encoder settings.
 
     Args:
         path: The run folder, or its model.safetensors.
         cls: The model's class, if it is your own. A file is never trusted to name code outside fedcv.
+        client: A client's name, as in the summary's ``by_client``, or its id. The model then has that client's own
+            layers or personal model, which are read from the run's folder.
     """
     path = find_model(Path(path).expanduser())
     tensors, about = load_model_file(path)
@@ -33,8 +38,21 @@ def load_model(path: str | os.PathLike, cls: type[ClientModule] | None = None) -
     own = model_tensors(model)
     for name, tensor in own.items():
         require(name in tensors and tensors[name].shape == tensor.shape, f"{path} does not fit its model, at {name}.")
-    load_tensors(model, tensors)
     model.run_notes = about.get("notes", {})
+    if client is None:
+        if model.run_notes.get(ONLY_CLIENTS):
+            names = listing(map(repr, FinishedRun.of(path).clients))
+            raise FedCVError(
+                f"The clients of {path.parent} trained alone, so there is no global model. Give a client: {names}."
+            )
+    else:
+        model.client = (run := FinishedRun.of(path)).find_client(client)
+        tensors |= (personal := run.own_tensors(model.client))
+        model.run_notes.pop(ONLY_CLIENTS, None)
+        if personal:  # it has not been through the noise
+            model.run_notes.pop("privacy", None)
+        say(f"The model is that of {model.client}{'' if personal else ', which is the global one'}.")
+    load_tensors(model, tensors)
     return model.eval()
 
 

@@ -52,6 +52,8 @@ class ClientModule(LightningModule):
         """What the data module's ``describe`` said."""
         self.run_notes: dict[str, Any] = {}
         """JSON values that a finished run stores with the model, such as its privacy, and a timeline's settings."""
+        self.client = ""
+        """The client whose model this is, if ``load_model`` was given one."""
 
     def configure_model(self) -> None:
         self.build_once(getattr(self.trainer.datamodule, "describe", dict)())  # type: ignore[attr-defined]

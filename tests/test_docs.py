@@ -23,29 +23,29 @@ def blocks(page, language):
 
 
 @pytest.fixture
-def tutorial(monkeypatch):
+def guide(monkeypatch):
     """Writes out each block that starts with a file's name."""
-    for block in blocks("docs/extending.md", "(?:python|yaml)"):
-        if named := re.match(r"# (\w+\.\w+)", block):
-            with Path(named[1]).open("a", encoding="utf-8") as file:
-                file.write(block)
-    monkeypatch.delitem(sys.modules, "fednova", raising=False)
+    for block in blocks("docs/paper.md", "(?:python|yaml)"):
+        with Path(re.match(r"# (\w+\.\w+)", block)[1]).open("a", encoding="utf-8") as file:
+            file.write(block)
+    monkeypatch.delitem(sys.modules, "clipped", raising=False)
 
 
-def test_the_tutorials_algorithm_is_right_and_passes_its_check(tutorial, monkeypatch):
+def test_the_guides_algorithm_is_right_and_passes_its_check(guide, monkeypatch):
     monkeypatch.syspath_prepend(".")
-    fednova = runpy.run_path("check_fednova.py")["FedNova"]
-    # One step changes w by 4, and three by 7. The weights are 1/4 and 3/4, so the mean number of steps is 2.5.
-    run = fit(
-        Quadratic(lr=0.5), Quadratics([8, 8], sizes=[1, 3], batch_size=1), rounds=1, callbacks=[fednova()], wire="fp32"
-    )
-    assert run.model.w.item() == pytest.approx(2.5 * (4 / 4 + 7 / 3 * 3 / 4))
+    clipped = runpy.run_path("check_clipped.py")["Clipped"]
+    # The changes are 2 and 6, so x and the usual length are 4. Then they are 0 and 4, which is clipped to 2.
+    assert fit(Quadratic(lr=0.5), Quadratics([4, 12]), callbacks=[clipped(0.5)], wire="fp32").model.w.item() == 5
 
 
-def test_the_tutorials_command(tutorial):
-    (command,) = blocks("docs/extending.md", "sh")
-    assert main([*command.split()[1:], "--trainer.rounds=2", "--data.subjects=2", "--data.test_subjects=s2"]) == 0
-    assert json.loads(Path("runs/1/summary.json").read_text())["bytes_by_kind"]["up/steps"] == 2 * 8
+def test_the_guides_commands_end_with_a_tuned_table(guide, capsys):
+    small = "--trainer.rounds=2 --data.subjects=3 --data.test_subjects=s3 --data.cameras=2 --data.unseen_cameras=2"
+    for command in blocks("docs/paper.md", "sh"):
+        assert main([*command.split()[1:], *small.split(), "--data.num_clients=2"]) == 0
+    assert json.loads(Path("runs/1/summary.json").read_text())["bytes_by_kind"]["up/length"] == 2 * 4
+    report = Path("runs/study/report")
+    assert (report / "tuning.csv").read_text().count("chosen") == 2 and "Clipped" in (report / "scores.tex").read_text()
+    assert len(runpy.run_path("means.py")["results"]) == 6 and (report / "convergence.pdf").exists()
 
 
 def test_the_table_of_hooks_is_complete():

@@ -4,12 +4,13 @@ import json
 import os
 import shlex
 import shutil
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fedcv import video
@@ -22,11 +23,10 @@ from fedcv.cli.options import (
     PROGRAM,
     SITE_OPTIONS,
     TRAINING_COMMANDS,
-    config_help,
 )
-from fedcv.cli.parser import ConfigAction, Parser, as_mistake
+from fedcv.cli.parser import Parser, add_run_options, as_mistake
 from fedcv.console import format_bytes, say, score_table
-from fedcv.errors import FedCVError, require
+from fedcv.errors import FedCVError, listing, require
 from fedcv.report import write_report
 from fedcv.run.configs import load_yaml
 from fedcv.run.trainer import Trainer
@@ -89,13 +89,7 @@ class FederatedCLI(LightningCLI):
         return parser
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("-c", "--config", action=ConfigAction, help=config_help())
-        parser.add_class_arguments(Trainer, "trainer", instantiate=True, skip={"seed"})
-        parser.add_subclass_arguments(LightningModule, "model", fail_untyped=False, required=False)
-        parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False, required=False)
-
-        assert parser.groups is not None
-        parser.groups["model"].title, parser.groups["data"].title = "The client module", "The data"
+        add_run_options(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         compares = self._arguments[0] == "compare"
@@ -167,6 +161,7 @@ class FederatedCLI(LightningCLI):
                 say(f"Stopped. To continue: {again}")
             raise
         print(_table(summary["metrics"]))
+        print(*_client_lines(summary, self._made.model), sep="", end="")
         for topic, remark in summary["remarks"].items():
             print(f"{topic.capitalize()}: {remark}.")
         traffic = format_bytes(summary["bytes_per_client"])
@@ -202,6 +197,16 @@ def _for_the_record(options: Namespace) -> Namespace:
         if isinstance(value := options.get(key), str | os.PathLike) and (path := Path(value).expanduser()).exists():
             options[key] = str(path.resolve())
     return options
+
+
+def _client_lines(summary: dict[str, Any], model: LightningModule) -> Iterator[str]:
+    if groups := [group for group in summary.get("personal", ()) if "/" not in group]:
+        yield f"{listing(filter(None, groups)) or 'These'} scores are those of the clients' own models.\n".capitalize()
+    by_client = summary.get("by_client", {})
+    for name in [name for name in (*getattr(model, "headline_scores", ()), *by_client) if name in by_client][:1]:
+        found = by_client[name]
+        spread = f"{found['mean']:.4f} ± {found['std']:.4f}, and {found['worst_tenth']:.4f} for the worst tenth"
+        yield f"Over {len(found['clients'])} clients, {name} is {spread}.\n" * (len(found["clients"]) > 1)
 
 
 def _table(scores: dict[str, float]) -> str:

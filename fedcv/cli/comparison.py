@@ -1,11 +1,13 @@
 """``fedcv compare`` and ``fedcv report``."""
 
 import os
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
 
+from fedcv.cli.inspector import ParserInspector
 from fedcv.cli.options import FIT_OPTIONS as FIT_OPTIONS
 from fedcv.cli.options import MOST_JOBS
 from fedcv.cli.options import compare_parser as compare_parser
@@ -18,6 +20,7 @@ from fedcv.report.formats import as_text
 from fedcv.run.configs import find_config, read_config
 from fedcv.study.design import STUDY_FILE, Design, design_study
 from fedcv.study.runner import Runner
+from fedcv.study.tuning import edge_warnings
 
 
 def compare(options: Namespace) -> None:
@@ -27,11 +30,14 @@ def compare(options: Namespace) -> None:
     require(not root or root.is_dir(), f"--root: there is no folder {root}.")
     content = read_config(path)
     try:
-        design = design_study(path.stem, content, options.fit_options, str(root) if root else None)
+        design = design_study(path.stem, content, options.fit_options, str(root) if root else None, ParserInspector())
     except FedCVError as error:
         raise FedCVError(f"{path}: {error}") from None
     if options.dry_run:
-        print("\n".join(f"{case.row} ({case.repeat}): fedcv fit {' '.join(case.arguments)}" for case in design.cases))
+        for case in (case for trial in design.trials for case in trial.cases):
+            print(f"{case.row} (trial, {case.repeat}): fedcv fit {' '.join(case.arguments)}")
+        for case in design.cases:
+            print(f"{case.row} ({case.repeat}): fedcv fit {' '.join(case.arguments)}")
         return
 
     folder = Path(options.output or f"runs/{path.stem}").expanduser()
@@ -55,6 +61,7 @@ def report(options: Namespace) -> None:
 
 def _show(paths: list[Any], **options: Any) -> None:
     studies = [Path(path).expanduser() for path in paths if (Path(path).expanduser() / STUDY_FILE).exists()]
-    note = Design.load(studies[0]).recipe_note() if studies else ""
+    notes = [[design.recipe_note(), *edge_warnings(design)] for design in map(Design.load, studies[:1])]
     page, tables = build_report(*paths, **options)
-    print("\n\n".join([*map(as_text, tables), *filter(None, [note]), f"The report is {page}."]))
+    said = "\n".join(filter(None, chain(*notes)))
+    print("\n\n".join([*map(as_text, tables), *filter(None, [said]), f"The report is {page}."]))

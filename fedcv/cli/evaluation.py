@@ -19,10 +19,11 @@ from fedcv.video.evaluation import Scoring
 
 def run(options: Namespace) -> None:
     source = Path(options.run).expanduser()
-    model = load_model(source).to(choose_device(options.device, "--device"))
+    model = load_model(source, client=options.client).to(choose_device(options.device, "--device"))
     takes = Scoring if isinstance(model, ClipClient) else model.predict
     given = options_for(model, takes, options, LAYOUT_OPTIONS | CLIP_OPTIONS | SCORING_OPTIONS)
-    scores = model.evaluate(Path(options.path).expanduser(), None if find_model(source) == source else source, **given)
+    as_in_run = find_model(source) != source and options.client is None
+    scores = model.evaluate(Path(options.path).expanduser(), source if as_in_run else None, **given)
     if options.json:
         for remark in _remarks(scores):
             say(remark)

@@ -11,7 +11,7 @@ from fedcv.loading import load_model
 
 
 def run(options: Namespace) -> None:
-    output, model = check_output(options.output, options), load_model(options.run)
+    output, model = check_output(options.output, options), load_model(options.run, client=options.client)
     given = options_for(model, model.exportable, options, EXPORT_OPTIONS)
     say("Exporting, and checking the result under onnxruntime.")
     about = export_model(model, output, **given)

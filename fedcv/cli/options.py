@@ -91,6 +91,7 @@ EXPORT_OPTIONS: dict[str, tuple[Any, str]] = {
         "Whether the input is frames, not latents. By default, if the encoder has no weights.",
     ),
 }
+_CLIENT = "Use this client's own model, and not the global one. Give its name or its id."
 _RUN, _DEVICE = "A finished run's folder, or a model's file.", "Where the model runs: cpu, cuda, or auto."
 
 
@@ -115,6 +116,7 @@ def predict_parser() -> PlainParser:
     output = "The CSV to write. By default, standard output."
     parser = _model_parser("Apply a trained model to new data, and write CSV.", output, ANSWER_OPTIONS | CLIP_OPTIONS)
     parser.add_argument("--device", type=str, default="auto", help=_DEVICE)
+    parser.add_argument("--client", type=str | None, help=_CLIENT)
     parser.add_argument("--timeline", action="store_true", help="Find the events in untrimmed recordings.")
     parser.add_argument("--picture", type=str | None, help="Also draw the timeline, as .png, .svg or .pdf.")
     add_options(parser, "A timeline", TIMELINE_OPTIONS)
@@ -129,6 +131,7 @@ def evaluate_parser() -> PlainParser:
     parser.add_argument("path", type=str, help="The labelled data: any form that fit reads, or label/clip folders.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--device", type=str, default="auto", help=_DEVICE)
+    parser.add_argument("--client", type=str | None, help=_CLIENT)
     add_options(parser, "Clips", CLIP_OPTIONS | SCORING_OPTIONS)
     add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
     return parser
@@ -139,6 +142,7 @@ def export_parser() -> PlainParser:
     parser.add_argument("run", type=str, help=_RUN)
     parser.add_argument("-o", "--output", type=str, default="model.onnx", help="The file to write.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
+    parser.add_argument("--client", type=str | None, help=_CLIENT)
     add_options(parser, "Clips", EXPORT_OPTIONS)
     return parser
 

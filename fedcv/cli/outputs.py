@@ -33,6 +33,7 @@ def _inputs(options: Namespace) -> Iterator[Path]:
     yield run
     if folder.model.exists():
         yield from (folder.model, folder.config, folder.summary, folder.metrics, folder.details, folder.origin)
+        yield folder.client_models
         yield from folder.checkpoints.rglob("*")
     for path in (Path(name).expanduser() for name in (options.get("path"), options.get("gallery")) if name):
         yield path

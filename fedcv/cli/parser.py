@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pkgutil
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -9,16 +10,17 @@ from jsonargparse import ActionConfigFile
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
-from fedcv.cli.options import no_such_option
+from fedcv.cli.options import config_help, no_such_option
 from fedcv.cli.plain import own_error, shortened, unknown_option
 from fedcv.data.partition import Partitioner
 from fedcv.engine.callback import Callback
-from fedcv.errors import FedCVError
+from fedcv.errors import FedCVError, require
 from fedcv.run.configs import find_config, read_configs
 from fedcv.run.trainer import Trainer
 from fedcv.storage.run_folder import RunFolder
 from fedcv.video import Encoder
 
+_CALLBACKS = "trainer.callbacks"
 _OWNERS: dict[str, type] = {
     "trainer": Trainer,
     "model": LightningModule,
@@ -68,6 +70,52 @@ class ConfigAction(ActionConfigFile):
                 )
 
 
+def add_run_options(parser: LightningArgumentParser) -> None:
+    parser.add_argument("-c", "--config", action=ConfigAction, help=config_help())
+    parser.add_class_arguments(Trainer, "trainer", instantiate=True, skip={"seed"})
+    parser.add_subclass_arguments(LightningModule, "model", fail_untyped=False, required=False)
+    parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False, required=False)
+    action = parser._option_string_actions[f"--{_CALLBACKS}"]
+    action.__class__ = type("CallbacksAction", (_ToItsCallback, type(action)), {})
+    assert parser.groups is not None
+    parser.groups["model"].title, parser.groups["data"].title = "The client module", "The data"
+
+
+class _ToItsCallback:
+    """``--trainer.callbacks.NAME`` reaches the last callback that has it, and ``CLASS.NAME`` the one of that class."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str) -> None:
+        apply = super().__call__  # type: ignore[misc]  # which reaches the last one
+        callbacks, key = list(namespace.get(_CALLBACKS) or ()), flag.removeprefix(f"--{_CALLBACKS}.")
+        first, _, rest = key.removeprefix("init_args.").partition(".")
+        named = [i for i, one in enumerate(callbacks) if rest and str(one.get("class_path")).endswith(f".{first}")]
+        owners = named or [i for i, one in enumerate(callbacks) if key != flag and first in options_of(one)]
+        if not owners:
+            require(
+                key == flag or callbacks or first == "class_path",
+                f"There is no option {flag[2:]}: no callback is set before it.",
+            )
+            apply(parser, namespace, value, flag)
+            return
+        namespace[_CALLBACKS] = callbacks[: owners[-1] + 1]
+        apply(parser, namespace, value, f"--{_CALLBACKS}.{rest}" if named else flag)
+        namespace[_CALLBACKS] = [*namespace[_CALLBACKS], *callbacks[owners[-1] + 1 :]]
+
+
+def options_of(spec: Any) -> list[str]:
+    """The names of the arguments of a class that a config has chosen."""
+    cls = pkgutil.resolve_name(spec["class_path"])
+    owners = (base for base in cls.__mro__ if "__init__" in vars(base))
+    names: list[str] = []
+    for signature in (inspect.signature(base.__init__) for base in owners):
+        names += [
+            name for name, p in signature.parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        ][1:]
+        if all(p.kind != p.VAR_KEYWORD for p in signature.parameters.values()):
+            break
+    return names
+
+
 def protection(callback: Any) -> str | None:
     """The name of a callback in a config, if it is one that the sites' privacy rests on."""
     name = str(callback.get("class_path")).rpartition(".")[2] if hasattr(callback, "get") else ""
@@ -88,7 +136,7 @@ def _reword(message: str) -> str:
         return no_such_option(unknown, options)
     return (
         f"There is no option {unknown}. It belongs to another class, or comes before the --config that chooses its "
-        "class. Note that --trainer.callbacks.NAME reaches only the last callback."
+        "class."
     )
 
 

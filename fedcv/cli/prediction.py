@@ -45,7 +45,8 @@ def run(options: Namespace) -> None:
     if picture:
         check_suffix(picture)
         require(not output or picture.resolve() != output.resolve(), "--picture and --output are the same file.")
-    model, path = load_model(options.run).to(choose_device(options.device, "--device")), Path(options.path).expanduser()
+    model = load_model(options.run, client=options.client).to(choose_device(options.device, "--device"))
+    path = Path(options.path).expanduser()
     if not options.timeline:
         given = options_for(model, model.predict, options, LAYOUT_OPTIONS | ANSWER_OPTIONS | CLIP_OPTIONS)
         _write(model.predict(path, **given), output)

@@ -18,11 +18,23 @@ from torch.utils.data import (
 )
 
 from fedcv.data.sites import Site
-from fedcv.errors import FedCVError, refuse, require, require_positive
+from fedcv.errors import FedCVError, refuse, require, require_positive, require_rate
 
 
 class Partitioner:
-    """Splits a training set among clients. Subclasses implement ``split``."""
+    """Splits a training set among clients. Subclasses implement ``split``.
+
+    Args:
+        test_fraction: The share of each client's samples on which it scores its own model, as ``seen/``.
+        val_fraction: The same for validation.
+    """
+
+    test_fraction = val_fraction = 0.0
+
+    def __init__(self, test_fraction: float = 0.0, val_fraction: float = 0.0) -> None:
+        require_rate("trainer.partitioner", test_fraction=test_fraction, val_fraction=val_fraction)
+        require(test_fraction + val_fraction < 1, "trainer.partitioner would hold out all of a client's samples.")
+        self.test_fraction, self.val_fraction = test_fraction, val_fraction
 
     def split(self, dataset: Any, rng: np.random.Generator) -> list[np.ndarray]:
         """Each client's indices into the data set."""
@@ -32,15 +44,16 @@ class Partitioner:
         """With ``batch_norm``, a last batch of one sample, which BatchNorm refuses, joins the batch before it."""
         loader = loader_of(source, "train_dataloader")
         _check_divisible(loader)
-        return [
-            Site(
-                f"client {number}",
-                _loader_like(loader, Subset(loader.dataset, indices.tolist()), batch_norm),
-                len(indices),
-                fingerprint=hashlib.blake2b(str(indices.tolist()).encode(), digest_size=8).hexdigest(),
-            )
-            for number, indices in enumerate(self.split(loader.dataset, np.random.default_rng(seed)))
-        ]
+        rng, sites = np.random.default_rng(seed), []
+        for number, share in enumerate(self.split(loader.dataset, rng)):
+            counts = [int(fraction * len(share)) for fraction in (self.test_fraction, self.val_fraction)]
+            parts = np.split(rng.permutation(share) if any(counts) else share, np.cumsum(counts))
+            *held, train = (Subset(loader.dataset, part.tolist()) for part in parts)
+            test, val = (DataLoader(part, loader.batch_size, collate_fn=loader.collate_fn) or None for part in held)
+            mark = hashlib.blake2b(str(train.indices).encode(), digest_size=8).hexdigest()
+            batches = _loader_like(loader, train, batch_norm)
+            sites.append(Site(f"client {number}", batches, len(train), val, test, ("seen",), mark))
+        return sites
 
 
 class IID(Partitioner):
@@ -50,7 +63,8 @@ class IID(Partitioner):
         num_clients: How many clients.
     """
 
-    def __init__(self, num_clients: int = 10) -> None:
+    def __init__(self, num_clients: int = 10, **held_out: float) -> None:
+        super().__init__(**held_out)
         require_positive("IID", num_clients=num_clients)
         self.num_clients = num_clients
 
@@ -69,7 +83,10 @@ class Dirichlet(Partitioner):
         min_samples: A client with fewer takes the rest from the largest client.
     """
 
-    def __init__(self, num_clients: int = 10, alpha: float = 0.5, key: int | str = 1, min_samples: int = 2) -> None:
+    def __init__(
+        self, num_clients: int = 10, alpha: float = 0.5, key: int | str = 1, min_samples: int = 2, **held_out: float
+    ) -> None:
+        super().__init__(**held_out)
         require_positive("Dirichlet", num_clients=num_clients, alpha=alpha, min_samples=min_samples)
         self.num_clients, self.alpha, self.key, self.min_samples = num_clients, alpha, key, min_samples
 
@@ -94,7 +111,8 @@ class ByGroup(Partitioner):
         groups: In place of ``key``, the group of every training sample.
     """
 
-    def __init__(self, key: int | str | None = None, groups: list[int | str] | None = None) -> None:
+    def __init__(self, key: int | str | None = None, groups: list[int | str] | None = None, **held_out: float) -> None:
+        super().__init__(**held_out)
         require((key is None) != (groups is None), "ByGroup needs either key or groups.")
         self.key, self.groups = key, groups
 

@@ -36,6 +36,7 @@ from fedcv.run.setup import Setup
 from fedcv.storage.client_states import OWN
 from fedcv.storage.digests import digest
 from fedcv.storage.files import write_text
+from fedcv.storage.finished import own_model, save_client_models
 from fedcv.storage.model_file import save_model_file
 from fedcv.storage.run_folder import RunFolder
 from fedcv.storage.vault import Vault
@@ -109,6 +110,7 @@ class Host:
                 return {"unprepared": True}
             self._start(request)
         if request["ask"] == "export":
+            self._export_clients(request["clients"])
             return self._export(request["weights"], request["notes"])
         return self._work(Call(*request["call"]), request["jobs"])
 
@@ -232,6 +234,12 @@ class Host:
         if call.exchange == TRAIN:
             say(f"Round {call.round}/{self._setup.plan.rounds}")
         return {"replies": replies, "withheld": withheld}
+
+    def _export_clients(self, clients: dict[int, Any]) -> None:
+        assert self.folder is not None
+        names = {i: self._worker.resident.sites[i].name for i in clients}
+        own = {names[i]: own_model(self._versions.load(i, version), kept) for i, (version, kept) in clients.items()}
+        save_client_models(RunFolder(self.folder), {name: i for i, name in names.items()}, own)
 
     def _export(self, weights: Tensors, notes: dict[str, Any]) -> Envelope:
         assert self.folder is not None

@@ -156,10 +156,10 @@ class Deployment(Federation):
         super().start()
         self._remote.frozen = self.rounds.versions.frozen_tensors()
 
-    def _evaluate(self, exchange: str, weights: Tensors) -> dict[str, float]:
+    def _evaluate(self, exchange: str, weights: Tensors, variant: str = "") -> dict[str, float]:
         """A ranking may have no match while a site is away. That must not end the training."""
         try:
-            return super()._evaluate(exchange, weights)
+            return super()._evaluate(exchange, weights, variant)
         except (FedCVError, RuntimeError) as error:
             _log.warning("Round %d has no %s scores: %s", self.server.round, exchange, error)
             return {}
@@ -171,7 +171,14 @@ class Deployment(Federation):
         present = [site for site in self._dispatcher.sites if site not in self._dispatcher.late]
         for _ in present:
             self.server.traffic.count(TEST, "down", {"final_model": weights})
-        self._remote.ask({site: {"ask": "export", "weights": weights, "notes": self.setup.notes} for site in present})
+        request = {"ask": "export", "weights": weights, "notes": self.setup.notes}
+        self._remote.ask({site: request | {"clients": self._clients_of(site)} for site in present})
+
+    def _clients_of(self, site: str) -> dict[int, Any]:
+        """By id, the version of a client's state that counts, and which of its own tensors do."""
+        versions, local = self._remote.versions, self.server.local
+        clients = (i for i in self.server.samples if self._roster.owners[i] == site)
+        return {i: [versions.get(i, ""), sorted(local | self.rounds.versions.current_at(i))] for i in clients}
 
     def summary(self) -> dict[str, Any]:
         entries = self._roster.record["sites"]

@@ -65,6 +65,12 @@ class Callback:
     needs: ClassVar[tuple[str, ...]] = ()
     """What another callback must provide. A ``ClientModule`` has this attribute too."""
 
+    variants: tuple[str, ...] = ()
+    """Further scorings of the clients after the last round, whose scores start with these names.
+
+    Each starts from the global model, not from a client's own. ``on_score_start`` may change it, by ``client.variant``.
+    """
+
     order: ClassVar[int] = Stage.DEFAULT
     """Hooks run from low order to high, and then as listed."""
 

@@ -17,6 +17,7 @@ SCORING = (VALIDATE, TEST)
 # The engine's own kinds.
 WEIGHTS, BUFFERS, UPDATE, MASK, SCORES, ROSTER = "weights", "buffers", "update", "mask", "scores", "roster"
 FROZEN, THAWED, LOCAL_WORK, STALLED = "frozen_weights", "thawed_weights", "local_work", "stalled_training"
+VARIANT = "scoring_variant"
 
 WIRES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 

@@ -5,6 +5,7 @@ which is not a mean over sites, is the one that pooled data would give.
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -87,6 +88,11 @@ class Recorder:
         return to_wire(tensors, None)
 
 
+def direction(score: str) -> int:
+    """1 if more is better, and −1 if less is."""
+    return -1 if re.search(r"(^|[/_])(loss|error|r?mse|mae|nll|perplexity)($|[/_])", score.lower()) else 1
+
+
 def pair(total: Tensor | float, weight: float) -> Tensor:
     """A plain value as it travels. A total on a device stays there."""
     total = torch.as_tensor(total, dtype=torch.float32)
@@ -96,6 +102,10 @@ def pair(total: Tensor | float, weight: float) -> Tensor:
 def value_key(name: str) -> str:
     """The name under which a plain value travels, as [sum, weight]."""
     return json.dumps([name])
+
+
+USED_PERSONAL = value_key("_personal")
+"""Among a site's scores, if it has scored its personal model."""
 
 
 def without_samples(model: LightningModule, report: Tensors) -> Tensors:

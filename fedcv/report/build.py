@@ -1,5 +1,6 @@
 """Choosing what a report shows, and writing its files."""
 
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -7,15 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from fedcv.data.tables import print_table
 from fedcv.errors import listing, require, require_non_negative, suggestion
 from fedcv.report import figures, tables
 from fedcv.report.formats import Table, as_csv, as_latex, as_markdown
+from fedcv.report.frame import tidy_results
 from fedcv.report.page import Part, render_page
 from fedcv.report.results import Results, Row, load_results
 from fedcv.report.statistics import direction
-from fedcv.storage.files import write_text
+from fedcv.storage.files import replacing, write_text
 from fedcv.storage.run_folder import REPORT
-from fedcv.study.design import Comparison
+from fedcv.study.cases import Comparison
+from fedcv.study.tuning import edge_warnings
 
 CONVERGED_WITHIN = 0.01
 _USUAL = (
@@ -39,7 +43,7 @@ def write_report(
     scores: list[str] | None = None,
     margin: float = CONVERGED_WITHIN,
 ) -> Path:
-    """Write a page, its tables as Markdown, CSV and LaTeX, and its figures as SVG. Return the page's path.
+    """Write a page, its tables as Markdown, CSV and LaTeX, and its figures as SVG and PDF. Return the page's path.
 
     Args:
         paths: A study's folder, or the folders of one or more runs.
@@ -74,18 +78,24 @@ def build_report(
     )
     known = _recorded(results.rows)
     for name in (scores := scores or results.design.scores):
-        require(name in known, f"scores: no run has {name}.{suggestion(name, known)} They have {listing(known)}.")
+        recorded = name in known or name.replace("global/", "", 1) in known
+        require(
+            recorded or not known, f"scores: no run has {name}.{suggestion(name, known)} They have {listing(known)}."
+        )
 
     parts, headline = [], []
     for comparison in comparisons:
-        if rows := {name: results.rows[name] for name in comparison.rows if name in results.rows}:
-            parts.append(_compare(comparison, rows, scores, margin))
-            for item in parts[-1].overview:
-                if isinstance(item, Table):
-                    item.note = f"{item.note} {results.design.recipe_note(comparison.rows)}".strip()
-            if isinstance(first := parts[-1].overview[0], Table):
-                headline.append(replace(first, title=comparison.title or results.design.title))
-    _write_files(folder, results, parts)
+        parts.append(_compare(comparison, results, scores, margin))
+        for item in parts[-1].overview:
+            if isinstance(item, Table):
+                item.note = f"{item.note} {results.design.recipe_note(comparison.rows)}".strip()
+        if isinstance(first := parts[-1].overview[0], Table):
+            headline.append(replace(first, title=comparison.title or results.design.title))
+    files = _files(results, parts)
+    if results.design.cases:
+        print_table(text := io.StringIO(), *tidy_results(folders[0]))
+        files["results.csv"] = text.getvalue()
+    _replace_report(folder, files)
     return folder / "index.html", headline
 
 
@@ -101,17 +111,25 @@ def _recorded(rows: Mapping[str, Row]) -> list[str]:
     return list({name: None for row in rows.values() for run in row.values() for name in run.summary["metrics"]})
 
 
-def _compare(comparison: Comparison, rows: dict[str, Row], wanted: list[str], margin: float) -> Part:
-    """All rows side by side, and then the details of the best."""
-    known = _recorded(rows)
-    scores = [name for name in wanted if name in known] or [name for name in _USUAL if name in known][:3] or known[:4]
-    baseline = comparison.baseline if comparison.baseline in rows else None
-    items: list[Table | figures.Figure | None] = [
-        tables.scores_table(rows, scores, baseline, comparison.references, margin)
-    ]
+def _compare(comparison: Comparison, results: Results, wanted: list[str], margin: float) -> Part:
+    """All rows side by side, and then the details of the best. A row with a failed run is only in the first table."""
+    names = {name: _shown_name(name, results.rows.get(name, {})) for name in comparison.rows}
+    every = {shown: results.rows.get(name, {}) for name, shown in names.items()}
+    faults = {shown: fault for name, shown in names.items() if (fault := results.fault(name))}
+    rows = {name: row for name, row in every.items() if name not in faults}
+    known, references = _recorded(every), [names.get(name, name) for name in comparison.references]
+    scores = [name for name in wanted if name in known or name.replace("global/", "", 1) in known]
+    scores = scores or [name for name in _USUAL if name in known][:3] or known[:4]
+    baseline = shown_baseline if (shown_baseline := names.get(comparison.baseline or "")) in rows else None
+    first = tables.scores_table(every, scores, baseline, references, margin, faults)
+    tried = tables.tuning_table(results, comparison.rows)
+    if not rows:
+        return Part(comparison.title, [first, *filter(None, [tried])], [])
+    items: list[Table | figures.Figure | None] = [first]
     lead = scores[0] if scores else "train/loss"
     if baseline and scores:
         items.append(tables.differences_table(rows, lead, baseline))
+    items += [tables.clients_table(rows, scores), tried]
     items += [figures.convergence(rows, lead), figures.against_bytes(rows, lead)]
     items += [figures.synchronisation(rows), figures.cumulative_match(rows)]
     items += [tables.cameras_table(rows), tables.traffic_table(rows)]
@@ -119,11 +137,15 @@ def _compare(comparison: Comparison, rows: dict[str, Row], wanted: list[str], ma
 
     def standing(name: str) -> tuple[bool, float]:
         values = [value for run in rows[name].values() if (value := run.score(lead)) is not None]
-        return name in comparison.references, -direction(lead) * fmean(values) if values else float("inf")
+        return name in references, -direction(lead) * fmean(values) if values else float("inf")
 
     ranked = {name: rows[name] for name in sorted(rows, key=standing)}
     details = _clusters(ranked) + [item for kind in ("embedding", *_HEAT_MAPS) for item in _detail(kind, ranked)]
     return Part(comparison.title, shown, details)
+
+
+def _shown_name(name: str, row: Row) -> str:
+    return f"{name} (central)" if any("central" in run.summary["remarks"] for run in row.values()) else name
 
 
 def _clusters(rows: dict[str, Row]) -> list[Table | figures.Figure]:
@@ -152,12 +174,12 @@ def _detail(kind: str, rows: dict[str, Row]) -> list[Table | figures.Figure]:
     return []
 
 
-def _write_files(folder: Path, results: Results, parts: list[Part]) -> None:
+def _files(results: Results, parts: list[Part]) -> dict[str, str | bytes]:
     runs = [run for row in results.rows.values() for run in row.values()]
     remarks = [f"{topic.capitalize()}: {text}." for run in runs for topic, text in run.summary["remarks"].items()]
     remarks = [*dict.fromkeys(remarks), *(f"{case.row} ({case.repeat}). {why}" for case, why in results.missing)]
-    remarks += filter(None, [results.design.recipe_note()])
-    files = {"index.html": render_page(results.design.title, remarks, parts)}
+    remarks += filter(None, [results.design.recipe_note(), *edge_warnings(results.design)])
+    files: dict[str, str | bytes] = {"index.html": render_page(results.design.title, remarks, parts)}
     for part in parts:
         for item in part.overview + part.details:
             stem = re.sub(r"[^a-z0-9]+", "-", f"{part.title[:50]} {item.title[:50]}".lower()).strip("-")
@@ -171,8 +193,11 @@ def _write_files(folder: Path, results: Results, parts: list[Part]) -> None:
                     f"{stem}.tex": as_latex(table),
                 }
             else:
-                files[f"{stem}.svg"] = item.svg
+                files |= {f"{stem}.svg": item.svg, f"{stem}.pdf": item.pdf}
+    return files
 
+
+def _replace_report(folder: Path, files: dict[str, str | bytes]) -> None:
     listed = folder / _WRITTEN
     earlier = {Path(name).name for name in listed.read_text().split()} if listed.exists() else set()
     for name in files.keys() - earlier:
@@ -183,6 +208,7 @@ def _write_files(folder: Path, results: Results, parts: list[Part]) -> None:
     write_text(listed, "\n".join(sorted(earlier | files.keys())))
     for name in earlier - files.keys():
         (folder / name).unlink(missing_ok=True)
-    for name, text in files.items():
-        write_text(folder / name, text)
+    for name, content in files.items():
+        with replacing(folder / name) as partial:
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
     write_text(listed, "\n".join(sorted(files)))

@@ -38,6 +38,7 @@ _STYLE = {
     "text.parse_math": False,
     "text.usetex": False,
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "axes.spines.top": False,
     "axes.spines.right": False,
     "grid.color": "#e4e4e4",
@@ -51,6 +52,7 @@ class Figure:
     title: str
     note: str
     svg: str = ""
+    pdf: bytes = b""
 
 
 def convergence(rows: Mapping[str, Row], score: str) -> Figure | None:
@@ -179,7 +181,7 @@ def _line(number: int, points: int) -> dict[str, Any]:
 
 @contextmanager
 def _drawing(figure: Figure, names: Sequence[str], across: str, up: str, whole: bool = False) -> Iterator[Any]:
-    """Yield axes on which to draw one line for each name. Afterwards the figure has its SVG."""
+    """Yield axes on which to draw one line for each name. Afterwards the figure has its SVG and its PDF."""
     import matplotlib
     from matplotlib.figure import Figure as Canvas
     from matplotlib.ticker import MaxNLocator
@@ -203,8 +205,10 @@ def _drawing(figure: Figure, names: Sequence[str], across: str, up: str, whole: 
             place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "columnspacing": 1, "handletextpad": 0.4}
             canvas.legend(axes.get_lines(), labels, ncols=columns, frameon=False, **place)
         unsigned = dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        canvas.savefig(text := io.StringIO(), format="svg", bbox_inches="tight", metadata=unsigned)
-    figure.svg = text.getvalue()[text.getvalue().index("<svg") :]
+        box = canvas.get_tightbbox().padded(0.1)
+        canvas.savefig(text := io.StringIO(), format="svg", bbox_inches=box, metadata=unsigned)
+        canvas.savefig(pdf := io.BytesIO(), format="pdf", bbox_inches=box, metadata={"CreationDate": None})
+    figure.svg, figure.pdf = text.getvalue()[text.getvalue().index("<svg") :], pdf.getvalue()
 
 
 def _short(name: str) -> str:

@@ -2,26 +2,26 @@
 
 import io
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from html import escape
+from pathlib import Path
 
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from fedcv.console import text_table
 from fedcv.data.tables import print_table
+from fedcv.report.latex import floats
 
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},  # after \\ these would be its arguments
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    '"': r"\texttt{\char34}",
-    "±": r"$\pm$",
-    "−": "$-$",
-    "²": r"\textsuperscript{2}",
-}
+PERSONAL = "†"
+_MARKS = {PERSONAL: "Scored with each client's own model. The other scores are the global model's."}
+TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
 @dataclass
@@ -32,33 +32,31 @@ class Cell:
     values: dict[str, float] = field(default_factory=dict)
     place: int = 0
     shade: float = 0.0
+    mark: str = ""
+
+    @property
+    def shown(self) -> str:
+        return self.text + self.mark
 
 
 @dataclass
 class Table:
-    """Each row has a name, under the header's first entry, and then its cells."""
+    """Each row has a name, under the header's first entry, and then its cells.
+
+    LaTeX omits the ``minor`` cells, and ``aside``, which is the note on those.
+    """
 
     title: str
     header: list[str]
     rows: list[tuple[str, list[Cell]]]
     note: str = ""
     heat: bool = False
+    minor: Container[int] = ()
+    aside: str = ""
 
 
 def as_html(table: Table) -> str:
-    def cell(one: Cell) -> str:
-        text = {1: "<strong>{}</strong>", 2: "<u>{}</u>"}.get(one.place, "{}").format(escape(one.text))
-        shade = f' style="background:rgb(0 114 178/{0.6 * one.shade:.2f})"' if one.shade else ""
-        return f"<td{shade}>{text}</td>"
-
-    upright = table.heat and len(table.header) > 5 and max(map(len, table.header[1:])) > 3
-    head = "".join(f'<th scope="col"><span>{escape(name)}</span></th>' for name in table.header)
-    body = "\n".join(f'<tr><th scope="row">{escape(n)}</th>{"".join(map(cell, cells))}</tr>' for n, cells in table.rows)
-    return (
-        f'<section><h3>{escape(table.title)}</h3><div class="scroll" tabindex="0">'
-        f'<table class="{"heat" * table.heat}{" upright" * upright}"><thead><tr>{head}</tr></thead>\n'
-        f"<tbody>{body}</tbody></table></div><p>{escape(table.note)}</p></section>"
-    )
+    return TEMPLATES.get_template("table.html").render(table=table)
 
 
 def as_markdown(table: Table) -> str:
@@ -67,27 +65,23 @@ def as_markdown(table: Table) -> str:
 
     lines = [[plain(name) for name in table.header], ["---", *["--:"] * (len(table.header) - 1)]]
     for name, cells in table.rows:
-        lines.append([plain(name), *({1: "**{}**", 2: "*{}*"}.get(c.place, "{}").format(plain(c.text)) for c in cells)])
+        lines.append([plain(name), *(f"**{plain(c.shown)}**" if c.place == 1 else plain(c.shown) for c in cells)])
     return "\n".join(
-        [f"### {plain(table.title)}\n", *(f"| {' | '.join(line)} |" for line in lines), "", plain(table.note), ""]
+        [
+            f"### {plain(table.title)}\n",
+            *(f"| {' | '.join(line)} |" for line in lines),
+            "",
+            plain(f"{table.note} {table.aside}".strip()),
+            "",
+        ]
     )
 
 
 def as_latex(table: Table) -> str:
-    def plain(text: str) -> str:
-        return re.sub("-(?=-)", "-{}", "".join(_LATEX.get(character, character) for character in _one_line(text)))
-
-    marks = {1: "\\textbf{{{}}}", 2: "\\underline{{{}}}"}
-    rows = [[plain(n), *(marks.get(c.place, "{}").format(plain(c.text)) for c in cells)] for n, cells in table.rows]
-    head, *body = (" & ".join(row) + r" \\" for row in [list(map(plain, table.header)), *rows])
-    lines = [r"% Needs \usepackage{booktabs}", r"\begin{table}", r"\centering"]
-    lines += [
-        f"\\caption{{{plain(f'{table.title}. {table.note}')}}}",
-        f"\\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
-    ]
-    return "\n".join(
-        [*lines, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
-    )
+    kept = [column for column in range(len(table.header) - 1) if column not in table.minor]
+    header = [table.header[0], *(table.header[column + 1] for column in kept)]
+    rows = [[(name, False), *((cells[c].shown, cells[c].place == 1) for c in kept)] for name, cells in table.rows]
+    return floats(f"{table.title}. {table.note}", header, rows)
 
 
 def as_csv(table: Table) -> str:
@@ -99,17 +93,19 @@ def as_csv(table: Table) -> str:
             header.append(f"{title} {part or ''}".strip())
             for row, cell in zip(rows, cells, strict=True):
                 row.append(cell.text if part is None else cell.values.get(part, ""))  # type: ignore[arg-type]
+        if any(cell.mark for cell in cells):
+            header.append(f"{title} model")
+            for row, cell in zip(rows, cells, strict=True):
+                row.append("personal" if cell.mark else "global" * bool(cell.values))
     print_table(text := io.StringIO(), header, rows)
     return text.getvalue()
 
 
 def as_text(table: Table) -> str:
-    lines = [
-        list(map(_one_line, line)) for line in (table.header, *([n, *(c.text for c in cs)] for n, cs in table.rows))
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = ("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in lines)
-    return "\n".join([_one_line(table.title), *padded])
+    rows = ([_one_line(text) for text in (name, *(cell.shown for cell in cells))] for name, cells in table.rows)
+    marks = dict.fromkeys(cell.mark for _, cells in table.rows for cell in cells if cell.mark)
+    lines = [_one_line(table.title), text_table(list(map(_one_line, table.header)), rows)]
+    return "\n".join([*lines, *(f"{mark} {_MARKS[mark]}" for mark in marks)])
 
 
 def _one_line(text: str) -> str:

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from fedcv.data.tables import as_text_cell, read_text
 from fedcv.errors import FedCVError, listing, require
 from fedcv.storage.files import read_json
 from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
-from fedcv.study.design import STUDY_FILE, Case, Comparison, Design
-from fedcv.study.runner import read_record
+from fedcv.study.cases import STUDY_FILE, Case, Comparison, Design
+from fedcv.study.outcomes import FINISHED, UNFINISHED, outcome_of
+from fedcv.study.tuning import trial_score
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,15 @@ class Result:
     details: dict[str, Any]
 
     def score(self, name: str) -> float | None:
-        return self.summary["metrics"].get(name)
+        """Where clients have no models of their own, a ``global/`` score is the ordinary one."""
+        metrics, usual = self.summary["metrics"], name.replace("global/", "", 1)
+        return metrics.get(name) if name in metrics or self.is_personal(usual) else metrics.get(usual)
+
+    def is_personal(self, score: str) -> bool:
+        """Whether clients' own models made a score. A run of fedcv 0.1.0 shows it only by having withheld tensors."""
+        groups = self.summary.get("personal", ["seen"] * ("down/mask" in self.summary["bytes_by_kind"]))
+        group = score.removeprefix("val/").rpartition("/")[0]
+        return group in groups or group.startswith(("finetuned", "alone"))
 
     def curve(self, name: str) -> dict[int, float]:
         """By round, a column of metrics.csv."""
@@ -38,7 +48,19 @@ class Results:
     design: Design
     rows: dict[str, Row] = field(default_factory=dict)
     missing: list[tuple[Case, str]] = field(default_factory=list)
-    """The runs that have not finished, and why."""
+    """The runs that have not come to a good end, and why."""
+    statuses: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By row and repeat, what became of each run."""
+    trials: list[tuple[str, float | None]] = field(default_factory=list)
+    """For each of the design's trials, its validation score with that one's name, or else what became of it."""
+
+    def fault(self, row: str) -> str:
+        """What stands in place of a row's scores, if any of its runs has failed or none has finished."""
+        statuses = Counter(self.statuses.get(row, {}).values())
+        bad = {status: count for status, count in statuses.items() if status not in (FINISHED, UNFINISHED)}
+        if len(statuses) == 1 and FINISHED not in statuses:
+            return next(iter(statuses))
+        return ", ".join(f"{count} of {statuses.total()} {status}" for status, count in bad.items())
 
 
 def load_results(paths: list[Path]) -> Results:
@@ -57,12 +79,17 @@ def load_results(paths: list[Path]) -> Results:
 def _load_study(folder: Path) -> Results:
     results = Results(Design.load(folder))
     for case in results.design.cases:
-        record = read_record(folder / case.folder)
-        if RunFolder(folder / case.folder).summary.exists():
+        status, reason, _ = outcome_of(RunFolder(folder / case.folder), results.design.scores)
+        results.statuses.setdefault(case.row, {})[case.repeat] = status
+        if status == FINISHED:
             results.rows.setdefault(case.row, {})[case.repeat] = _load_run(folder / case.folder)
         else:
-            results.missing.append((case, f"Failed: {record['error']}" if "error" in record else "Not finished."))
-    require(results.rows, f"No run of the study in {folder} has finished.")
+            results.missing.append((case, f"{status.capitalize()}{': ' * bool(reason)}{reason.rstrip('.')}."))
+    results.trials = [trial_score(trial, folder, results.design.tuned_on) for trial in results.design.trials]
+    ended = any(status != UNFINISHED for row in results.statuses.values() for status in row.values())
+    require(
+        ended or any(score is not None for _, score in results.trials), f"No run of the study in {folder} has finished."
+    )
     return results
 
 

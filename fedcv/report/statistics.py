@@ -1,12 +1,12 @@
 """What a report works out from its runs."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy import stats
 
+from fedcv.engine.scores import direction as direction
 from fedcv.report.results import Result
 
 Interval = tuple[float, float, float]
@@ -18,18 +18,28 @@ Units = Mapping[str, Sequence[float]]
 _DRAWS = 4000
 
 
-def direction(score: str) -> int:
-    """1 if more is better, and −1 if less is."""
-    return -1 if re.search(r"(^|[/_])(loss|error|r?mse|mae|nll|perplexity)($|[/_])", score.lower()) else 1
-
-
 def paired_interval(differences: Sequence[float]) -> Interval | None:
     """Student's interval for the mean of independent differences."""
     if len(differences) < 2:
         return None
     mean = float(np.mean(differences))
-    reach = float(stats.t.ppf(0.975, len(differences) - 1) * np.std(differences, ddof=1) / math.sqrt(len(differences)))
-    return mean, mean - reach, mean + reach
+    if np.ptp(differences) < 1e-12:  # SciPy has no interval without a spread
+        return mean, mean, mean
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
+    return mean, float(low), float(high)
+
+
+def unbeaten(rows: Mapping[str, Mapping[str, float]]) -> set[str]:
+    """The row with the highest mean, and those whose paired interval does not put them below it.
+
+    It is empty unless some row is below, as it is without repeats. Each row has its values by repeat.
+    """
+    if not rows:
+        return set()
+    best = max(rows.values(), key=lambda values: np.mean(list(values.values())))
+    gaps = {name: paired_interval([best[at] - row[at] for at in row if at in best]) for name, row in rows.items()}
+    beaten = {name for name, gap in gaps.items() if gap and gap[1] > 0}
+    return rows.keys() - beaten if beaten else set()
 
 
 def resampled_interval(pairs: Sequence[tuple[Units, Units]]) -> Interval | None:
@@ -45,16 +55,15 @@ def resampled_interval(pairs: Sequence[tuple[Units, Units]]) -> Interval | None:
     gains = np.array([[one[n][0] - other[n][0] if n in one else 0 for n in names] for one, other in pairs], float)
     sizes = np.array([[one[n][1] if n in one else 0 for n in names] for one, _ in pairs], float)
 
-    def difference(counts: np.ndarray) -> float:
-        tested = sizes @ counts
+    def difference(drawn: np.ndarray) -> float:
+        tested = sizes @ (counts := np.bincount(drawn, minlength=len(names)))
         return float(np.mean((gains @ counts)[tested > 0] / tested[tested > 0]))
 
-    rng = np.random.default_rng(0)
-    draws = [
-        difference(np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))) for _ in range(_DRAWS)
-    ]
-    low, high = np.quantile(draws, [0.025, 0.975])
-    return difference(np.ones(len(names))), float(low), float(high)
+    if len(units := np.arange(len(names))) < 2:
+        return None
+    how = {"method": "percentile", "n_resamples": _DRAWS, "batch": 100, "random_state": np.random.default_rng(0)}
+    low, high = stats.bootstrap([units], difference, **how).confidence_interval
+    return difference(units), float(low), float(high)
 
 
 def converged_at(result: Result, score: str, margin: float) -> int | None:

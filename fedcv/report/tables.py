@@ -6,11 +6,15 @@ from statistics import fmean, stdev
 from typing import Any
 
 from fedcv.data.tables import natural_key
-from fedcv.report.formats import Cell, Table
-from fedcv.report.results import Result, Row
-from fedcv.report.statistics import Interval, converged_at, direction, paired_interval, resampled_interval
+from fedcv.errors import listing
+from fedcv.report.formats import PERSONAL, Cell, Table
+from fedcv.report.results import Result, Results, Row
+from fedcv.report.statistics import Interval, converged_at, direction, paired_interval, resampled_interval, unbeaten
+from fedcv.study.tuning import edge_warnings
+from fedcv.study.words import as_text
 
 _FRACTIONS = r"(^|[/_])(top\d+|mAP|cmc\d+|acc|accuracy|nmi|ari|purity|agreement)$"
+_VARIANTS = {"": "", "global/": ", global model", "finetuned/": ", fine-tuned", "alone/": ", alone"}
 _SHOWN = {"mAP": "mAP", "acc": "ACC", "nmi": "NMI", "ari": "ARI"}
 
 
@@ -28,38 +32,101 @@ def title_of(score: str) -> str:
 
 
 def scores_table(
-    rows: Mapping[str, Row], scores: list[str], baseline: str | None, references: list[str], margin: float
+    rows: Mapping[str, Row],
+    scores: list[str],
+    baseline: str | None,
+    references: list[str],
+    margin: float,
+    faults: Mapping[str, str] | None = None,
 ) -> Table:
-    traffic = {name: fmean(run.summary["bytes_per_client"] for run in row.values()) for name, row in rows.items()}
-    base = traffic.get(baseline or "")
+    """A row with one of the ``faults`` shows that, and no mean of the runs that are left."""
+    faults = faults or {}
+    whole = {name: row for name, row in rows.items() if name not in faults}
+    traffic = {name: fmean(run.summary["bytes_per_client"] for run in row.values()) for name, row in whole.items()}
+    base, every = traffic.get(baseline or ""), [run for row in whole.values() for run in row.values()]
+    header = [*map(title_of, scores), *["Converged at round"] * bool(scores), "MB a client"]
+    header += [*[f"Of {baseline}'s bytes"] * bool(base), "Seconds", *["Outcome"] * bool(faults), "Runs"]
+    lines = {}
+    for name, row in rows.items():
+        if name in faults:
+            cells = [Cell(faults[name]), *(Cell() for _ in header[3:]), Cell(faults[name])]
+        else:
+            runs = list(row.values())
+            cells = [_marked(_score_cell((run.score(score) for run in runs), score), runs, score) for score in scores]
+            cells += [_spread((converged_at(run, score, margin) for run in runs), 0) for score in scores[:1]]
+            cells += [_number(traffic[name] / 1e6, 1 if max(traffic.values()) > 1e7 else 3)]
+            cells += [_number(traffic[name] / base, 2)] if base else []
+            cells += [_number(fmean(run.summary.get("seconds", 0) for run in runs), 0), *[Cell()] * bool(faults)]
+        lines[name] = [*cells, _number(len(row), 0)]
+    for column, score in enumerate(scores):
+        values = {
+            name: {at: direction(score) * value for at, run in row.items() if (value := run.score(score)) is not None}
+            for name, row in whole.items()
+            if name not in references
+        }
+        for name in unbeaten({name: found for name, found in values.items() if found}):
+            lines[name][column].place = 1
+
+    notes = [f"Scores are those of the last round{', in per cent' * any(scale(score) > 1 for score in scores)}."]
+    counts = " to ".join(map(str, sorted({pick(map(len, whole.values()), default=1) for pick in (min, max)})))
+    notes += [f"Each is the mean ± the standard deviation over {counts} runs."] * (counts != "1")
+    if any(cell.place for cells in lines.values() for cell in cells):
+        notes += ["Bold marks the best, and any that a paired 95% interval does not put below it."]
+    elif len(whole) > 1:
+        notes += ["None is marked as the best: no paired 95% interval parts it from another."]
+    marked = [header[n] for n in range(len(scores)) if any(cells[n].mark for cells in lines.values())]
+    if marked:
+        notes += [f"In {listing(marked)}, {PERSONAL} marks the clients' own models. All else is the global model."]
+    elif any("seen/" in score for score in scores):
+        notes += ["All are of the global model."]
+    notes += [f"{name} is not ranked." for name in references if name in rows]
+    aside = ""
+    for score in scores[:1]:
+        data = "validation" if all(run.curve(f"val/{score}") for run in every) else "test"
+        aside = f"A run has converged at the first scoring within {margin * scale(score):g} of its best {data} score."
+    minor = [n for n, title in enumerate(header) if n >= len(scores) and title != "MB a client"]
+    return Table("Scores", ["Method", *header], list(lines.items()), " ".join(notes), minor=minor, aside=aside)
+
+
+def clients_table(rows: Mapping[str, Row], wanted: list[str]) -> Table | None:
+    """For the first of the wanted scores that clients have. One run's table has a row for each client too."""
+    every = [run for row in rows.values() for run in row.values()]
+    known = [name for run in every for name in run.summary.get("by_client", ())]
+    if (score := next((name for name in (*wanted, *known) if name in known), None)) is None:
+        return None
     lines = []
     for name, row in rows.items():
-        runs = list(row.values())
-        cells = [_score_cell((run.score(score) for run in runs), score) for score in scores]
-        cells += [_spread((converged_at(run, score, margin) for run in runs), 0) for score in scores[:1]]
-        cells += [_number(traffic[name] / 1e6, 1 if max(traffic.values()) > 1e7 else 3)]
-        cells += [_number(traffic[name] / base, 2)] if base else []
-        lines.append((name, [*cells, _number(len(runs), 0)]))
-    for column, score in enumerate(scores):
-        ranked = [cells[column] for name, cells in lines if name not in references and cells[column].values]
-        shown = [direction(score) * float(cell.text.split()[0].replace("−", "-")) for cell in ranked]
-        for place, value in enumerate(sorted(set(shown), reverse=True)[: min(2, len(ranked) - 1)], 1):
-            for cell in (cell for cell, own in zip(ranked, shown, strict=True) if own == value):
-                cell.place = place
+        for variant, title in _VARIANTS.items():
+            runs = [run for run in row.values() if variant + score in run.summary.get("by_client", ())]
+            found = [run.summary["by_client"][variant + score] for run in runs]
+            cells = [_score_cell((one[part] for one in found), score) for part in ("mean", "std", "worst_tenth")]
+            lines += [(name + title, [_marked(cells[0], runs, variant + score), *cells[1:]])] * bool(runs)
+    if len(every) == 1:
+        clients = every[0].summary["by_client"][score]["clients"]
+        lines += [(name, [_score_cell([value], score), Cell(), Cell()]) for name, value in clients.items()]
+    note = "Each client is scored on its own held-out data, and all count equally. The spread is their deviation."
+    note += f" {PERSONAL} marks the clients' own models." * any(cells[0].mark for _, cells in lines)
+    return Table(f"{title_of(score)} by client", ["Method", "Mean", "Spread", "Worst tenth"], lines, note)
 
-    runs = [run for row in rows.values() for run in row.values()]
-    notes = [f"Scores are those of the last round{', in per cent' * any(scale(score) > 1 for score in scores)}."]
-    notes += ["Each is the mean ± the standard deviation over runs."] * (len(runs) > len(rows))
-    notes += ["The best is in bold, and the second best is marked."] * (len(rows) > 1)
-    notes += [f"{name} is not ranked." for name in references if name in rows]
-    for score in scores[:1]:
-        data = "validation" if all(run.curve(f"val/{score}") for run in runs) else "test"
-        notes += [
-            f"A run has converged at the first scoring within {margin * scale(score):g} of its best {data} score."
-        ]
-    header = [*map(title_of, scores), *["Converged at round"] * bool(scores), "MB a client"]
-    header += [f"Of {baseline}'s bytes"] * bool(base)
-    return Table("Scores", ["Method", *header, "Runs"], lines, " ".join(notes))
+
+def tuning_table(results: Results, rows: list[str]) -> Table | None:
+    design, lines, names = results.design, [], {}
+    for trial, (what, value) in zip(design.trials, results.trials, strict=True):
+        if trial.row in rows:
+            names |= {what: None} if value is not None else {}
+            chosen = design.chosen.get(trial.row) == trial.settings
+            tried = ", ".join(f"{option.rpartition('.')[2]} {as_text(v)}" for option, v in trial.settings.items())
+            score = Cell(what) if value is None else _score_cell([value], what)
+            lines.append((trial.row, [Cell(tried), score, Cell("chosen" if chosen else what * (value is None))]))
+    if not lines:
+        return None
+    lines.sort(key=lambda line: rows.index(line[0]))
+    tuned = dict.fromkeys(name for name, _ in lines)
+    notes = [f"Each method had {len(lines) // len(tuned)} trials, which were scored on validation data alone"]
+    notes[0] += f", by {max(names, key=len)}." if names else "."
+    notes += [f"{name} had nothing to tune." for name in rows if name not in tuned]
+    notes += [warning for warning in edge_warnings(design) if warning.rpartition(": the best ")[0] in rows]
+    return Table("Tuning", ["Method", "Settings", "Validation", "Outcome"], lines, " ".join(notes))
 
 
 def differences_table(rows: Mapping[str, Row], score: str, baseline: str) -> Table:
@@ -91,7 +158,8 @@ def differences_table(rows: Mapping[str, Row], score: str, baseline: str) -> Tab
         )
     else:
         header, lines = header[:3] + header[4:], [(name, cells[:2] + cells[3:]) for name, cells in lines]
-    return Table(f"{title_of(score)} against {baseline}", header, lines, note)
+    minor = [len(header) - 2] * (len({cells[-1].text for _, cells in lines}) == 1)
+    return Table(f"{title_of(score)} against {baseline}", header, lines, note, minor=minor)
 
 
 def traffic_table(rows: Mapping[str, Row]) -> Table:
@@ -175,6 +243,11 @@ def _means(mappings: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 def _score_cell(values: Iterable[float | None], score: str) -> Cell:
     return _spread((None if value is None else value * scale(score) for value in values), 1 if scale(score) > 1 else 3)
+
+
+def _marked(cell: Cell, runs: list[Result], score: str) -> Cell:
+    cell.mark = PERSONAL * bool(cell.text and any(run.is_personal(score) for run in runs))
+    return cell
 
 
 def _spread(values: Iterable[float | None], digits: int) -> Cell:

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from fedcv.data.sites import Site
 from fedcv.engine.link import Link
 from fedcv.engine.message import JOIN, TEST, VALIDATE, Tensors
-from fedcv.engine.server.evaluation import evaluate
+from fedcv.engine.server.evaluation import Evaluation, has_global_model
 from fedcv.engine.server.round import Rounds
 from fedcv.engine.weights import load_tensors
 from fedcv.errors import require
@@ -17,7 +17,7 @@ from fedcv.privacy import find_privacy
 from fedcv.privacy.history import NOT_PRIVATE, check_history, spending
 from fedcv.run.setup import Setup
 from fedcv.storage.client_states import ClientStates
-from fedcv.storage.model_file import save_model_file
+from fedcv.storage.model_file import ONLY_CLIENTS, save_model_file
 from fedcv.storage.run_folder import RunFolder
 
 
@@ -47,6 +47,7 @@ class Federation:
         self.sites, self.link, self.client_states, self.description = sites, link, client_states, description
         self.setup = setup
         self.final_weights: Tensors | None = None
+        self._evaluations: list[Evaluation] = []
         clients = {site_id: site.name for site_id, site in enumerate(sites) if site.train is not None}
         require(clients, "No site has training data.")
         self._client_ids = list(clients)
@@ -68,10 +69,24 @@ class Federation:
     def score(self) -> tuple[Tensors, dict[str, float]]:
         """The global model, and the test and validation scores."""
         weights = self.server.global_model()
+        self._evaluations = []
         return weights, self._evaluate(TEST, weights) | self._evaluate(VALIDATE, weights)
 
-    def _evaluate(self, exchange: str, weights: Tensors) -> dict[str, float]:
-        return evaluate(self.rounds, self.sites, exchange, weights)
+    def score_variants(self, weights: Tensors) -> dict[str, float]:
+        """After the last ``score``: the further scores that callbacks ask for."""
+        variants = dict.fromkeys(variant for callback in self.server.callbacks for variant in callback.variants)
+        found = (self._evaluate(exchange, weights, variant) for variant in variants for exchange in (TEST, VALIDATE))
+        return {name: value for scores in found for name, value in scores.items()}
+
+    def client_scores(self) -> dict[str, Any]:
+        """For the summary: those scores by client, and the groups that were scored with the clients' own models."""
+        by_client = {name: part for each in self._evaluations for name, part in each.by_client().items()}
+        personal = {group for each in self._evaluations for group in each.personal}
+        return {"personal": sorted(personal), "by_client": by_client}
+
+    def _evaluate(self, exchange: str, weights: Tensors, variant: str = "") -> dict[str, float]:
+        self._evaluations.append(Evaluation(self.rounds, self.sites, exchange, weights, variant))
+        return self._evaluations[-1].scores
 
     def start(self) -> None:
         """Give the sites the frozen tensors, and any model that the run starts from. Any checkpoint has been loaded."""
@@ -97,6 +112,8 @@ class Federation:
         earlier = None if origin is None else origin.about.get("notes", {}).get("privacy", [NOT_PRIVATE])
         if history := spending(find_privacy(self.server.callbacks), self.server.plan, earlier):
             self.setup.notes["privacy"] = history
+        if self.final_weights is not None and not has_global_model(self.rounds, self.final_weights):
+            self.setup.notes[ONLY_CLIENTS] = True
 
     def export(self, weights: Tensors, folder: RunFolder) -> None:
         """Write the final model, which the server's module holds, and what goes with it."""

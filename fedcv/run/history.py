@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fedcv.data.tables import write_table
 from fedcv.errors import listing, require, suggestion
@@ -13,6 +13,8 @@ class History:
     rows: list[dict[str, float]] = field(default_factory=list)
     scores: dict[str, float] = field(default_factory=dict)
     """The latest validation and test scores."""
+    clients: dict[str, Any] = field(default_factory=dict)
+    """What the summary says of the clients' scores, once the run is over."""
 
     def write(self, path: Path) -> None:
         columns = list({name: None for row in self.rows for name in row})

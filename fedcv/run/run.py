@@ -66,8 +66,11 @@ class Run:
             "scoring_bytes_by_kind": dict(sorted(server.traffic.scoring.items())),
             "seconds": round(sum(row["seconds"] for row in self.history.rows), 3),
             "metrics": self.history.scores,
+            **self.history.clients,
             **federation.summary(),
         }
+        if diverged := sum(row.get("diverged_replies", 0) for row in self.history.rows):
+            summary["remarks"]["diverged"] = f"{diverged:.0f} of the clients' replies were not finite, and were dropped"
         for callback in server.callbacks:
             callback.on_summary(server, summary)
         if origin := federation.setup.origin:
@@ -95,6 +98,9 @@ class Run:
         seconds = round(time.perf_counter() - started, 4)
         row = {"round": server.round, "seconds": seconds, "bytes_per_client": server.traffic.bytes_per_client}
         self.history.rows.append(row | scores | logs)
+        if weights is not None and self._over():
+            scores |= self.federation.score_variants(weights)
+            self.history.rows[-1], self.history.clients = row | scores | logs, self.federation.client_scores()
 
         if self.folder is not None:
             if server.round % self.checkpoint_every == 0 or self._over():

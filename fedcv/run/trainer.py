@@ -267,6 +267,7 @@ class Trainer:
             origin = find_origin(self.init_from, checkpoint)
             with self._run(processes, model, datamodule, False, origin, None, checkpoint) as run:
                 weights, scores = run.federation.score()
+                scores |= run.federation.score_variants(weights)
                 run.federation.finish(weights)
             dismiss(run.federation.link, processes, [weights, scores])
         return scores

@@ -11,6 +11,8 @@ from fedcv.storage.tensors import load_tree, save_tree
 State = dict[str, dict[str, Tensor]]
 OWN = "_own"
 """The group with a client's own values of the tensors that it did not upload."""
+PERSONAL = "_personal"
+"""The group with a model that a client keeps beside the one that it trains for the federation."""
 
 
 class ClientStates:

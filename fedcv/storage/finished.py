@@ -1,6 +1,7 @@
 """What a finished run's folder says of its clients, from its last checkpoint."""
 
 import os
+from collections.abc import Container
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedcv.errors import require
+from fedcv.errors import FedCVError, listing, require, suggestion
 from fedcv.storage.checkpoint import list_checkpoints, read_server_state
-from fedcv.storage.client_states import OWN, State, read_state
-from fedcv.storage.files import read_json
+from fedcv.storage.client_states import OWN, PERSONAL, State, read_state
+from fedcv.storage.files import read_json, require_format
 from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
+from fedcv.storage.tensors import load_tree, save_tree
 
 Tensors = dict[str, Tensor]
 
@@ -26,8 +28,18 @@ def find_model(path: Path) -> Path:
     return folder.model
 
 
+def own_model(state: State, kept: Container[str]) -> Tensors:
+    """Where a client's model differs from the global one. Of the tensors that it did not upload, ``kept`` count."""
+    return {name: tensor for name, tensor in state.get(OWN, {}).items() if name in kept} | state.get(PERSONAL, {})
+
+
+def save_client_models(folder: RunFolder, ids: dict[str, int], models: dict[str, Tensors]) -> None:
+    """At a real site, which has no checkpoint."""
+    save_tree(folder.client_models, {"format_version": FORMAT_VERSION, "ids": ids, "models": models})
+
+
 class FinishedRun:
-    """A folder without a checkpoint, such as a real site's, has no clients."""
+    """A simulation's clients are in its checkpoint, and a real site's in a file of their own."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -42,6 +54,14 @@ class FinishedRun:
         return read_server_state(self._checkpoint) if self._checkpoint else {}
 
     @cached_property
+    def _at_site(self) -> dict[str, Any]:
+        if self._checkpoint or not (path := self.folder.client_models).exists():
+            return {}
+        stored = load_tree(path)
+        require_format(path, stored["format_version"], FORMAT_VERSION)
+        return stored
+
+    @cached_property
     def summary(self) -> dict[str, Any]:
         return read_json(self.folder.summary, FORMAT_VERSION) if self.folder.summary.exists() else {}
 
@@ -49,7 +69,27 @@ class FinishedRun:
     def clients(self) -> dict[str, int]:
         """Their ids, by name."""
         names = self._state.get("identity", {}).get("clients", ())
-        return dict(zip(names, self._state.get("client_ids", range(len(names))), strict=True))
+        ids = self._state.get("client_ids", range(len(names)))
+        return self._at_site.get("ids") or dict(zip(names, ids, strict=True))
+
+    def find_client(self, client: str | int) -> str:
+        """The name of the client that a user means by its name or its id."""
+        clients, path = self.clients, self.folder.path
+        require(clients, f"{path} has no checkpoint, which holds the clients' own models.")
+        require(
+            not self.keeps_at_sites, f"The clients of {path} keep their models at their sites. Use a site's folder."
+        )
+        if client in clients:
+            return str(client)
+        known = listing(f"{name!r} ({number})" for name, number in clients.items())
+        if (name := next((name for name, number in clients.items() if str(number) == str(client)), None)) is None:
+            hint = suggestion(str(client), clients)
+            raise FedCVError(f"{path} has no client {client}.{hint} Its clients, with their ids, are {known}.")
+        others = [
+            other for other in clients if other != name and other.rpartition(" ")[2] == client and "," not in other
+        ]
+        require(not others, f"The client {client} could be {listing(others)}, or by its id {name}. Give its name.")
+        return name
 
     @property
     def wire(self) -> torch.dtype:
@@ -60,19 +100,22 @@ class FinishedRun:
     @property
     def keeps_at_sites(self) -> bool:
         """Whether its clients have tensors of their own, on other machines."""
-        return "roster" in self._state and any(self._state["server"]["catalogue"]["kept"].values())
+        if "roster" not in self._state:
+            return False
+        return bool(self.summary.get("personal")) or any(self._state["server"]["catalogue"]["kept"].values())
 
     def own_tensors(self, client: str) -> Tensors:
         """Those in which a client's model differs from the global one."""
+        if self._at_site:
+            return self._at_site["models"][client]
         server, number = self._state["server"], self.clients[client]
         kept, versions = server["catalogue"]["kept"].get(number, {}), server["catalogue"]["versions"]
-        own = self._state_of(number).get(OWN, {})
-        return {name: t for name, t in own.items() if name in server["local"] or kept.get(name) == versions[name]}
+        return own_model(self._state_of(number), {*server["local"], *(n for n in kept if kept[n] == versions[n])})
 
     def local_tensors(self) -> dict[str, Tensors]:
         """By client, the tensors that it never shared."""
         local = set(self._state["server"]["local"]) if self._state else set()
-        held = {client: self.own_tensors(client) for client in self.clients} if local else {}
+        held = {client: self._state_of(i).get(OWN, {}) for client, i in self.clients.items()} if local else {}
         return {client: {name: t for name, t in own.items() if name in local} for client, own in held.items() if own}
 
     def at_sites(self) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from fedcv.storage.files import require_format
 from fedcv.storage.tensors import load_tensors_file, save_tensors
 
 FORMAT_VERSION = 1
+ONLY_CLIENTS = "only_clients"
+"""The note on a model that nobody has trained, because its run's clients shared nothing."""
 
 
 def save_model_file(

@@ -25,6 +25,7 @@ class RunFolder:
         self.metrics = path / "metrics.csv"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model.safetensors"
+        self.client_models = path / "clients.safetensors"
         self.origin = path / "origin.safetensors"
         self.summary = path / "summary.json"
         self.details = path / "details.json"

@@ -1,189 +1,285 @@
-"""A study's YAML, and the runs and tables that it asks for."""
+"""From a study's YAML to the runs and tables that it asks for."""
 
-import json
-import re
-import shlex
-from collections import Counter
-from collections.abc import Container
-from dataclasses import asdict, dataclass, field
+import difflib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import product
-from math import prod
-from pathlib import Path
+from math import inf, prod
 from typing import Any
 
-from fedcv.engine.seeds import derive_seed
-from fedcv.errors import FedCVError, listing, require, suggestion
-from fedcv.storage.files import read_json, write_text
+from fedcv.errors import FedCVError, listing, require
+from fedcv.study import tuning
+from fedcv.study.cases import FORMAT_VERSION as FORMAT_VERSION
+from fedcv.study.cases import STUDY_FILE as STUDY_FILE
+from fedcv.study.cases import Case as Case
+from fedcv.study.cases import Comparison as Comparison
+from fedcv.study.cases import Design as Design
+from fedcv.study.cases import Trial
+from fedcv.study.options import Inspector, chooses_classes, flags, is_for_a_callback, overrides, plain_name
+from fedcv.study.words import (
+    as_flags,
+    as_list,
+    as_mapping,
+    as_text,
+    as_words,
+    bare_options,
+    known_names,
+    label,
+    named,
+    named_options,
+    slug,
+)
 
-FORMAT_VERSION = 1
-STUDY_FILE = "study.json"
 ROOT = "{root}"
-_KEYS = ("title", "options", "methods", "grid", "folds", "seeds", "scores", "baseline", "references", "tables")
+_KEYS = ("title", "options", "methods", "grid", "tune", "folds", "seeds", "scores", "baseline", "references", "tables")
 _MOST_RUNS = 100_000
 
 
 @dataclass(frozen=True)
-class Case:
-    """One run. Cases of different rows with the same ``repeat``, a fold and a seed, are compared in pairs."""
+class _Point:
+    """A value on an axis of a grid. ``is_option`` says that the axis is one option, and not named sets of them."""
 
-    row: str
-    repeat: str
-    folder: str
-    arguments: list[str]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Rows that share a table. ``references``, such as training on pooled data, are shown but not ranked."""
-
-    title: str
-    rows: list[str]
-    baseline: str | None = None
-    references: list[str] = field(default_factory=list)
+    axis: str
+    value: Any
+    label: str
+    words: list[str]
+    is_option: bool
 
 
 @dataclass(frozen=True)
-class Design:
-    """``outdated`` has the folders of the runs that were made with earlier versions of the shipped configs."""
-
-    title: str
-    cases: list[Case]
-    comparisons: list[Comparison]
-    scores: list[str] = field(default_factory=list)
-    outdated: list[str] = field(default_factory=list)
-
-    def recipe_note(self, rows: Container[str] | None = None) -> str:
-        """What a reader of these rows must know if any of their runs is outdated."""
-        cases = [case for case in self.cases if rows is None or case.row in rows]
-        outdated = set(self.outdated)
-        old = Counter(case.row for case in cases if case.folder in outdated)
-        if not old:
-            return ""
-        counts = Counter(case.row for case in cases)
-        which = ", ".join(f"{row} ({count} of {counts[row]})" for row, count in old.items())
-        if old == counts:
-            return "All these runs were made with earlier versions of fedcv's configs."
-        return f"Some runs were made with earlier versions of fedcv's configs, so the recipes differ: {which}."
-
-    def save(self, folder: Path) -> None:
-        write_text(folder / STUDY_FILE, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n")
-
-    @classmethod
-    def load(cls, folder: Path) -> "Design":
-        saved = read_json(folder / STUDY_FILE, FORMAT_VERSION)
-        cases, comparisons = [Case(**c) for c in saved["cases"]], [Comparison(**c) for c in saved["comparisons"]]
-        return cls(saved["title"], cases, comparisons, saved["scores"], saved.get("outdated", []))
+class _Method:
+    words: list[str]
+    grid: list[list[_Point]] = field(default_factory=list)
+    space: tuning.Space = field(default_factory=dict)
 
 
-def design_study(name: str, content: dict[str, Any], extra: list[str], root: str | None) -> Design:
-    """A run's arguments are the study's options, then its grid cell's, its method's, its fold's, and ``extra``."""
-    _known(content, _KEYS, "key")
-    common = _words(content.get("options"), "options")
-    methods, folds = (_named(content.get(key), key) for key in ("methods", "folds"))
-    grid = _mapping(content.get("grid"), "grid")
-    axes = [_axis(str(option), values) for option, values in grid.items()]
-    seeds = _list(content.get("seeds", [0]))
-    require(all(type(seed) is int and seed >= 0 for seed in seeds), f"seeds must be whole numbers, not {seeds}.")
-    require(seeds and len(set(seeds)) == len(seeds), f"seeds must list each seed once, not {seeds}.")
-    count = prod(map(len, (methods, folds, seeds, *axes)))
-    require(count <= _MOST_RUNS, f"it asks for {count:,} runs, and the limit is {_MOST_RUNS:,}.")
+@dataclass(frozen=True)
+class _Row:
+    """``first`` are its words before a fold's, and ``last`` those at the very end, which nothing can override."""
+
+    method: str
+    first: list[str]
+    last: list[str]
+    settings: dict[str, Any]
+    space: tuning.Space
+
+
+def design_study(
+    name: str, content: dict[str, Any], extra: list[str], root: str | None, inspector: Inspector | None = None
+) -> Design:
+    """Without an ``inspector``, every method is taken to have every option."""
+    known_names(content, _KEYS, "key")
+    folds, seeds = named_options(content.get("folds"), "folds"), _seeds(content.get("seeds", [0]), "seeds")
+    methods = {key: _method(key, entry) for key, entry in named(content.get("methods"), "methods").items()}
+    grid, tune = _grid(content.get("grid"), "grid"), as_mapping(content.get("tune"), "tune")
+    known_names(tune, ("trials", "score", "over", "options", "folds", "seeds"), "key in tune")
+    _limit(prod(map(len, (folds, seeds, *grid))) * sum(prod(map(len, each.grid)) for each in methods.values()))
+    maker = _Maker(name, as_words(content.get("options"), "options"), folds, extra, root, inspector)
+    shared = tuning.read_space(tune.get("over"), "tune: over")
     cells = {
-        _label(*(label for label, _ in choice)): [word for _, words in choice for word in words]
-        for choice in product(*(axis.items() for axis in axes))
+        label(*(point.label for point in cell)): {
+            key: maker.add(key, each, cell, shared) for key, each in methods.items()
+        }
+        for cell in product(*grid)
     }
+    maker.refuse_unknown()
+    # Every row gets a first result early.
+    cases = [maker.case(row, fold, seed) for seed, fold, row in product(seeds, folds, maker.rows)]
+    trials = list(_trials(maker, tune, seeds))
+    require(
+        trials or "tune" not in content, "tune has nothing to try. List options under its over, or a method's tune."
+    )
+    tuned_on = list(map(str, as_list(tune.get("score"))))
+    for score in tuned_on:
+        require(score.startswith("val/"), f"tune: score must start with val/. {score} would choose by test data.")
+    scores, title = list(map(str, as_list(content.get("scores")))), str(content.get("title") or name)
+    return Design(title, cases, _comparisons(content, cells), scores, [], trials, tuned_on)
 
-    cases = []
-    for seed, fold, cell, method in product(seeds, folds, cells, methods):  # every row gets a first result early
-        words = [*common, *cells[cell], *methods[method], *folds[fold], *extra, "--seed_everything", str(seed)]
-        require(root or not any(ROOT in word for word in words), f"it uses {ROOT}: give the data's folder with --root.")
-        row, repeat = _label(method, cell) or name, _label(fold, f"seed {seed}")
-        arguments = [word.replace(ROOT, root or "") for word in words]
-        cases.append(Case(row, repeat, f"{_slug(row)}/{_slug(repeat)}", arguments))
-    scores = list(map(str, _list(content.get("scores"))))
-    title = str(content.get("title") or name)
-    return Design(title, cases, _comparisons(content, name, list(methods), list(cells)), scores)
+
+class _Maker:
+    """Gathers the rows, and makes their runs."""
+
+    def __init__(
+        self,
+        name: str,
+        common: list[str],
+        folds: dict[str, list[str]],
+        extra: list[str],
+        root: str | None,
+        inspector: Inspector | None,
+    ) -> None:
+        self._name, self._common, self.folds, self._extra = name, common, folds, extra
+        self._root, self._inspector = root, inspector
+        self._later = [word for words in (*folds.values(), extra) for word in words]
+        self._answers: dict[tuple[str, ...], bool] = {}
+        self._lacking: dict[str, list[list[str]]] = defaultdict(list)
+        self._found: set[str] = set()
+        self.rows: dict[str, _Row] = {}
+
+    def add(self, key: str, method: _Method, cell: tuple[_Point, ...], shared: tuning.Space) -> list[str]:
+        """The names of a method's rows in a cell. Cells share a row if they differ in options that it does not have."""
+        names, pinned = [], dict(flags(method.words))
+        for own in product(*method.grid):
+            classes = [word for point in cell if chooses_classes(point.words) for word in point.words]
+            own_words = [
+                *method.words,
+                *(word for point in own if chooses_classes(point.words) for word in point.words),
+            ]
+            whole = [*self._common, *classes, *own_words, *next(iter(self.folds.values())), *self._extra]
+            points = [
+                p for p in cell if not p.is_option or (self._has(whole, *p.words) and plain_name(p.axis) not in pinned)
+            ]
+            for word in (*(p.words[0] for p in own if p.is_option), *_samples(method.space)):
+                if not self._has(whole, word):
+                    raise FedCVError(self._no_such(f"{key} has no", next(flags([word]))[0], [whole]))
+            space = {o: v for (o, v), w in zip(shared.items(), _samples(shared), strict=True) if self._has(whole, w)}
+            space = {option: values for option, values in space.items() if plain_name(option) not in pinned}
+            space |= method.space
+            varied = [plain_name(point.axis) for point in (*points, *own) if point.is_option]
+            for option in [*varied, *map(plain_name, space)]:
+                once = [*varied, *map(plain_name, space)].count(option) == 1 or option == "config"
+                require(once, f"{key} has {option} in more than one grid or tune.")
+                set_later = option != "config" and option in dict(flags(self._later))
+                require(not set_later, f"it varies {option}, which a fold or the command sets for every run.")
+            late = [p for p in points if self._must_follow(p, [*self._common, *classes], own_words)]
+            late += [point for point in own if not chooses_classes(point.words)]
+            first = [*self._common, *(word for p in points if p not in late for word in p.words), *own_words]
+            names.append(label(key, *(point.label for point in (*own, *points))) or self._name)
+            settings = {point.axis: point.value for point in (*own, *points)}
+            self.rows[names[-1]] = _Row(key or self._name, first, [w for p in late for w in p.words], settings, space)
+        return names
+
+    def case(self, name: str, fold: str, seed: int, trial: dict[str, Any] | None = None, *more: str) -> Case:
+        row, repeat = self.rows[name], label(fold, f"seed {seed}")
+        words = [*row.first, *self.folds[fold], *self._extra, *more, *row.last, *as_flags(trial or {})]
+        needs_root = any(ROOT in word for word in words)
+        require(self._root or not needs_root, f"it uses {ROOT}: give the data's folder with --root.")
+        arguments = [*(word.replace(ROOT, self._root or "") for word in words), "--seed_everything", str(seed)]
+        folders = [slug(name), slug(repeat)]
+        if trial:
+            folders = ["tuning", folders[0], slug(" ".join(as_flags(trial))), folders[1]]
+        return Case(name, repeat, "/".join(folders), arguments, row.method, row.settings | (trial or {}))
+
+    def refuse_unknown(self) -> None:
+        for option in self._lacking.keys() - self._found:
+            raise FedCVError(self._no_such("no method has the", option, self._lacking[option]))
+
+    def _has(self, words: list[str], word: str) -> bool:
+        ((option, value),) = flags([word])
+        if (key := (*words, option)) not in self._answers:
+            given = [each.replace(ROOT, self._root or "") for each in words]
+            asks = self._inspector and not chooses_classes([word])
+            self._answers[key] = self._inspector.has(given, option, value) if self._inspector and asks else True
+            self._found |= {option} if self._answers[key] else set()
+            self._lacking[option] += [] if self._answers[key] else [words]
+        return self._answers[key]
+
+    def _must_follow(self, point: _Point, before: list[str], method: list[str]) -> bool:
+        """A cell's words come before the method's wherever they take effect there, as finished runs have them."""
+        if chooses_classes(point.words):
+            return False
+        for option, value in flags(point.words):
+            early = is_for_a_callback(option) and self._inspector and self._inspector.has(before, option, value)
+            if not early and (is_for_a_callback(option) or overrides([*method, *self._later], option)):
+                return True
+        return False
+
+    def _no_such(self, start: str, option: str, runs: list[list[str]]) -> str:
+        known = sorted({name for words in runs for name in self._inspector.names(words)}) if self._inspector else []
+        ends = {name: name.rpartition(".")[2] for name in known}
+        near = difflib.get_close_matches(option.rpartition(".")[2], set(ends.values()), cutoff=0.5)
+        nearest = [name for end in near for name in known if ends[name] == end]
+        nearest = nearest or difflib.get_close_matches(option, known, cutoff=0)
+        return f"{start} option {option}. The nearest are {listing(nearest)}."
 
 
-def _comparisons(content: dict[str, Any], name: str, methods: list[str], cells: list[str]) -> list[Comparison]:
+def _trials(maker: _Maker, tune: dict[str, Any], seeds: list[int]) -> Iterator[Trial]:
+    spaces = {name: row.space for name, row in maker.rows.items() if row.space}
+    fewest = min(map(tuning.size_of, spaces.values()), default=inf)
+    count = tune.get("trials", tuning.USUAL_TRIALS if fewest == inf else fewest)
+    require(type(count) is int and count > 0, f"tune: trials must be a whole number above 0, not {count}.")
+    folds = known_names(as_list(tune.get("folds", list(maker.folds)[:1])), maker.folds, "fold")
+    repeats = list(product(folds, _seeds(tune.get("seeds", seeds[:1]), "tune: seeds")))
+    require(repeats, "tune: folds must name a fold.")
+    _limit(count * len(spaces) * len(repeats))
+    more, drawn = as_words(tune.get("options"), "tune: options"), []
+    for name, space in spaces.items():
+        try:
+            drawn.append(tuning.draw_settings(space, count))
+        except FedCVError as error:
+            raise FedCVError(f"for {name}, {error}") from None
+    for settings in zip(*drawn, strict=True):
+        for name, trial in zip(spaces, settings, strict=True):
+            yield Trial(name, trial, [maker.case(name, fold, seed, trial, *more) for fold, seed in repeats])
+
+
+def _comparisons(content: dict[str, Any], cells: dict[str, dict[str, list[str]]]) -> list[Comparison]:
     """Methods are compared within each cell of the grid. Without several methods, the cells are compared."""
-    choices = methods if len(methods) > 1 or len(cells) == 1 else cells
-    references = _known(_list(content.get("references")), choices, "reference")
+    methods = next(iter(cells.values()))
+    if len(methods) == 1 and len(cells) > 1:
+        cells = {"": {cell: rows for cell, held in cells.items() for rows in held.values()}}
     found = []
-    for title, table in (_mapping(content.get("tables"), "tables") or {"": {}}).items():
-        table = _mapping(table, f"tables: {title}")
-        _known(table, ("methods", "baseline"), f"key in table {title}")
-        chosen = _known(_list(table.get("methods", choices)), choices, "method")
-        baseline = _known(_list(table.get("baseline", content.get("baseline"))), chosen, "baseline")
-        require(len(baseline) < 2, f"a table has one baseline, not {listing(baseline)}.")
-        for cell in cells if choices is methods else [""]:
-            rows = {c: (_label(c, cell) if choices is methods else _label(methods[0], c)) or name for c in choices}
-            named = [[rows[choice] for choice in part] for part in (chosen, baseline, references)]
-            found.append(Comparison(_label(str(title), cell), named[0], next(iter(named[1]), None), named[2]))
+    for title, table in (as_mapping(content.get("tables"), "tables") or {"": {}}).items():
+        table = as_mapping(table, f"tables: {title}")
+        known_names(table, ("methods", "baseline"), f"key in table {title}")
+        for cell, choices in cells.items():
+            chosen = known_names(as_list(table.get("methods", list(choices))), choices, "method")
+            rows = list(dict.fromkeys(row for choice in chosen for row in choices[choice]))
+            offered = {choice: choices[choice] for choice in chosen}
+            for several in (held for held in list(offered.values()) if len(held) > 1):
+                offered |= {row.removesuffix(f", {cell}"): [row] for row in several}
+            given = known_names(as_list(table.get("baseline", content.get("baseline"))), offered, "baseline")
+            baseline = [row for choice in given for row in offered[choice]]
+            require(len(baseline) < 2, f"a table has one baseline, not {listing(baseline)}.")
+            shown = known_names(as_list(content.get("references")), choices, "reference")
+            references = [row for choice in shown for row in choices[choice]]
+            found.append(Comparison(label(str(title), cell), rows, next(iter(baseline), None), references))
     return found
 
 
-def _axis(option: str, values: Any) -> dict[str, list[str]]:
-    """An option with a list of values, or any name with named sets of options."""
-    if isinstance(values, dict):
-        return _named(values, f"grid: {option}")
-    texts = [value if isinstance(value, str) else json.dumps(value) for value in _list(values)]
-    require(texts and len(set(texts)) == len(texts), f"grid: {option} must list each value once.")
-    option = option.removeprefix("--")
-    return {f"{option}={text}": [f"--{option}={text}"] for text in texts}
-
-
-def _named(value: Any, key: str) -> dict[str, list[str]]:
-    """Sets of options by name. In a list, a bare word is a method's overlay, or else a config."""
-    if isinstance(value, list):
-        require(len(set(map(str, value))) == len(value), f"{key} lists something twice.")
-        prefix = {str(item): "" if re.search(r"[/\\.]", str(item)) or key != "methods" else "method/" for item in value}
-        value = {item: item if item.startswith("-") else ["--config", start + item] for item, start in prefix.items()}
-    return {str(name): _words(words, f"{key}: {name}") for name, words in _mapping(value, key).items()} or {"": []}
-
-
-def _words(value: Any, key: str) -> list[str]:
-    """Options as on a command line, as a list of its words, or as a mapping from option to value."""
-    if isinstance(value, dict):
-        pairs = [
-            (name, item) for name, given in value.items() for item in (_list(given) if name == "config" else [given])
-        ]
-        return [f"--{name}={item if isinstance(item, str) else json.dumps(item)}" for name, item in pairs]
-    if not isinstance(value, list):
-        lexer = shlex.shlex("" if value is None else str(value), posix=True)
-        lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""  # a backslash is part of a path
-        lexer.whitespace += "\xa0"
-        try:
-            value = list(lexer)
-        except ValueError as error:
-            raise FedCVError(f"{key} has a quote that is never closed.") from error
-    words = list(map(str, value))
-    require(
-        not words or words[0].startswith("-"),
-        f"{key} must be options of fedcv fit, such as --config {words[:1] and words[0]}.",
+def _method(name: str, entry: Any) -> _Method:
+    """Its options; and in a mapping also its own ``grid`` and ``tune``. With only those, its name is its overlay."""
+    key = f"methods: {name}"
+    if not isinstance(entry, dict) or not entry.keys() & {"options", "grid", "tune"}:
+        return _Method(as_words(entry, key))
+    others = {option: value for option, value in entry.items() if option not in ("options", "grid", "tune")}
+    words = [*as_words(entry.get("options"), key), *as_words(others, key)]
+    words = words if "options" in entry or "config" in entry else [*bare_options(name, "methods"), *words]
+    return _Method(
+        words, _grid(entry.get("grid"), f"{key}: grid"), tuning.read_space(entry.get("tune"), f"{key}: tune")
     )
-    return words
 
 
-def _mapping(value: Any, key: str) -> dict[Any, Any]:
-    require(value is None or isinstance(value, dict), f"{key} must have names, each with a colon after it.")
-    return value or {}
+def _grid(content: Any, key: str) -> list[list[_Point]]:
+    """An axis is an option with a list of values, or any name with named sets of options."""
+    axes = []
+    for given, values in as_mapping(content, key).items():
+        axis = str(given).removeprefix("--")
+        if isinstance(values, dict):
+            sets = named_options(values, f"{key}: {axis}")
+            axes.append([_Point(axis, name, name, words, False) for name, words in sets.items()])
+            continue
+        points = {as_text(value): value for value in as_list(values)}
+        require(points and len(points) == len(as_list(values)), f"{key}: {axis} must list each value once.")
+        require(axis != "seed_everything", f"{key}: list seeds under seeds.")
+        axes.append([_Point(axis, v, f"{axis}={text}", [f"--{axis}={text}"], True) for text, v in points.items()])
+    return axes
 
 
-def _list(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+def _samples(space: tuning.Space) -> list[str]:
+    """A word for each option, with one of its values."""
+    return as_flags(
+        {o: values["low"] if isinstance(values, dict) else as_list(values)[0] for o, values in space.items()}
+    )
 
 
-def _known(given: Any, known: Any, kind: str) -> list[str]:
-    for name in (names := list(map(str, given))):
-        require(name in known, f"there is no {kind} {name}.{suggestion(name, known)} There are {listing(known)}.")
-    return names
+def _seeds(value: Any, key: str) -> list[int]:
+    seeds = as_list(value)
+    require(all(type(seed) is int and seed >= 0 for seed in seeds), f"{key} must be whole numbers, not {seeds}.")
+    require(seeds and len(set(seeds)) == len(seeds), f"{key} must list each seed once, not {seeds}.")
+    return seeds
 
 
-def _label(*parts: str) -> str:
-    return ", ".join(filter(None, parts))
-
-
-def _slug(name: str) -> str:
-    """A folder's name on any system, which no other name shares."""
-    plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40]
-    return f"{plain}-{derive_seed(name) % 16**6:06x}".lstrip("-") if not re.fullmatch(r"seed \d+", name) else plain
+def _limit(runs: int) -> None:
+    require(runs <= _MOST_RUNS, f"it asks for {runs:,} runs, and the limit is {_MOST_RUNS:,}.")

@@ -11,7 +11,7 @@ from typing import Any
 from fedcv.errors import FedCVError
 from fedcv.run.configs import find_config, read_configs, shipped_configs
 from fedcv.storage.digests import digest
-from fedcv.study.design import Case
+from fedcv.study.cases import Case
 
 _FIRST_CONFIGS = Path(__file__).with_name("configs-0.1.0.json")
 """The shipped configs of fedcv 0.1.0. Its records do not tell the user's part of a config from the shipped part."""

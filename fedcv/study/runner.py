@@ -1,6 +1,5 @@
 """Running a study's cases side by side, each in a process of its own, so that one failure ends only itself."""
 
-import json
 import multiprocessing
 import os
 import runpy
@@ -19,19 +18,17 @@ import torch
 from filelock import FileLock, Timeout
 
 from fedcv.console import format_duration, say
-from fedcv.errors import FedCVError, require
+from fedcv.errors import FedCVError, NotApplicableError, require
 from fedcv.storage.checkpoint import list_checkpoints
-from fedcv.storage.files import read_json, write_text
 from fedcv.storage.run_folder import RunFolder
-from fedcv.study.design import FORMAT_VERSION, Case, Design
+from fedcv.study import tuning
+from fedcv.study.cases import STUDY_FILE, Case, Design
 from fedcv.study.identity import Identities, Match
-
-RECORD, LOG = "case.json", "fit.log"
-"""In a run's folder: what it was started with, how long it took or why it failed; and what it printed."""
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    return read_json(folder / RECORD, FORMAT_VERSION) if (folder / RECORD).exists() else {}
+from fedcv.study.outcomes import FINISHED, NOT_APPLICABLE, outcome_of, write_record
+from fedcv.study.outcomes import LOG as LOG
+from fedcv.study.outcomes import RECORD as RECORD
+from fedcv.study.outcomes import read_record as read_record
+from fedcv.study.words import as_flags
 
 
 class Runner:
@@ -51,24 +48,51 @@ class Runner:
         self._waiting: list[Case] = []
 
     def run(self, jobs: int, threads: int) -> list[Case]:
-        """Run what is not finished, and return the cases that failed."""
+        """Run what is not finished, and return the cases that failed. A trial that fails is merely not chosen."""
         require(not self._folder.is_file(), f"--output: {self._folder} is a file, not a folder.")
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(self._folder / ".study-lock", timeout=0):
-                self._waiting = [case for case in self._design.cases if not self._finished(case)]
-                outdated = [case.folder for case in self._design.cases if self._keeps_earlier_recipe(case)]
-                self._design = replace(self._design, outdated=outdated)
+                untuned = self._tune(jobs, threads) if self._design.trials else []
+                cases = [case for case in self._design.cases if case not in untuned]
+                self._plan(cases)
                 self._design.save(self._folder)
                 if note := self._design.recipe_note():
                     say(f"{note} Add --overwrite to repeat them with the present ones.")
-                return self._run_waiting(jobs, threads)
+                return untuned + self._run_waiting(len(cases), "runs", jobs, threads)
         except Timeout:
             raise FedCVError(f"Another study is using {self._folder}. Give this one its own --output.") from None
         finally:
             for process, _, _ in self._running.values():
                 process.terminate()
                 process.join()
+
+    def _plan(self, cases: list[Case]) -> None:
+        self._waiting = [case for case in cases if not self._finished(case)]
+        outdated = [case.folder for case in cases if self._keeps_earlier_recipe(case)]
+        self._design = replace(self._design, outdated=[*self._design.outdated, *outdated])
+
+    def _tune(self, jobs: int, threads: int) -> list[Case]:
+        """Run the trials, and give each row its best settings. Return the cases of the rows that have none."""
+        self._plan(cases := [case for trial in self._design.trials for case in trial.cases])
+        if not (self._folder / STUDY_FILE).exists():  # an earlier one describes the runs that have finished
+            self._design.save(self._folder)
+        self._run_waiting(len(cases), "tuning runs", jobs, threads)
+        self._design = design = tuning.with_choices(self._design, self._folder)
+        for row, settings in design.chosen.items():
+            say(f"Chosen for {row}: {' '.join(as_flags(settings))}")
+        lost = {case.row: case for case in reversed(cases) if case.row not in design.chosen}
+        untuned = [case for case in design.cases if case.row in lost]
+        for case in untuned:
+            require(
+                self._overwrite or not RunFolder(self._folder / case.folder).summary.exists(),
+                f"Every trial of {case.row} has failed, but it has finished runs. Mend it, or add --overwrite.",
+            )
+            (run := RunFolder(self._folder / case.folder)).path.mkdir(parents=True, exist_ok=True)
+            run.clear()
+            first = outcome_of(RunFolder(self._folder / lost[case.row].folder), design.tuned_on)
+            write_record(run.path, error=f"no trial came to a good end. The first {first.status}: {first.reason}")
+        return untuned
 
     def _finished(self, case: Case) -> bool:
         folder = self._folder / case.folder
@@ -78,7 +102,8 @@ class Runner:
         if self._identities.match(case, record) != Match.SAME and not self._keeps_earlier_recipe(case):
             require(
                 self._overwrite,
-                f"{case.row} ({case.repeat}) has finished in {folder}, but with other options or configs. "
+                f"{case.row} ({case.repeat}) has finished in {folder}, but with other options or configs"
+                f"{', or tuning has now chosen other settings' * (case.row in self._design.chosen)}. "
                 "Choose another --output, or add --overwrite to repeat the runs that have changed.",
             )
             return False
@@ -98,9 +123,9 @@ class Runner:
             key: value for key, value in read_record(self._folder / case.folder).items() if key in ("identity", "own")
         }
 
-    def _run_waiting(self, jobs: int, threads: int) -> list[Case]:
-        total, failed = len(self._design.cases), []
-        say(f"{total} runs in {self._folder}: {total - len(self._waiting)} finished, {len(self._waiting)} to do.")
+    def _run_waiting(self, total: int, kind: str, jobs: int, threads: int) -> list[Case]:
+        failed = []
+        say(f"{total} {kind} in {self._folder}: {total - len(self._waiting)} finished, {len(self._waiting)} to do.")
         # This process has only imported, so it is safe to fork, which spares each run those seconds.
         forks = sys.platform == "linux" and not torch.cuda.is_initialized()
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
@@ -110,10 +135,14 @@ class Runner:
             for sentinel in wait(list(self._running)):
                 process, case, started = self._running.pop(sentinel)
                 process.join()
-                outcome = self._conclude(case, process.exitcode, time.monotonic() - started)
-                failed += [case] * bool(process.exitcode)
+                text = self._conclude(case, process.exitcode, time.monotonic() - started)
+                outcome = outcome_of(RunFolder(self._folder / case.folder))
+                failed += [case] * (bool(process.exitcode) and outcome.status != NOT_APPLICABLE)
                 done = total - len(self._waiting) - len(self._running)
-                say(f"[{done}/{total}] {case.row} ({case.repeat}) {outcome}{self._time_left(jobs)}")
+                tried = as_flags(case.settings) * (case not in self._design.cases)
+                say(f"[{done}/{total}] {' '.join([case.row, *tried])} ({case.repeat}) {text}{self._time_left(jobs)}")
+                if tried and outcome.status == FINISHED:  # a trial without validation scores ends the study at once
+                    tuning.validation_score(outcome.summary["metrics"], self._design.tuned_on, case.row)
         return failed
 
     def _start(self, context: Any, case: Case, threads: int) -> None:
@@ -122,7 +151,7 @@ class Runner:
         with FileLock(folder / ".lock"):  # a run of a study that was killed may need a moment to end
             if read_record(folder).get("identity") != identity["identity"]:
                 RunFolder(folder).clear()
-        _write_record(folder, **identity)
+        write_record(folder, **identity)
         own = [f"--config={RunFolder(folder).config}"] if case.folder in self._design.outdated else case.arguments
         arguments = ["fit", *own, f"--trainer.run_dir={folder}", "--ckpt_path=last", "--report=false"]
         process = context.Process(target=_fit, args=(arguments, folder / LOG, threads))
@@ -133,14 +162,16 @@ class Runner:
         folder = self._folder / case.folder
         if not status:
             self._seconds[case.row].append(seconds)
-            _write_record(folder, **self._identity(case), seconds=round(seconds, 1))
+            write_record(folder, **self._identity(case), seconds=round(seconds, 1))
             return f"took {format_duration(seconds)}."
         reason = f"it was ended by signal {-status}" if status < 0 else f"it ended with status {status}"
         with suppress(OSError, IndexError):
             log = (folder / LOG).read_text(encoding="utf-8", errors="replace").strip()
             last = log.rpartition("\nerror: ")[2] if "\nerror: " in log else log.splitlines()[-1]
             reason = reason if status < 0 else last.removeprefix("error: ")
-        _write_record(folder, **self._identity(case), error=reason)
+        write_record(folder, **self._identity(case), error=reason)
+        if reason.startswith(NotApplicableError.START):
+            return f"is {reason[0].lower()}{reason[1:]}"
         return f"failed: {reason.rstrip('.')}. See {folder / LOG}."
 
     def _time_left(self, jobs: int) -> str:
@@ -152,10 +183,6 @@ class Runner:
         begun = [(case, started) for _, case, started in self._running.values()] + [(c, now) for c in self._waiting]
         left = [max(0, fmean(self._seconds[case.row] or known) - (now - started)) for case, started in begun]
         return f" About {format_duration(max(sum(left) / jobs, *left))} left."
-
-
-def _write_record(folder: Path, **record: Any) -> None:
-    write_text(folder / RECORD, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
 
 
 def _fit(arguments: list[str], log: Path, threads: int) -> None:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torchmetrics.classification import MulticlassAccuracy
 
 from fedcv import limits, losses
+from fedcv.engine.seeds import derive_seed
 from fedcv.errors import require, require_positive, require_rate
 from fedcv.module import Exportable
 from fedcv.video.augment import crop_in_time, mirror_half
@@ -92,9 +93,16 @@ class ActionClient(ClipClient):
         return (*super().architecture(), *fixed)
 
     def new_rows(self, name: str, known: Tensor) -> Tensor:
-        """A new class starts without a say: at the mean of the known ones, or in a regression at zero."""
-        start = known.mean(0) * (self.hparams["backbone"] != "fixed")
-        return start.expand(self.num_classes, *start.shape)
+        """In a regression, zero. Otherwise the known classes' mean, moved in a direction that follows from its name.
+
+        The move is twice as long as theirs are from that mean. Without it, the backbone is slow to give the class room.
+        """
+        mean = known.mean(0).expand(self.num_classes, *known.shape[1:])
+        if self.hparams["backbone"] == "fixed" or known.ndim == 1:
+            return mean * (self.hparams["backbone"] != "fixed")
+        generators = (torch.Generator().manual_seed(derive_seed(label)) for label in self.classes)
+        directions = F.normalize(torch.stack([torch.randn(known.shape[1], generator=g) for g in generators]), dim=1)
+        return mean + 2 * (known - mean[0]).norm(dim=1).mean() * directions
 
     @property
     def kernel(self) -> KernelFeatures:

@@ -180,6 +180,7 @@ class ClipClient(ClientModule):
     def at_camera(self, camera: str, quiet: bool = False) -> Iterator[None]:
         """Inside, the model is in eval mode, and has that camera's norm if there is one."""
         shared, training = {k: v.clone() for k, v in self.camera_norm.state_dict().items()}, self.training
+        camera = camera or self.client.partition(", client ")[0].removeprefix("camera ")
         if shared and camera not in self.cameras and not quiet:
             say(
                 f"{f'Camera {camera} is not calibrated' if camera else 'No camera is named'}, so the training cameras' "

@@ -27,11 +27,12 @@ FOR_ONE_TASK = {
     "SpectralContrast",
 }
 FOR_PRIVACY = {"ClientDP", "SampleDP", "SecureSum"}  # tests/privacy has their pairs
-NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK - FOR_PRIVACY)
+NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK - FOR_PRIVACY - {"TrainAlone", "Rivals"})  # see test_personal
 # Those that are left out differ from FedAdam or Median in one formula, which is checked against Flower.
 KINDS = [name for name in NAMES if name not in ("FedAdagrad", "FedYogi", "Krum", "TrimmedMean")]
 OPTIMIZERS = ["FedAdagrad", "FedAdam", "FedAvgM", "FedYogi"]
 REFUSED = {("FedBN", "VSNorm"), ("FedDyn", "SLA"), ("FedDyn", "Scaffold"), ("FedDyn", "Median")}
+REFUSED |= {("FedDyn", "FedNova"), ("FedNova", "SLA")}
 REFUSED |= set(combinations(sorted([*OPTIMIZERS, "FedDyn"]), 2))
 
 

@@ -11,7 +11,20 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
-from callbacks import SLA, CVAlign, FedAdam, Quantize, Scaffold, VSNorm
+from callbacks import (
+    SLA,
+    CVAlign,
+    Ditto,
+    FedAdam,
+    FedNova,
+    FedPer,
+    FedSAM,
+    Quantize,
+    Rivals,
+    Scaffold,
+    TrainAlone,
+    VSNorm,
+)
 from fedclust import MultiViewDataModule
 from fedcv import FedCVError
 from fedcv._toy import ToyData, ToyModel
@@ -369,3 +382,14 @@ def test_a_site_trains_on_the_servers_frozen_tensors_whatever_its_own_were():
     run = deploy(model, parts())
     assert_same_weights(run.model, fit(model(), **OPTIONS).model)
     assert sum("frozen" in request for _, request, _ in run.wires.log) == len(parts())
+
+
+@pytest.mark.parametrize("method", [FedPer, Ditto, FedSAM, FedNova, Rivals, TrainAlone])
+def test_the_personal_baselines_give_a_simulations_results_and_each_site_has_its_clients_models(method):
+    run = deploy(ToyModel, parts(), lambda: {"callbacks": [method()]}, rounds=2)
+    simulated = fit(callbacks=[method()], **OPTIONS | {"rounds": 2}, run_dir="simulated")
+    assert_same_weights(run.model, simulated.model)
+    for key in ("metrics", "by_client", "personal"):
+        assert run.summary[key] == simulated.summary[key]
+    (folder,) = Path("b").glob("2*")
+    assert_same_weights(*(fedcv.load_model(path, ToyModel, "client 4") for path in (folder, "simulated")))

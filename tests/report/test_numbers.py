@@ -29,19 +29,26 @@ ROWS = {
 def test_the_table_of_scores_by_hand():
     table = scores_table(ROWS, ["top1"], "base", ["pooled"], 0.01)
     assert as_markdown(table).splitlines()[4:8] == [
-        "| pooled | 90.0 ± 0.0 | 1 ± 0 | 0.000 | 0.00 | 2 |",
-        "| base | *60.0 ± 14.1* | 2 ± 1 | 2.000 | 1.00 | 2 |",
-        "| new | **75.0 ± 7.1** | 1 ± 0 | 0.500 | 0.25 | 2 |",
-        "| half done | 40.0 | 1 | 2.000 | 1.00 | 1 |",
+        "| pooled | 90.0 ± 0.0 | 1 ± 0 | 0.000 | 0.00 | 0 | 2 |",
+        "| base | 60.0 ± 14.1 | 2 ± 1 | 2.000 | 1.00 | 0 | 2 |",
+        "| new | 75.0 ± 7.1 | 1 ± 0 | 0.500 | 0.25 | 0 | 2 |",
+        "| half done | 40.0 | 1 | 2.000 | 1.00 | 0 | 1 |",
     ]
-    assert r"new & \textbf{75.0 $\pm$ 7.1}" in as_latex(table) and r"\underline{60.0" in as_latex(table)
+    assert r"75.0\,$\pm$\,7.1" in as_latex(table) and "textbf" not in as_latex(table)
     assert as_csv(table).startswith("Method,Top-1,Top-1 std,") and "\nhalf done,40.0,," in as_csv(table)
     assert as_csv(traffic_table(ROWS)).splitlines()[1] == "up/update,0.0,2000.0,500.0,2000.0"
 
 
-def test_the_least_loss_is_the_best():
-    rows = {name: {"": result(value, name="test_loss")} for name, value in (("a", 0.3), ("b", 0.1), ("c", 0.2))}
-    assert [cells[0].place for _, cells in scores_table(rows, ["test_loss"], None, [], 0.01).rows] == [0, 1, 2]
+def test_the_best_is_marked_only_as_far_as_paired_intervals_allow():
+    def places(name, repeats=3):
+        values = {"steady gap": (0.19, 0.49, 0.795), "best": (0.2, 0.5, 0.8), "noisy gap": (0.3, 0.2, 0.7)}
+        sign = -1 if name == "test_loss" else 1
+        rows = {
+            row: {i: result(sign * v, name=name) for i, v in enumerate(own[:repeats])} for row, own in values.items()
+        }
+        return [cells[0].place for _, cells in scores_table(rows, [name], None, [], 0.01).rows]
+
+    assert places("top1") == places("test_loss") == [0, 1, 1] and places("top1", 1) == [0, 0, 0]
 
 
 def test_runs_are_paired_by_repeat():

@@ -68,8 +68,9 @@ def test_a_fit_reports_what_it_scored_and_names_stay_text(awkward):
     assert [row[0] for row in table(awkward / "confusion-matrix.csv")[1:]] == ["<b>x</b>", "'=1+1", "a_b&c"]
     assert set(table(awkward / "top-1-by-camera.csv")[0][1:]) == {"<b>x</b>", "'=1+1", "_$a$ 東"}
     assert r"| &lt;b&gt;x&lt;/b&gt; | =1+1 | a\_b&amp;c |" in (awkward / "confusion-matrix.md").read_text()
-    latex = r"\textless{}b\textgreater{}x\textless{}/b\textgreater{} & =1+1 & a\_b\&c \\"
-    assert latex in (awkward / "confusion-matrix.tex").read_text()
+    latex = (awkward / "confusion-matrix.tex").read_text()
+    assert r"\textless{}b\textgreater{}x\textless{}/b\textgreater{} &" in latex and r"a\_b\&c" in latex
+    assert (awkward / "convergence.pdf").read_bytes().startswith(b"%PDF")
     assert set(NAMES) <= set(ElementTree.parse(awkward / "embeddings-by-label.svg").getroot().itertext())
     assert {"convergence", "score-against-traffic", "synchronisation-frequency"} < {
         p.stem for p in awkward.glob("*.svg")

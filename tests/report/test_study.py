@@ -93,6 +93,7 @@ def test_a_killed_study_resumes_without_repeating_and_a_failure_is_recorded(mani
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
     assert [(row[0], row[-1]) for row in table("runs/study/report/scores.csv")[1:]] == [
         ("FedAvg", "2"),
+        ("Broken", "0"),
         ("<b>x</b> & =1", "2"),
     ]
     page = Path("runs/study/report/index.html").read_text(encoding="utf-8")

@@ -28,7 +28,8 @@ def assert_the_runs_scores(scores, run):
     "options",
     [
         "--config=method/ridge --model.random_features=64",
-        "--config=method/calibrate --config=method/fedcvu_plus --model.norm=batch --model.depth=3 --trainer.callbacks.mandatory=0",
+        "--config=method/calibrate --config=method/fedcvu_plus --model.norm=batch --model.depth=3 "
+        "--trainer.callbacks.mandatory=0",
     ],
 )
 def test_a_runs_own_test_clips_give_its_own_scores(options, capsys):

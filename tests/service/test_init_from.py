@@ -67,8 +67,8 @@ def test_classes_and_cameras_keep_what_is_theirs_by_name(manifest, caplog):
     assert contents("old") == before and "the label run, which the model knows" in caplog.text
     then, now = fedcv.load_model("old"), fedcv.load_model("new")
     assert now.classes == ["run", "sit", "wave"]
-    rows = torch.stack([then.head.weight[0], then.head.weight.mean(0), then.head.weight[1]])
-    torch.testing.assert_close(now.head.weight, rows)
+    torch.testing.assert_close(now.head.weight[::2], then.head.weight)
+    torch.testing.assert_close((now.head.weight[1] - then.head.weight.mean(0)).norm(), torch.dist(*then.head.weight))
     torch.testing.assert_close({camera: now.cameras[camera] for camera in "23"}, then.cameras)
     assert not torch.allclose(now.cameras["1"]["mean"], then.camera_norm.mean, atol=1e-2)
     had, has, name = FinishedRun.of("old").local_tensors(), FinishedRun.of("new").local_tensors(), "backbone.norm.bias"

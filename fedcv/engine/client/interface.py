@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from fedcv.data.sites import Site
 from fedcv.engine.client.state import Draft
-from fedcv.engine.message import Message, Tensors, from_wire, to_wire
+from fedcv.engine.message import VARIANT, Message, Tensors, from_wire, to_wire
 from fedcv.engine.plan import Phase, Plan
+from fedcv.storage.client_states import PERSONAL
 from fedcv.storage.vault import LEDGER, SECRETS
 
 GradientEdit = Callable[[Tensors, Tensors], None]
@@ -48,7 +49,12 @@ class Loop(Protocol):
     def recompute_gradients(self, client: "Client", weights: Mapping[str, Tensor]) -> Tensors: ...
 
     def train_copy(
-        self, client: "Client", weights: Mapping[str, Tensor], epochs: int, edit: GradientEdit | None
+        self,
+        client: "Client",
+        weights: Mapping[str, Tensor],
+        epochs: int | None,
+        edit: GradientEdit | None,
+        lr_scale: float | None,
     ) -> Tensors: ...
 
 
@@ -113,6 +119,23 @@ class Client:
         """A group of ``state``, to read and not to change. That spares a large one being copied and stored again."""
         return self.state.peek(group) if isinstance(self.state, Draft) else self.state.get(group, {})
 
+    @property
+    def personal(self) -> Tensors:
+        """A model that it keeps for itself, or a part of one. It is scored with this, and ``load_model`` can select it.
+
+        It is a group of ``state``, so it starts empty, and never travels.
+        """
+        return self.state[PERSONAL]
+
+    @personal.setter
+    def personal(self, tensors: Mapping[str, Tensor]) -> None:
+        self.state[PERSONAL] = {name: tensor for name, tensor in tensors.items() if name not in self.frozen}
+
+    @property
+    def variant(self) -> str:
+        """In ``on_score_start``: which of the callbacks' ``variants`` is being scored. Empty for the usual scores."""
+        return next(iter(self.received.get(VARIANT, ())), "")
+
     def log(self, name: str, value: Tensor | float) -> None:
         """Add a number to the round's metrics, where it is averaged over calls and clients as a module's logs are.
 
@@ -169,16 +192,21 @@ class Client:
         return self._loop.recompute_gradients(self, weights or {})
 
     def train_copy(
-        self, weights: Mapping[str, Tensor] | None = None, epochs: int = 1, edit_gradients: GradientEdit | None = None
+        self,
+        weights: Mapping[str, Tensor] | None = None,
+        epochs: int | None = 1,
+        edit_gradients: GradientEdit | None = None,
+        lr_scale: float | None = None,
     ) -> Tensors:
         """Train other weights on this site's data, and return all of them. Like the above, it leaves no trace.
 
         Args:
             weights: Where to start. The model's own stand in for any that are missing.
-            epochs: Passes over the data, with a new optimiser, this round's learning rate, and no callbacks.
+            epochs: Passes over the data, with a new optimiser and no callbacks. ``None`` is this round's local work.
             edit_gradients: Called before each step with the parameters and their gradients, to edit those in place.
+            lr_scale: A constant multiple of the run's starting learning rate, in place of this round's schedule.
         """
-        return self._loop.train_copy(self, weights or {}, epochs, edit_gradients)
+        return self._loop.train_copy(self, weights or {}, epochs, edit_gradients, lr_scale)
 
     def batches(self) -> Iterator[Any]:
         """One pass over the site's training batches, on the model's device."""

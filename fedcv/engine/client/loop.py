@@ -22,7 +22,7 @@ from fedcv.engine.client.lightning_api import TRANSFER_HOOKS, batch_length, read
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.single import Replay, SingleClient, clipped_gradients, recompute_gradients, without_trace
 from fedcv.engine.client.step import Step, Trainee, optimised
-from fedcv.engine.message import LOCAL_WORK, STALLED, VALIDATE, Tensors, from_wire, to_wire
+from fedcv.engine.message import LOCAL_WORK, SCORING, STALLED, TEST, VALIDATE, Tensors, from_wire, to_wire
 from fedcv.engine.seeds import generator_from, reseed
 from fedcv.engine.stalls import find_stall
 from fedcv.errors import FedCVError, refuse, require, require_positive
@@ -138,10 +138,15 @@ class ClientLoop:
         return clipped_gradients(self._resident, self.step, client, rows, limit)
 
     def train_copy(
-        self, client: Client, weights: Mapping[str, Tensor], epochs: int, edit: GradientEdit | None
+        self,
+        client: Client,
+        weights: Mapping[str, Tensor],
+        epochs: int | None,
+        edit: GradientEdit | None,
+        lr_scale: float | None,
     ) -> Tensors:
         resident = self._resident
-        require_positive("client.train_copy", epochs=epochs)
+        require_positive("client.train_copy", epochs=epochs, lr_scale=lr_scale)
         require(client.site.train is not None, f"client.train_copy: {client.site.name} has no training data.")
 
         def edit_copy(*_: object) -> None:
@@ -150,20 +155,27 @@ class ClientLoop:
             edit({name: resident.parameters[name] for name in gradients}, gradients)
 
         with without_trace(resident, client, weights):
-            reseed(self._plan.seed, client.round, client.exchange, client.id, "copy", device=self._model.device)
+            exchange = TEST if client.exchange in SCORING else client.exchange  # so both score one and the same copy
+            reseed(self._plan.seed, client.round, exchange, client.id, "copy", device=self._model.device)
             resident.reset_modes()
             twin = replace(client, steps=0)
             trainee = SingleClient(resident, self._bare_step, twin, self.loader(client), edit and edit_copy)
-            self._run_epochs(self._bare_step, trainee, epochs, 0, None)
+            work = local_work(client) if epochs is None else (epochs, 0)
+            self._run_epochs(self._bare_step, trainee, *work, None, lr_scale)
             return to_wire(resident.tensors(), None)
 
-    def _run_epochs(self, step: Step, trainee: Trainee, epochs: int, steps: int, kept: Tensors | None) -> Optimizer:
+    def _run_epochs(
+        self, step: Step, trainee: Trainee, epochs: int, steps: int, kept: Tensors | None, lr_scale: float | None = None
+    ) -> Optimizer:
         """Train for so many steps, or else epochs, with a new optimiser that starts from the ``kept`` state."""
         model, trainer, plan, client = self._model, self._trainer, self._plan, trainee.clients[0]
         length = len(trainee.loader)
         steps_an_epoch = math.ceil(length / plan.accumulate_grad_batches)
         steps = steps or epochs * steps_an_epoch
         self._enter(client, epochs := math.ceil(steps / steps_an_epoch), steps)
+        if lr_scale is not None:  # a module's own scheduler starts again too
+            plan = replace(plan, lr_schedule="constant", warmup_rounds=0, lr_scale=plan.lr_scale * lr_scale)
+            trainer.current_epoch = trainer.global_step = 0
         trainer.training, trainer.num_training_batches = True, length
         self._recorder.weight = client.site.samples
         optimizer = trainee.configure(partial(self._optimizer, kept))

@@ -34,10 +34,10 @@ from fedcv.engine.message import (
     unpack_mask,
 )
 from fedcv.engine.plan import Plan
-from fedcv.engine.scores import Recorder
+from fedcv.engine.scores import USED_PERSONAL, Recorder, pair
 from fedcv.engine.weights import Update, buffer_change, load_tensors, model_tensors
 from fedcv.errors import listing, refuse
-from fedcv.storage.client_states import OWN
+from fedcv.storage.client_states import OWN, PERSONAL
 
 # For a tensor that it did not upload, a client keeps beside its own value the global one that this grew from.
 _BASE = "_base"
@@ -142,6 +142,8 @@ class Resident:
             shared = self._masked(client, "upload")
             client.parameters = {n: self.parameters[n] for n in shared if n in self.parameters and n not in frozen}
         client.start_weights = {**self._initial, **own, **arrived}
+        if self._scores_personal(client):
+            client.start_weights |= state.peek(PERSONAL)
         if shares and call.exchange == TRAIN and not job.state:
             self._last_received = job.message, replace(client, update={}, reply={})
         return client
@@ -252,7 +254,7 @@ class Resident:
         assert isinstance(client.state, Draft)
         reply: Message = {} if client.exchange in SCORING else client.reply
         if scores or client.exchange in (TRAIN, *SCORING):
-            reply[SCORES] = scores
+            reply[SCORES] = scores | {USED_PERSONAL: pair(1, 1)} if self._scores_personal(client) else scores
         for callback in self.senders:
             callback.on_send(client, reply)
         if self.codec is not None:
@@ -278,6 +280,9 @@ class Resident:
             for name in ("log", "optimizers"):
                 vars(model).pop(name, None)
             model.cpu()
+
+    def _scores_personal(self, client: Client) -> bool:
+        return client.exchange in SCORING and PERSONAL in client.state and not client.variant
 
     def _unpacked(self, kind: str, tensors: Tensors, shares: bool) -> Tensors:
         """A client's own copy; or, if no hook could change it, the one that the client before got of the same."""

@@ -100,6 +100,7 @@ class Rounds:
         """Run the next round, and return what was logged. ``replies`` is there if any client was asked to train."""
         state = self._state
         state.round += 1
+        self.transport.diverged = 0
         state.logs, state.excluded, state.local_work, state.factors = {}, set(), {}, {}
         phase, reports, stalls, asked = self.server.phase, list[Tensors](), list[Tensors](), 0
         sampled = self._sample() if phase.train else []
@@ -112,7 +113,8 @@ class Rounds:
         if reports and len(stalls) == len(reports):
             raise FedCVError(f"Round {state.round} moved no trainable weight. {explain_stall(stalls[0])}")
         trained = {f"train/{name}": value for name, value in merge_scores(state.model, reports).items()}
-        return ({"replies": len(reports)} if asked else {}) | trained | state.logs
+        diverged = {"diverged_replies": self.transport.diverged} if self.transport.diverged else {}
+        return ({"replies": len(reports)} if asked else {}) | diverged | trained | state.logs
 
     def exchange(
         self, name: str, asked: list[int], message_for: Callable[[int], Message], expected: Message

@@ -39,6 +39,8 @@ class Transport:
     ) -> None:
         self._server, self._link, self._codec, self._names, self._absent = server, link, codec, names, absent
         self.last_fault = ""
+        self.diverged = 0
+        """How many replies have been dropped because a value was not finite."""
 
     def encode(self, name: str, site_id: int, message: Message) -> Message:
         if self._codec is not None and name != JOIN:
@@ -91,7 +93,7 @@ class Transport:
             if fault is None:
                 yield site_id, reply
             else:
-                self.last_fault = fault
+                self.last_fault, self.diverged = fault, self.diverged + fault.endswith("not finite")
                 site = self._names.get(site_id, site_id)
                 _log.warning("Round %d: dropped the %s reply of %s: %s.", server.round, name, site, fault)
 

@@ -42,6 +42,10 @@ class TensorVersions:
         """Whether it has a part of its own, or keeps a tensor."""
         return client_id in self._parts or bool(self._kept.get(client_id))
 
+    def current_at(self, client_id: int) -> set[str]:
+        """The tensors that it keeps, and is not sent, since the global ones have not changed."""
+        return {name for name, version in self._kept.get(client_id, {}).items() if version == self._versions[name]}
+
     def version(self, name: str) -> int:
         return self._versions[name]
 

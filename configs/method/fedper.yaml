@@ -1,0 +1,4 @@
+# FedPer: the head stays with each client.
+trainer:
+  callbacks+:
+    - class_path: callbacks.fedper.FedPer

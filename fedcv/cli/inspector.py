@@ -1,0 +1,47 @@
+"""Asking the parser of ``fedcv fit`` which options a run has, without starting it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from jsonargparse import Namespace
+
+from fedcv.cli.parser import Parser, add_run_options, options_of
+from fedcv.errors import FedCVError
+
+
+class ParserInspector:
+    @cached_property
+    def _parser(self) -> Parser:
+        add_run_options(parser := Parser())
+        return parser
+
+    def has(self, words: list[str], option: str, value: str) -> bool:
+        """If the words have some other fault, it is for their run to report that."""
+        for self._parser.former_defaults in (False, True):
+            try:
+                self._parser.parse_args([*words, f"--{option}={value}"])
+                return True
+            except FedCVError as error:
+                named = str(error).removeprefix("There is no option ").split()[0].rstrip(".:")
+                if not str(error).startswith("There is no option") or named.rpartition(".")[2] not in option.split("."):
+                    return True
+        return False
+
+    def names(self, words: list[str]) -> list[str]:
+        self._parser.former_defaults = False
+        with suppress(FedCVError):
+            return [name for name in _names(self._parser.parse_args(words), "") if "." in name]
+        return []
+
+
+def _names(value: Any, key: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for spec in (item for item in value if isinstance(item, Namespace) and "class_path" in item):
+            yield from (f"{key}.{name}" for name in options_of(spec))
+    elif isinstance(value, Namespace):
+        for name, item in vars(value.get("init_args", Namespace()) if "class_path" in value else value).items():
+            yield from _names(item, f"{key}.{name}".lstrip("."))
+    else:
+        yield key
