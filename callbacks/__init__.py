@@ -8,12 +8,15 @@ from callbacks.discriminant import Discriminant
 from callbacks.ditto import Ditto
 from callbacks.dp import ClientDP, SampleDP
 from callbacks.fedbn import FedBN
+from callbacks.feddmvc import FCUIF, FedDMVC
 from callbacks.feddyn import FedDyn
 from callbacks.fednova import FedNova
 from callbacks.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from callbacks.fedper import FedPer
 from callbacks.fedprox import FedProx
 from callbacks.fedsam import FedSAM
+from callbacks.hfmvc import HFMVC
+from callbacks.joined_views import JoinedViews
 from callbacks.kmeans import FederatedKMeans
 from callbacks.labels_first import LabelsFirst
 from callbacks.mixed_views import MixedViews
@@ -27,10 +30,13 @@ from callbacks.scaffold import Scaffold
 from callbacks.secure_sum import SecureSum
 from callbacks.sla import SLA
 from callbacks.social import SocialLearning
+from callbacks.solve import Solve
 from callbacks.spectral import SpectralContrast
 from callbacks.vs_norm import VSNorm
 
 __all__ = [
+    "FCUIF",
+    "HFMVC",
     "MOON",
     "SLA",
     "CCAClustering",
@@ -44,6 +50,7 @@ __all__ = [
     "FedAdam",
     "FedAvgM",
     "FedBN",
+    "FedDMVC",
     "FedDyn",
     "FedNova",
     "FedPer",
@@ -51,6 +58,7 @@ __all__ = [
     "FedSAM",
     "FedYogi",
     "FederatedKMeans",
+    "JoinedViews",
     "Krum",
     "LabelsFirst",
     "Median",
@@ -63,6 +71,7 @@ __all__ = [
     "Scaffold",
     "SecureSum",
     "SocialLearning",
+    "Solve",
     "SpectralContrast",
     "TrainAlone",
     "TrimmedMean",

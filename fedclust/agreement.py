@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fedclust.holdings import BY_VIEW, VERTICAL_ADVICE
 from fedclust.readers.columns import DATE, expanded, sources_of
 from fedclust.scenarios import require_linked
 from fedcv.data.sites import agreed_names, common_description
@@ -29,8 +30,11 @@ def agree_on_views(offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
             "view under its own name.",
         )
         links[np.ix_(own, own)] |= np.array(offer["links"])
-    require_linked(names, links)
-    description["views"] = [view for _, view in views.values()]
+    if description.get("holding") in BY_VIEW:  # the sites' ids will show whether the views are linked
+        names.sort(key=natural_key)
+    else:
+        require_linked(names, links, f" This method adds up sums over each site's own samples. {VERTICAL_ADVICE}")
+    description["views"] = [views[name][1] for name in names]
     description["classes"] = agreed_names({site: found["classes"] for site, found in held.items()}, "label")
     description["clients"] = sum(found["clients"] for found in held.values())
     return {"description": description}

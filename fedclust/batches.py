@@ -59,7 +59,13 @@ def in_order(loader: Any) -> Iterable[Batch]:
 
 
 class Batches(OnDevice):
-    """A loader over tensors that are already in memory. It may be limited to some of them."""
+    """A loader over tensors that are already in memory. It may be limited to some of them.
+
+    Attributes:
+        keys: Where samples are joined across sites, the hash of each one's id [N].
+    """
+
+    keys: Tensor
 
     def __init__(self, samples: Batch, size: int, shuffle: bool = False, rows: Tensor | None = None) -> None:
         self._samples, self._size, self._shuffle = samples, size, shuffle
@@ -67,6 +73,11 @@ class Batches(OnDevice):
 
     def __len__(self) -> int:
         return math.ceil(len(self.dataset) / self._size)
+
+    @property
+    def samples(self) -> Batch:
+        """All of the site's, whichever of them it is limited to."""
+        return self._samples
 
     def unshuffled(self) -> "Batches":
         return Batches(self._samples, self._size, rows=self.dataset)

@@ -13,6 +13,7 @@ from fedclust import metrics, prediction
 from fedclust.batches import Batch
 from fedclust.evaluation import score_clusters
 from fedclust.exported import exportable
+from fedclust.holdings import Holding
 from fedclust.readers.dataset import Layout
 from fedcv import limits
 from fedcv.errors import listing, require
@@ -46,6 +47,10 @@ class ClusterClient(ClientModule):
     headline_scores = ("acc", "supervised/acc", "silhouette")
     takes_sparse: ClassVar[bool] = False
     """Whether a view that was stored as a sparse matrix may come in batches as sparse tensors."""
+    holding: ClassVar[Holding] = "samples"
+    """How the data module lays out the samples and views among clients."""
+    trains_on_complete: ClassVar[bool] = False
+    """Whether its training batches have only the samples with every view."""
     centres: Tensor
 
     def __init__(self, num_clusters: int | None, temperature: float, loss_weights: dict[str, float] | None) -> None:
@@ -147,18 +152,21 @@ class ClusterClient(ClientModule):
         embedding, labels = self.embed(batch)
         return {"embedding": embedding, "clusters": self(batch).argmax(1), "labels": labels, "present": batch.present}
 
+    def log_scores(self, clusters: Tensor, labels: Tensor) -> None:
+        self.balance.update(clusters, self.found_clusters)
+        self.log("balance", self.balance)
+        for name, metric in self.scores.items():
+            assert isinstance(metric, Metric)
+            metric.update(clusters, labels)
+            self.log(name, metric)
+
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         if not self.has_centres:
             return
         clusters, views = self(batch).argmax(1), self.scaled(batch)
         centres = self.centres[: self.found_clusters]
-        self.balance.update(clusters, len(centres))
-        self.log("balance", self.balance)
+        self.log_scores(clusters, batch.labels)
         self.log("silhouette", metrics.silhouette(self.represent(views, batch.present), centres).mean())
-        for name, metric in self.scores.items():
-            assert isinstance(metric, Metric)
-            metric.update(clusters, batch.labels)
-            self.log(name, metric)
 
         # How often two views of one sample, each taken alone, fall in the same cluster.
         if len(views) > 1:

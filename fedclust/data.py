@@ -14,6 +14,7 @@ from fedclust.agreement import agree_on_views
 from fedclust.batches import Batch, Batches, select
 from fedclust.client import ClusterClient
 from fedclust.details import cluster_details
+from fedclust.holdings import BY_VIEW, VERTICAL_ADVICE, Holding, by_view, keys_of, pooled
 from fedclust.prediction import arrange_views, assign_all, tabulate
 from fedclust.profiles import describe_clusters
 from fedclust.readers import read_multiview
@@ -23,9 +24,9 @@ from fedclust.readers.grids import list_tables
 from fedclust.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites, view_links
 from fedcv.console import say
 from fedcv.data.sites import FederatedDataModule, Site
-from fedcv.data.tables import write_table
+from fedcv.data.tables import natural_key, write_table
 from fedcv.engine.message import Tensors
-from fedcv.errors import listing, require, require_positive, require_rate
+from fedcv.errors import NotApplicableError, listing, require, require_positive, require_rate
 
 _SCORING_BATCH = 4096
 
@@ -52,6 +53,8 @@ class MultiViewDataModule(FederatedDataModule):
             are scored, under supervised/.
         held_out: The share of each client's samples that the supervised mode never trains on.
         skip_columns: Columns of tables that are not features.
+        vertical: Each view is at a site of its own, and samples are joined by id. No view is taken away, unless an
+            option that simulates clients is set. FedDMVC, FCUIF and HFMVC take a folder of tables so by default.
     """
 
     local_options = ("sites", "views", "labels", "mask", "id_column", "samples_in", "skip_columns")
@@ -76,6 +79,7 @@ class MultiViewDataModule(FederatedDataModule):
         supervised: bool = False,
         held_out: float = 0.2,
         skip_columns: list[str] | str | None = None,
+        vertical: bool = False,
     ) -> None:
         super().__init__()
         require_positive("data", batch_size=batch_size, held_out=held_out)
@@ -88,7 +92,8 @@ class MultiViewDataModule(FederatedDataModule):
         self._layout = Layout.of(views, labels, mask, id_column, samples_in, skip_columns)
         self.data: MultiView
         self.shares: list[Share] = []
-        self._real_site = ""
+        self.vertical, self._real_site = vertical, ""
+        self._results: dict[str, Tensors] = {}
         self._terms: dict[str, Any] = {}
 
     def read(self) -> MultiView:
@@ -101,7 +106,15 @@ class MultiViewDataModule(FederatedDataModule):
     def setup(self, stage: str) -> None:
         if self.shares and stage != "fit":
             return
+        if self.vertical and self._holding == "samples" and not getattr(self.trainer, "pooled", False):
+            raise NotApplicableError(f"this method needs the views of a sample at one site. {VERTICAL_ADVICE}")
         self.data = data = self.read()
+        has_ids = any(note.startswith(("rows are joined", "the ids are")) for note in data.notes)
+        as_held = self.vertical or (self._holding in BY_VIEW and "rows are joined on their ids" in data.notes)
+        require(
+            has_ids or not (self._real_site and self._holding in BY_VIEW),
+            f"Samples are joined across sites by id, and {self.path} has none. Name their column with data.id_column.",
+        )
         require(data.labels or not self.supervised, "data.supervised needs labels, and the data has none.")
         rng = np.random.default_rng(np.random.randint(2**31))  # the trainer has seeded the global generator
         for notice in data.notices:
@@ -118,9 +131,12 @@ class MultiViewDataModule(FederatedDataModule):
             self.shares = [Share(self._real_site, np.arange(len(data)), data.present)]
             if self._scenario != Scenario():
                 say("A real site is one client with all its data: data.num_clients and the like only simulate.")
+        elif as_held and self._scenario == Scenario():
+            self.shares = [Share("", np.arange(len(data)), data.present)]
         else:
             self.shares = self._scenario.deal(data, rng)
         check_shares(data, self.shares, whole=not self._real_site)
+        self._lay_out()
         self._trains = np.ones(len(data), bool)
         for share in self.shares if self.supervised else ():
             count = min(round(self.held_out * len(share.rows)), len(share.rows) - MIN_GROUP)
@@ -132,12 +148,30 @@ class MultiViewDataModule(FederatedDataModule):
             + ("SUPERVISED: training sees labels." if self.supervised else "Training sees no labels.")
         )
 
+    def _lay_out(self) -> None:
+        """The scenario has said which samples have which views. The method says where it needs them."""
+        if self._holding == "pool":
+            self.shares = [pooled(self.shares, "all sites")]
+        elif self._holding in BY_VIEW:
+            order = sorted(range(len(self.data.views)), key=lambda view: natural_key(self.data.views[view].name))
+            self.data = replace(self.data, views=[self.data.views[view] for view in order])  # as real sites agree
+            groups = [replace(share, present=share.present[:, order]) for share in self.shares]
+            whole = self._holding == "views" or self.vertical
+            self.shares = by_view(self.data, [pooled(groups, self._real_site)] if whole else groups)
+
+    def _of_model(self, name: str, default: Any) -> Any:
+        return getattr(getattr(self.trainer, "lightning_module", None), name, default)
+
+    @property
+    def _holding(self) -> Holding:
+        return self._of_model("holding", "samples")
+
     @property
     def _present(self) -> np.ndarray:
         """[samples, views], as the clients hold them."""
         present = np.zeros_like(self.data.present)
         for share in self.shares:
-            present[share.rows] = share.present
+            present[share.rows] |= share.present
         return present
 
     def offer(self, site: str) -> dict[str, Any]:
@@ -161,16 +195,25 @@ class MultiViewDataModule(FederatedDataModule):
         if self._terms:
             return self._terms["description"]
         skipped = {"skipped_columns": list(self._layout.skip_columns)} if self._layout.skip_columns else {}
-        return skipped | {
-            "views": [view.describe() for view in self.data.views],
-            "classes": self.data.classes,
-            "clients": len(self.shares),
-            "supervised": self.supervised,
-        }
+        laid_out: dict[str, Any] = {} if self._holding == "samples" else {"holding": self._holding}
+        if self._holding == "pool":
+            laid_out |= {"samples": len(self.data), "complete": int(self._present.all(1).sum())}
+        return (
+            skipped
+            | laid_out
+            | {
+                "views": [view.describe() for view in self.data.views],
+                "classes": self.data.classes,
+                "clients": len(self.shares),
+                "supervised": self.supervised,
+            }
+        )
 
     def remarks(self) -> dict[str, str]:
         seen = "SUPERVISED: training saw labels, and only held-out samples are scored"
         read = {"data": "; ".join(self.data.notices)} if self.data.notices else {}
+        if getattr(self.trainer, "pooled", False):
+            read["central"] = "a method that is marked so is not federated, and was given all sites' data"
         return {"labels": seen if self.supervised else "training saw none"} | read
 
     def sites(self) -> list[Site]:
@@ -179,6 +222,9 @@ class MultiViewDataModule(FederatedDataModule):
     def train_dataloader(self) -> Any:
         return self._site(Share("pool", np.arange(len(self.data)), self._present)).train
 
+    def take_results(self, results: dict[str, Tensors]) -> None:
+        self._results = results
+
     def export(self, model: LightningModule, folder: Path) -> None:
         """Write assignments.csv. It is made from each site's own views of its samples, and is not a message."""
         assert isinstance(model, ClusterClient)
@@ -186,6 +232,11 @@ class MultiViewDataModule(FederatedDataModule):
         clusters, confidence = np.empty(len(self.data), int), np.empty(len(self.data))
         for share in self.shares:
             sites[share.rows] = share.name
+            if self._holding in BY_VIEW:  # the server has worked them out, from all views
+                told = self._results[share.name]
+                clusters[share.rows], confidence[share.rows] = told["cluster"].cpu(), told["confidence"].cpu()
+                sites[share.rows] = self._real_site
+                continue
             clusters[share.rows], confidence[share.rows] = assign_all(
                 model, select(self.data, share.rows, share.present, model.takes_sparse)
             )
@@ -201,14 +252,17 @@ class MultiViewDataModule(FederatedDataModule):
         return cluster_details(self.data, self.shares, model.found_clusters, observed) | {"clusters": profiles}
 
     def _site(self, share: Share) -> Site:
-        sparse = getattr(getattr(self.trainer, "lightning_module", None), "takes_sparse", False)
-        samples = select(self.data, share.rows, share.present, sparse)
+        samples = select(self.data, share.rows, share.present, self._of_model("takes_sparse", False))
         labelled = samples._replace(labels=torch.from_numpy(self.data.label_numbers()[share.rows]))
         trains = torch.from_numpy(self._trains[share.rows])
         scored = samples.rows[~trains] if self.supervised else samples.rows
+        trains = trains & (samples.present.all(1) | (not self._of_model("trains_on_complete", False)))
+        train = Batches(labelled if self.supervised else samples, self.batch_size, True, samples.rows[trains])
+        if self._holding in BY_VIEW:
+            train.keys = torch.from_numpy(keys_of(self.data.ids[row] for row in share.rows))
         return Site(
             name=share.name,
-            train=Batches(labelled if self.supervised else samples, self.batch_size, True, samples.rows[trains]),
+            train=train,
             samples=int(trains.sum()),
             test=Batches(labelled, _SCORING_BATCH, rows=scored) if len(scored) else None,
             groups=("supervised" if self.supervised else "",),

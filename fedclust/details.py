@@ -41,4 +41,6 @@ def cluster_details(
         usage = torch.stack([part["experts"].mean(0) for part in observed.values()])
         note = "The gate's mean weight, in per cent, for the expert that each client trained."
         details["experts"] = heat_map(("Client", list(observed)), ("Expert", clients[1]), 100 * usage, note)
+    if "embedding" not in found:
+        return details
     return details | {"embedding": scatter(found["embedding"], dict(colourings), "Samples of all clients.")}

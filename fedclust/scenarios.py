@@ -153,13 +153,14 @@ def view_links(shares: list[Share]) -> np.ndarray:
     return present.T @ present > 0
 
 
-def require_linked(views: list[str], links: np.ndarray) -> None:
+def require_linked(views: list[str], links: np.ndarray, advice: str = "") -> None:
     count, component = connected_components(links, directed=False)
     if count > 1:
         one, other = (views[int(np.argmax(component == number))] for number in (0, 1))
         raise FedCVError(
             f"No sample at any site links the views {one} and {other}, so their clusters cannot be matched. Give a "
             "client both (data.multi_view_fraction, or equal ids in the CSV files), or leave one out with data.views."
+            + advice
         )
 
 

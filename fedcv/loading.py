@@ -40,11 +40,7 @@ def load_model(
         require(name in tensors and tensors[name].shape == tensor.shape, f"{path} does not fit its model, at {name}.")
     model.run_notes = about.get("notes", {})
     if client is None:
-        if model.run_notes.get(ONLY_CLIENTS):
-            names = listing(map(repr, FinishedRun.of(path).clients))
-            raise FedCVError(
-                f"The clients of {path.parent} trained alone, so there is no global model. Give a client: {names}."
-            )
+        tensors |= _put_together(FinishedRun.of(path), model) if model.run_notes.pop(ONLY_CLIENTS, False) else {}
     else:
         model.client = (run := FinishedRun.of(path)).find_client(client)
         tensors |= (personal := run.own_tensors(model.client))
@@ -81,6 +77,25 @@ def as_scored(model: ClientModule, run: FinishedRun | None, client: str | None) 
     finally:
         for name, value in before.items():
             tensors[name].data = value
+
+
+def _put_together(run: FinishedRun, model: ClientModule) -> dict[str, torch.Tensor]:
+    """Where no weights were shared, the clients' own make a model only if each has another part of it."""
+    path = run.folder.path
+    require(
+        run.clients and not run.keeps_at_sites,
+        f"The run in {path} shared no weights, so its model cannot answer for new data. That takes the clients' own, "
+        "which are in a simulation's checkpoint, or in a real site's folder.",
+    )
+    found: dict[str, torch.Tensor] = {}
+    for own in map(run.own_tensors, run.clients):
+        require(
+            not found.keys() & own.keys() & dict(model.named_parameters()).keys(),
+            f"The clients of {path} trained alone, so there is no global model. Give a client: "
+            f"{listing(map(repr, run.clients))}.",
+        )
+        found |= own
+    return found
 
 
 def _our_class(name: str, path: Path) -> type[ClientModule]:

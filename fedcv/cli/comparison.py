@@ -1,6 +1,7 @@
 """``fedcv compare`` and ``fedcv report``."""
 
 import os
+import re
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -33,24 +34,30 @@ def compare(options: Namespace) -> None:
         design = design_study(path.stem, content, options.fit_options, str(root) if root else None, ParserInspector())
     except FedCVError as error:
         raise FedCVError(f"{path}: {error}") from None
+    try:
+        chosen = [case for case in design.cases if re.search(options.only or "", case.name)]
+    except re.error as error:
+        raise FedCVError(f"--only is not a regular expression: {error}.") from None
+    require(chosen, f"--only: no run's name has {options.only}. The first is {design.cases[0].name}.")
     if options.dry_run:
-        for case in (case for trial in design.trials for case in trial.cases):
+        rows = {case.row for case in chosen}
+        for case in (case for trial in design.trials for case in trial.cases if case.row in rows):
             print(f"{case.row} (trial, {case.repeat}): fedcv fit {' '.join(case.arguments)}")
-        for case in design.cases:
-            print(f"{case.row} ({case.repeat}): fedcv fit {' '.join(case.arguments)}")
+        for case in chosen:
+            print(f"{case.name}: fedcv fit {' '.join(case.arguments)}")
         return
 
     folder = Path(options.output or f"runs/{path.stem}").expanduser()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     jobs = options.jobs or max(1, min(MOST_JOBS, cores // options.threads))
     try:
-        failed = Runner(design, folder, options.overwrite).run(jobs, options.threads)
+        failed = Runner(design, folder, options.overwrite).run(jobs, options.threads, {case.folder for case in chosen})
     except KeyboardInterrupt:
         say("Stopped. The same command continues the study.")
         raise
-    if len(failed) < len(design.cases):
+    if len(failed) < len(chosen):
         _show([folder])
-    require(not failed, f"{len(failed)} of {len(design.cases)} runs failed. The same command tries them again.")
+    require(not failed, f"{len(failed)} of {len(chosen)} runs failed. The same command tries them again.")
 
 
 def report(options: Namespace) -> None:

@@ -166,6 +166,11 @@ def compare_parser() -> PlainParser:
     parser.add_argument(
         "--overwrite", action="store_true", help="Repeat finished runs whose options, or shipped configs, have changed."
     )
+    parser.add_argument(
+        "--only",
+        type=str | None,
+        help="Run a part: a regular expression, sought in each run's name as --dry_run has it.",
+    )
     parser.add_argument("--dry_run", action="store_true", help="List the runs, and start none.")
     return parser
 

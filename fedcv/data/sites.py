@@ -63,6 +63,9 @@ class FederatedDataModule(LightningDataModule):
         """What a reader of the scores must know, such as the protocol, by topic. The summary holds it."""
         return {}
 
+    def take_results(self, results: dict[str, dict[str, Tensor]]) -> None:
+        """Before ``export``: by name, what the callbacks have left in the ``results`` of the clients that are here."""
+
     def export(self, model: LightningModule, folder: Path) -> None:
         """Write the sites' own results, such as predictions, into the run folder. ``model`` is the final global one."""
 

@@ -33,7 +33,7 @@ from fedcv.privacy import find_privacy
 from fedcv.run.modules import copy_of
 from fedcv.run.origin import Origin, camera, first_states
 from fedcv.run.setup import Setup
-from fedcv.storage.client_states import OWN
+from fedcv.storage.client_states import OWN, RESULTS
 from fedcv.storage.digests import digest
 from fedcv.storage.files import write_text
 from fedcv.storage.finished import own_model, save_client_models
@@ -238,7 +238,12 @@ class Host:
     def _export_clients(self, clients: dict[int, Any]) -> None:
         assert self.folder is not None
         names = {i: self._worker.resident.sites[i].name for i in clients}
-        own = {names[i]: own_model(self._versions.load(i, version), kept) for i, (version, kept) in clients.items()}
+        own, results = {}, {}
+        for i, (version, kept) in clients.items():
+            state = self._versions.load(i, version)
+            own[names[i]], results[names[i]] = own_model(state, kept), state.get(RESULTS, {})
+        if self._federated:
+            self._federated.take_results(results)
         save_client_models(RunFolder(self.folder), {name: i for i, name in names.items()}, own)
 
     def _export(self, weights: Tensors, notes: dict[str, Any]) -> Envelope:

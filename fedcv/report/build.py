@@ -19,6 +19,7 @@ from fedcv.report.statistics import direction
 from fedcv.storage.files import replacing, write_text
 from fedcv.storage.run_folder import REPORT
 from fedcv.study.cases import Comparison
+from fedcv.study.outcomes import UNFINISHED
 from fedcv.study.tuning import edge_warnings
 
 CONVERGED_WITHIN = 0.01
@@ -85,6 +86,9 @@ def build_report(
 
     parts, headline = [], []
     for comparison in comparisons:
+        statuses = {status for row in comparison.rows for status in results.statuses.get(row, {}).values()}
+        if statuses == {UNFINISHED} and not results.trials:
+            continue
         parts.append(_compare(comparison, results, scores, margin))
         for item in parts[-1].overview:
             if isinstance(item, Table):
@@ -145,7 +149,7 @@ def _compare(comparison: Comparison, results: Results, wanted: list[str], margin
 
 
 def _shown_name(name: str, row: Row) -> str:
-    return f"{name} (central)" if any("central" in run.summary["remarks"] for run in row.values()) else name
+    return name + " (central)" * any("central" in run.summary["remarks"] for run in row.values())
 
 
 def _clusters(rows: dict[str, Row]) -> list[Table | figures.Figure]:
@@ -177,7 +181,9 @@ def _detail(kind: str, rows: dict[str, Row]) -> list[Table | figures.Figure]:
 def _files(results: Results, parts: list[Part]) -> dict[str, str | bytes]:
     runs = [run for row in results.rows.values() for run in row.values()]
     remarks = [f"{topic.capitalize()}: {text}." for run in runs for topic, text in run.summary["remarks"].items()]
-    remarks = [*dict.fromkeys(remarks), *(f"{case.row} ({case.repeat}). {why}" for case, why in results.missing)]
+    waiting = [case.name for case, why in results.missing if why.lower().startswith(UNFINISHED)]
+    remarks = [*dict.fromkeys(remarks), *[f"Not finished: {listing(waiting)}."] * bool(waiting)]
+    remarks += [f"{case.name}. {why}" for case, why in results.missing if not why.lower().startswith(UNFINISHED)]
     remarks += filter(None, [results.design.recipe_note(), *edge_warnings(results.design)])
     files: dict[str, str | bytes] = {"index.html": render_page(results.design.title, remarks, parts)}
     for part in parts:
@@ -187,10 +193,11 @@ def _files(results: Results, parts: list[Part]) -> dict[str, str | bytes]:
                 stem += "-again"
             if isinstance(item, Table):
                 table = replace(item, title=": ".join(filter(None, (part.title, item.title))))
+                short = [(name.replace(f", {part.title}", "") if part.title else name, c) for name, c in table.rows]
                 files |= {
                     f"{stem}.md": as_markdown(table),
                     f"{stem}.csv": as_csv(table),
-                    f"{stem}.tex": as_latex(table),
+                    f"{stem}.tex": as_latex(replace(table, rows=short)),
                 }
             else:
                 files |= {f"{stem}.svg": item.svg, f"{stem}.pdf": item.pdf}

@@ -26,7 +26,7 @@ from fedcv.run.federation import Federation
 from fedcv.run.origin import first_states
 from fedcv.run.setup import Setup
 from fedcv.storage import vault
-from fedcv.storage.client_states import ClientStates
+from fedcv.storage.client_states import RESULTS, ClientStates
 from fedcv.storage.run_folder import RunFolder
 
 
@@ -88,6 +88,9 @@ class Simulation(Federation):
 
     def export(self, weights: Tensors, folder: RunFolder) -> None:
         if self._data:
+            if is_overridden("take_results", self._data, FederatedDataModule):
+                states = ((self.sites[i].name, self.client_states.get(i)) for i in self.server.samples)
+                self._data.take_results({name: state.get(RESULTS, {}) for name, state in states})
             self._data.export(self.server.model, folder.path)
         super().export(weights, folder)
         if self._data:  # after the model, which a fault here must not cost

@@ -13,6 +13,8 @@ OWN = "_own"
 """The group with a client's own values of the tensors that it did not upload."""
 PERSONAL = "_personal"
 """The group with a model that a client keeps beside the one that it trains for the federation."""
+RESULTS = "_results"
+"""The group with what a client has learnt of its own samples."""
 
 
 class ClientStates:

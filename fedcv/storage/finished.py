@@ -102,7 +102,9 @@ class FinishedRun:
         """Whether its clients have tensors of their own, on other machines."""
         if "roster" not in self._state:
             return False
-        return bool(self.summary.get("personal")) or any(self._state["server"]["catalogue"]["kept"].values())
+        return bool(self.summary.get("personal") or self._state["server"]["local"]) or any(
+            self._state["server"]["catalogue"]["kept"].values()
+        )
 
     def own_tensors(self, client: str) -> Tensors:
         """Those in which a client's model differs from the global one."""

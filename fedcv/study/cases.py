@@ -27,6 +27,10 @@ class Case:
     method: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def name(self) -> str:
+        return f"{self.row} ({self.repeat})"
+
 
 @dataclass(frozen=True)
 class Trial:

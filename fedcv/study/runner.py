@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
@@ -47,15 +48,22 @@ class Runner:
         self._running: dict[Any, tuple[Any, Case, float]] = {}
         self._waiting: list[Case] = []
 
-    def run(self, jobs: int, threads: int) -> list[Case]:
-        """Run what is not finished, and return the cases that failed. A trial that fails is merely not chosen."""
+    def run(self, jobs: int, threads: int, only: Container[str] | None = None) -> list[Case]:
+        """Run what is not finished, and return the cases that failed. A trial that fails is merely not chosen.
+
+        Args:
+            only: The folders of the cases to run. By default, all.
+        """
         require(not self._folder.is_file(), f"--output: {self._folder} is a file, not a folder.")
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(self._folder / ".study-lock", timeout=0):
-                untuned = self._tune(jobs, threads) if self._design.trials else []
-                cases = [case for case in self._design.cases if case not in untuned]
-                self._plan(cases)
+                wanted = {case.folder: case.row for case in self._design.cases if only is None or case.folder in only}
+                untuned = self._tune(set(wanted.values()), jobs, threads) if self._design.trials else []
+                self._plan(cases := [case for case in self._design.cases if case not in untuned])
+                cases, self._waiting = (
+                    [case for case in part if case.folder in wanted] for part in (cases, self._waiting)
+                )
                 self._design.save(self._folder)
                 if note := self._design.recipe_note():
                     say(f"{note} Add --overwrite to repeat them with the present ones.")
@@ -72,9 +80,9 @@ class Runner:
         outdated = [case.folder for case in cases if self._keeps_earlier_recipe(case)]
         self._design = replace(self._design, outdated=[*self._design.outdated, *outdated])
 
-    def _tune(self, jobs: int, threads: int) -> list[Case]:
+    def _tune(self, rows: set[str], jobs: int, threads: int) -> list[Case]:
         """Run the trials, and give each row its best settings. Return the cases of the rows that have none."""
-        self._plan(cases := [case for trial in self._design.trials for case in trial.cases])
+        self._plan(cases := [case for trial in self._design.trials if trial.row in rows for case in trial.cases])
         if not (self._folder / STUDY_FILE).exists():  # an earlier one describes the runs that have finished
             self._design.save(self._folder)
         self._run_waiting(len(cases), "tuning runs", jobs, threads)
@@ -139,7 +147,7 @@ class Runner:
                 outcome = outcome_of(RunFolder(self._folder / case.folder))
                 failed += [case] * (bool(process.exitcode) and outcome.status != NOT_APPLICABLE)
                 done = total - len(self._waiting) - len(self._running)
-                tried = as_flags(case.settings) * (case not in self._design.cases)
+                tried = as_flags(case.settings) * (kind == "tuning runs")
                 say(f"[{done}/{total}] {' '.join([case.row, *tried])} ({case.repeat}) {text}{self._time_left(jobs)}")
                 if tried and outcome.status == FINISHED:  # a trial without validation scores ends the study at once
                     tuning.validation_score(outcome.summary["metrics"], self._design.tuned_on, case.row)

@@ -386,7 +386,7 @@ def test_a_site_trains_on_the_servers_frozen_tensors_whatever_its_own_were():
 
 @pytest.mark.parametrize("method", [FedPer, Ditto, FedSAM, FedNova, Rivals, TrainAlone])
 def test_the_personal_baselines_give_a_simulations_results_and_each_site_has_its_clients_models(method):
-    run = deploy(ToyModel, parts(), lambda: {"callbacks": [method()]}, rounds=2)
+    run = deploy(ToyModel, parts(), lambda: {"callbacks": [method()]}, rounds=2, run_dir="server")
     simulated = fit(callbacks=[method()], **OPTIONS | {"rounds": 2}, run_dir="simulated")
     assert_same_weights(run.model, simulated.model)
     for key in ("metrics", "by_client", "personal"):

@@ -14,7 +14,7 @@ from fedcv.data.sites import Site
 from fedcv.engine.client.state import Draft
 from fedcv.engine.message import VARIANT, Message, Tensors, from_wire, to_wire
 from fedcv.engine.plan import Phase, Plan
-from fedcv.storage.client_states import PERSONAL
+from fedcv.storage.client_states import PERSONAL, RESULTS
 from fedcv.storage.vault import LEDGER, SECRETS
 
 GradientEdit = Callable[[Tensors, Tensors], None]
@@ -130,6 +130,11 @@ class Client:
     @personal.setter
     def personal(self, tensors: Mapping[str, Tensor]) -> None:
         self.state[PERSONAL] = {name: tensor for name, tensor in tensors.items() if name not in self.frozen}
+
+    @property
+    def results(self) -> Tensors:
+        """A group of ``state`` for answers about its own samples. After the run, the site's data module is given it."""
+        return self.state[RESULTS]
 
     @property
     def variant(self) -> str:

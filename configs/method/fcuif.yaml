@@ -1,0 +1,16 @@
+# FCUIF, with one client for each view. It is smaller and shorter than its release.
+model:
+  class_path: fedclust.comparison.FedDMVCClient
+  prior_init_args: keep
+  init_args: {hidden: [256, 128]}
+data:
+  init_args: {batch_size: 256}
+trainer:
+  stack_clients: 1
+  phases:
+    - {name: pretrain, rounds: 1, local_epochs: 60}
+    - {name: cluster, rounds: 2, local_epochs: 20}
+  callbacks:
+    - class_path: callbacks.feddmvc.FCUIF
+  evaluate_every: 1
+  checkpoint_every: 1
