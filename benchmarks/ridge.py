@@ -33,4 +33,4 @@ if __name__ == "__main__":
     for method in ("ridge", "fedavg"):
         seconds, summary = fit(method)
         top1, megabytes = summary["metrics"]["unseen/top1"], summary["bytes_per_client"] / 1e6
-        print(f"{method}: {seconds:.1f} s, unseen top-1 {top1:.1%}, {megabytes:.1f} MB a client")
+        print(f"{method}: {seconds:.1f} s, unseen top-1 {top1:.1%}, {megabytes:.1f} MB per client")

@@ -19,6 +19,7 @@ class FedBN(VSNorm):
         unseen: The norms of the global model: the clients' sample-weighted "mean", or the "initial" values.
     """
 
+    fixed = ("all_norms",)
     single_replies = ()
     means = ("norms",)
     any_device = True

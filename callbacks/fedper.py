@@ -20,6 +20,7 @@ class FedPer(Callback):
     """
 
     variants = ("global",)
+    fixed = ("layers",)
     single_replies = ()
     means = ("head",)
     any_device = True

@@ -28,6 +28,7 @@ class Quantize(Codec):
     """
 
     saved = ("reference", "steps", "versions", "held")
+    fixed = ("bits", "group_size")
     single_replies = ()
     any_device = True
 
@@ -35,6 +36,7 @@ class Quantize(Codec):
         require_choice("Quantize", "bits", bits, (1, 2, 4, 8))
         require_positive("Quantize", group_size=group_size)
         require(group_size % 8 == 0, f"Quantize: group_size must be a multiple of 8, not {group_size}.")
+        self.bits, self.group_size = bits, group_size
         self.packing = Packing(bits, group_size)
 
     def setup(self, model: LightningModule) -> None:

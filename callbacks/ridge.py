@@ -60,6 +60,7 @@ class Ridge(Callback):
     """
 
     saved = ("clients", "chosen", "problem", "shares_added")
+    fixed = ("solver",)
     single_replies = ("budget",)  # under differential privacy
     means = ()
     order = Stage.FINAL_MODEL

@@ -45,6 +45,7 @@ class Rivals(Callback):
         finetune_lr_scale: Its learning rate, as a multiple of the one that the run starts with.
     """
 
+    fixed = ("alone",)
     single_replies = ()
     any_device = True
 

@@ -40,6 +40,7 @@ class SLA(Callback):
     """
 
     saved = ("agreement", "salience", "last_selected")
+    fixed = ("patterns",)
     single_replies = ("signatures",)
     summable = True
     means = ()

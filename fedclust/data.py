@@ -4,7 +4,7 @@ import hashlib
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -24,9 +24,9 @@ from fedclust.readers.grids import list_tables
 from fedclust.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites, view_links
 from fedcv.console import say
 from fedcv.data.sites import FederatedDataModule, Site
-from fedcv.data.tables import natural_key, write_table
+from fedcv.data.tables import natural_key, text_encoding, write_table
 from fedcv.engine.message import Tensors
-from fedcv.errors import NotApplicableError, listing, require, require_positive, require_rate
+from fedcv.errors import NotApplicableError, listing, require, require_positive, require_rate, warn_unused
 
 _SCORING_BATCH = 4096
 
@@ -55,9 +55,11 @@ class MultiViewDataModule(FederatedDataModule):
         skip_columns: Columns of tables that are not features.
         vertical: Each view is at a site of its own, and samples are joined by id. No view is taken away, unless an
             option that simulates clients is set. FedDMVC, FCUIF and HFMVC take a folder of tables so by default.
+        encoding: That of the CSV files, such as windows-1251. By default UTF-8, or else Windows-1252.
     """
 
-    local_options = ("sites", "views", "labels", "mask", "id_column", "samples_in", "skip_columns")
+    local_options = ("sites", "views", "labels", "mask", "id_column", "samples_in", "skip_columns", "encoding")
+    exports: ClassVar[dict[str, str]] = {"assignments.csv": "id,cluster,confidence,views,site"}
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class MultiViewDataModule(FederatedDataModule):
         held_out: float = 0.2,
         skip_columns: list[str] | str | None = None,
         vertical: bool = False,
+        encoding: str | None = None,
     ) -> None:
         super().__init__()
         require_positive("data", batch_size=batch_size, held_out=held_out)
@@ -93,6 +96,7 @@ class MultiViewDataModule(FederatedDataModule):
         self.data: MultiView
         self.shares: list[Share] = []
         self.vertical, self._real_site = vertical, ""
+        self.encoding = encoding
         self._results: dict[str, Tensors] = {}
         self._terms: dict[str, Any] = {}
 
@@ -108,7 +112,8 @@ class MultiViewDataModule(FederatedDataModule):
             return
         if self.vertical and self._holding == "samples" and not getattr(self.trainer, "pooled", False):
             raise NotApplicableError(f"this method needs the views of a sample at one site. {VERTICAL_ADVICE}")
-        self.data = data = self.read()
+        with text_encoding(self.encoding):
+            self.data = data = self.read()
         has_ids = any(note.startswith(("rows are joined", "the ids are")) for note in data.notes)
         as_held = self.vertical or (self._holding in BY_VIEW and "rows are joined on their ids" in data.notes)
         require(
@@ -126,7 +131,8 @@ class MultiViewDataModule(FederatedDataModule):
                 f"{table or self.path} says which site holds each sample, so clients cannot be simulated as well. "
                 "Remove data.num_clients and the other options of the scenario.",
             )
-            self.shares = own_sites(data, table)
+            with text_encoding(self.encoding):
+                self.shares = own_sites(data, table)
         elif self._real_site:
             self.shares = [Share(self._real_site, np.arange(len(data)), data.present)]
             if self._scenario != Scenario():
@@ -136,16 +142,22 @@ class MultiViewDataModule(FederatedDataModule):
         else:
             self.shares = self._scenario.deal(data, rng)
         check_shares(data, self.shares, whole=not self._real_site)
+        multi = sum(share.present.any(0).sum() > 1 for share in self.shares)
+        where = f"at {multi} multi-view and {len(self.shares) - multi} single-view clients"
         self._lay_out()
+        if self._holding != "samples":
+            where = (
+                f"{self._present.all(1).sum()} of them with every view, at {listing((s.name for s in self.shares), 3)}"
+            )
+        if self.held_out != 0.2 and not self.supervised:
+            warn_unused("data.held_out", "data.supervised is off")
         self._trains = np.ones(len(data), bool)
         for share in self.shares if self.supervised else ():
             count = min(round(self.held_out * len(share.rows)), len(share.rows) - MIN_GROUP)
             self._trains[rng.permutation(share.rows)[:count]] = False
-        multi = sum(share.present.any(0).sum() > 1 for share in self.shares)
         say(
             f"{len(data)} samples in views of width {listing(view.width for view in data.views)}, "
-            f"at {multi} multi-view and {len(self.shares) - multi} single-view clients. "
-            + ("SUPERVISED: training sees labels." if self.supervised else "Training sees no labels.")
+            f"{where}. " + ("SUPERVISED: training sees labels." if self.supervised else "Training sees no labels.")
         )
 
     def _lay_out(self) -> None:

@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from fedclust.readers.dataset import MultiView
 from fedclust.readers.grids import Source
-from fedcv.data.tables import natural_key, read_table
+from fedcv.data.tables import natural_key, read_table, warn_of_twins
 from fedcv.errors import FedCVError, listing, require, require_positive, suggestion
 
 MIN_GROUP = 3
@@ -131,6 +131,8 @@ def own_sites(data: MultiView, table: Source | Path | None) -> list[Share]:
     spellings = {site.casefold(): site for site in sites}
     for site in set(sites) - set(spellings.values()):
         raise FedCVError(f"The sites {site} and {spellings[site.casefold()]} differ only in case. Spell them alike.")
+    if table is not None:
+        warn_of_twins(sites, "site")
     where_held = np.array(sites)
     members = {site: np.flatnonzero(where_held == site) for site in sorted(set(sites), key=natural_key)}
     return [Share(site, rows, present[rows]) for site, rows in members.items()]

@@ -9,6 +9,7 @@ from fedcv.version import __version__ as __version__
 if TYPE_CHECKING:
     from fedcv.data.partition import IID, ByGroup, Dirichlet, Partitioner
     from fedcv.data.sites import FederatedDataModule, Site
+    from fedcv.data.tables import text_encoding
     from fedcv.engine.callback import Aggregator, Callback, Codec, Stage, Summation
     from fedcv.engine.client.interface import Client
     from fedcv.engine.message import Message, Tensors
@@ -48,10 +49,12 @@ __all__ = [
     "model_tensors",
     "require_embedding",
     "save_model",
+    "text_encoding",
 ]
 _HOMES = {
     "data.partition": "IID ByGroup Dirichlet Partitioner",
     "data.sites": "FederatedDataModule Site",
+    "data.tables": "text_encoding",
     "engine.callback": "Aggregator Callback Codec Stage Summation",
     "engine.client.interface": "Client",
     "engine.message": "Message Tensors",

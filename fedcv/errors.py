@@ -1,6 +1,7 @@
 """The error for mistakes that the user can mend, and the checks that raise it."""
 
 import difflib
+import logging
 from collections.abc import Iterable
 from typing import NoReturn
 
@@ -36,6 +37,10 @@ def require(condition: object, message: str) -> None:
 
 def refuse(feature: str, advice: str) -> NoReturn:
     raise FedCVError(f"{feature} is not supported in a federation: {advice}.")
+
+
+def warn_unused(option: str, reason: str) -> None:
+    logging.getLogger("fedcv").warning("%s has no effect, because %s.", option, reason)
 
 
 def require_positive(owner: str, **options: float | None) -> None:

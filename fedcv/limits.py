@@ -16,6 +16,7 @@ class Limit(NamedTuple):
 
 
 TEXT_BYTES = Limit(10**9, "bytes of text")
+YAML_BYTES = Limit(10**7, "bytes of YAML")
 VIEW_VALUES = Limit(2 * 10**9, "values as dense matrices")
 CLIP_PIXELS = Limit(10**9, "pixels in a clip's sampled frames")
 CLIP_VALUES = Limit(10**8, "values in a clip's features")

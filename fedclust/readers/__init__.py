@@ -9,6 +9,7 @@ from fedclust.readers.arrays import read_arrays
 from fedclust.readers.dataset import Layout, MultiView
 from fedclust.readers.folder import read_folder
 from fedclust.readers.grids import SUFFIXES, list_tables
+from fedcv.data.tables import warn_of_twins
 from fedcv.errors import listing, require
 
 CONTAINERS = (".mat", ".npz")
@@ -29,6 +30,8 @@ def read_multiview(path: Path, layout: Layout) -> MultiView:
     data = (read_folder if tables else read_arrays)(path, layout)
     bare = [data.ids[row] for row in np.flatnonzero(~data.present.any(1))]
     require(not bare, f"{path}: sample {listing(bare, 5)} has no view at all. Remove it.")
+    warn_of_twins(data.labels or (), "label")
+    warn_of_twins(data.sites or (), "site")
     return data
 
 

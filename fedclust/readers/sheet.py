@@ -10,6 +10,7 @@ import numpy as np
 
 from fedclust.readers.columns import DECIMAL_COMMA, MISSING, NUMBER, Columns
 from fedclust.readers.grids import Grid, Source, as_text, used_width
+from fedcv.data.tables import from_text_cell
 from fedcv.errors import FedCVError, require
 
 ROLES = {
@@ -67,7 +68,7 @@ def read_sheet(
         del roles["id"]  # a category
     if runs[1:] == [1] and "label" not in roles and 2 * frame[width - 1].nunique() <= len(frame):
         roles["label"] = width - 1  # as pandas.concat([features, labels], axis=1) leaves it
-    text = {role: as_text(frame[column]).tolist() for role, column in roles.items()}
+    text = {role: list(map(from_text_cell, as_text(frame[column]))) for role, column in roles.items()}
     for row, name in zip(frame.index, text.get("id", ()), strict=False):
         require(name, f"{path}, line {row + 1}: the id is empty.")
         advice = "looks like a row of totals, not a sample. Remove it"

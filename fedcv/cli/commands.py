@@ -25,12 +25,14 @@ from fedcv.cli.options import (
     TRAINING_COMMANDS,
 )
 from fedcv.cli.parser import Parser, add_run_options, as_mistake
+from fedcv.cli.unused import warn_of_unused
 from fedcv.console import format_bytes, say, score_table
+from fedcv.data.tables import text_encoding
 from fedcv.errors import FedCVError, listing, require
 from fedcv.report import write_report
 from fedcv.run.configs import load_yaml
 from fedcv.run.trainer import Trainer
-from fedcv.storage.run_folder import RunFolder
+from fedcv.storage.run_folder import REPORT, RunFolder
 
 _PLAIN_COMMANDS = {
     "predict": prediction.run,
@@ -124,7 +126,8 @@ class FederatedCLI(LightningCLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         if subcommand in _PLAIN_COMMANDS:
-            _PLAIN_COMMANDS[subcommand](self.config[subcommand])
+            with text_encoding(self.config[subcommand].get("encoding")):
+                _PLAIN_COMMANDS[subcommand](self.config[subcommand])
         elif subcommand in ("fit", "serve"):
             self._fit(self._made.trainer)
         elif subcommand == "join":
@@ -143,6 +146,8 @@ class FederatedCLI(LightningCLI):
             trainer.run_dir = _new_run_dir()
             self._options.trainer.run_dir = str(trainer.run_dir)
         trainer.config_text = self._config_text
+        warn_of_unused(self._arguments, trainer, self._made.model)
+        page = (trainer.run_dir or Path()) / REPORT / "index.html"
         try:
             if serves:
                 summary = deployment.serve(self._made, load_yaml(self._config_text()), self._options)
@@ -165,9 +170,10 @@ class FederatedCLI(LightningCLI):
         for topic, remark in summary["remarks"].items():
             print(f"{topic.capitalize()}: {remark}.")
         traffic = format_bytes(summary["bytes_per_client"])
-        print(f"{summary['rounds']} rounds, {traffic} a client. The run is in {trainer.run_dir}.")
+        print(f"{summary['rounds']} rounds, {traffic} per client. The run is in {trainer.run_dir}.")
         if self._options.report and trainer.run_dir:
-            print(f"Its report is {write_report(trainer.run_dir)}.")
+            current = page.exists() and page.stat().st_mtime_ns >= RunFolder(trainer.run_dir).summary.stat().st_mtime_ns
+            print(f"Its report is {page if current else write_report(trainer.run_dir)}.")
 
     def _config_text(self, **chosen: Any) -> str:
         options = _for_the_record(self._options)

@@ -15,7 +15,7 @@ from fedcv.cli.options import add_options as add_options
 from fedcv.data.tables import HEADER_WITHIN, find_tables, read_text
 from fedcv.errors import listing, require
 from fedcv.video.io.decode import is_features, is_frames
-from fedcv.video.io.layouts import read_clips
+from fedcv.video.io.layouts import survey
 from fedcv.video.io.manifest import distinct, require_sources
 
 parser = inspect_parser
@@ -52,7 +52,7 @@ def _is_multi_view(path: Path) -> bool:
 
 
 def _inspect_clips(path: Path) -> tuple[dict[str, Any], list[str]]:
-    layout, clips = read_clips(path)
+    layout, clips = (surveyed := survey(path)).layout, surveyed.clips
     require_sources(clips)
     counts = {}
     for column in ("camera", "label", "subject", "split", "role"):
@@ -73,4 +73,5 @@ def _inspect_clips(path: Path) -> tuple[dict[str, Any], list[str]]:
     for column, tally_by_name in counts.items():
         if tally_by_name:
             lines.append(f"by {column}: " + listing((f"{name} ({count})" for name, count in tally_by_name.items()), 40))
-    return {**found, "layout": layout, "clips_by": counts}, lines
+    omitted = {reason: len(files) for reason, files in surveyed.left_out.items()}
+    return {**found, "layout": layout, "clips_by": counts, "left_out": omitted}, [*lines, *surveyed.omissions()]

@@ -52,12 +52,18 @@ def add_options(parser: PlainParser, title: str, options: dict[str, tuple[Any, s
         group.add_argument(f"--{name}", f"--data.{name}", type=kind, help=text)
 
 
+def _add_encoding(parser: PlainParser) -> None:
+    text = "That of a manifest or of CSV files, such as windows-1251. By default UTF-8, or else Windows-1252."
+    parser.add_argument("--encoding", "--data.encoding", type=str | None, help=text)
+
+
 def inspect_parser() -> PlainParser:
     parser = PlainParser(description="Say what a data set holds.")
     parser.add_argument(
         "path", type=str, help="Clips (a manifest or a folder), or multi-view data (.mat, .npz or CSVs)."
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    _add_encoding(parser)
     add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
     return parser
 
@@ -103,6 +109,7 @@ def _model_parser(description: str, output: str, options: dict[str, tuple[Any, s
     )
     parser.add_argument("-o", "--output", type=str | None, help=output)
     parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
+    _add_encoding(parser)
     add_options(parser, "Clips", options)
     return parser
 
@@ -132,6 +139,7 @@ def evaluate_parser() -> PlainParser:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--device", type=str, default="auto", help=_DEVICE)
     parser.add_argument("--client", type=str | None, help=_CLIENT)
+    _add_encoding(parser)
     add_options(parser, "Clips", CLIP_OPTIONS | SCORING_OPTIONS)
     add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
     return parser

@@ -38,6 +38,6 @@ def _inputs(options: Namespace) -> Iterator[Path]:
     for path in (Path(name).expanduser() for name in (options.get("path"), options.get("gallery")) if name):
         yield path
         yield from (entry for entry in (path.iterdir() if path.is_dir() else ()) if entry.suffix.lower() in _DATA)
-        with suppress(FedCVError):  # it is not clips, or the command will say what is wrong with them
+        with suppress(FedCVError, OSError):  # it is not clips, or the command will say what is wrong with them
             for clip in read_clips(path, labelled=False)[1]:
                 yield from frame_files(clip)

@@ -50,7 +50,7 @@ class ConfigAction(ActionConfigFile):
     """``--config``, by path or by the name of a shipped config."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        for path, content in read_configs(find_config(values), former=parser.former_defaults):
+        for path, content in list(read_configs(find_config(values), former=parser.former_defaults)):
             folder = RunFolder(path.parent)
             if path == folder.config and folder.holds_run_config():
                 # A run's own config means that run, wherever its folder has been moved.

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor
 
-from fedcv.data.tables import natural_key, spelling_key
+from fedcv.data.tables import natural_key, spelling_key, warn_of_twins
 from fedcv.errors import require
 
 
@@ -43,6 +43,9 @@ class FederatedDataModule(LightningDataModule):
 
     local_options: ClassVar[tuple[str, ...]] = ()
     """Options that may differ between real sites, besides those named like a path, folder or number of workers."""
+
+    exports: ClassVar[dict[str, str]] = {}
+    """The files that ``export`` writes, each with how it starts. Another file with such a name stops the run."""
 
     def sites(self) -> list[Site]:
         """The sites, in a fixed order. Called after ``setup``."""
@@ -112,4 +115,5 @@ def agreed_names(names: dict[str, list[str]], what: str) -> list[str]:
                 f"The {what} is {other!r} at {where} and {name!r} at {site}. Spell them alike if they are the same, "
                 "or make them differ more.",
             )
+    warn_of_twins((name for held in names.values() for name in held), what)
     return sorted({name for held in names.values() for name in held}, key=natural_key)

@@ -3,9 +3,13 @@
 import codecs
 import csv
 import io
+import logging
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import TextIO
@@ -14,37 +18,64 @@ from fedcv import limits
 from fedcv.errors import FedCVError, listing, require, suggestion
 from fedcv.storage.files import replacing
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50
 TABLE_SUFFIXES = (".csv", ".tsv")
 
 
+_FORMULA = r"'*[=+\-@\t\r]"
+_encoding = ContextVar[str | None]("encoding", default=None)
+_log = logging.getLogger("fedcv")
+
+
+@contextmanager
+def text_encoding(name: str | None) -> Iterator[None]:
+    """Inside, manifests and tables without a byte order mark are read in this encoding, such as windows-1251."""
+    try:
+        "".encode(name or "utf-8")
+    except LookupError:
+        raise FedCVError(f"encoding: there is no {name}. Give one such as utf-8, windows-1251 or shift_jis.") from None
+    token = _encoding.set(name or _encoding.get())
+    try:
+        yield
+    finally:
+        _encoding.reset(token)
+
+
 def read_text(path: Path) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
+    """A file's text, with any line ends. By default it is UTF-8, or what its byte order mark says, or Windows-1252."""
+    from bs4 import UnicodeDammit
+
     try:
         limits.TEXT_BYTES.check(str(path), path.stat().st_size)
-        raw = path.read_bytes()
+        raw, asked = path.read_bytes(), _encoding.get()
     except OSError as error:
         raise FedCVError(f"Cannot read {path}: {error.strerror}.") from error
     require(not raw.startswith(b"PK\x03\x04"), f"{path} is a workbook or an archive. Save it as CSV.")
-    encodings = [name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)][:1]
-    if not encodings and 4 * raw[:200].count(0) > len(raw[:200]):
-        encodings = ["utf-16-le" if raw[1:200:2].count(0) > raw[:200:2].count(0) else "utf-16-be"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a")
-    raise FedCVError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
+    if not raw:
+        return ""
+    found = UnicodeDammit(raw, user_encodings=[asked] if asked else ["utf-8", "windows-1252"])
+    text, taken = found.unicode_markup or "", codecs.lookup(found.original_encoding or asked or "utf-8").name
+    require(
+        "\0" not in text and not found.contains_replacement_characters,
+        f"{path} is not text in {asked or 'UTF-8 or Windows-1252'}. "
+        "If it is text, set the option encoding, for instance to utf-16-le.",
+    )
+    if asked:
+        require(
+            found.detector.sniffed_encoding or taken == codecs.lookup(asked).name, f"{path} is not text in {asked}."
+        )
+    elif not taken.startswith("utf"):
+        _warn_once(
+            f"{path.absolute()} is not UTF-8, so it was read as {found.original_encoding}. "
+            "If its names look wrong, set the option encoding."
+        )
+    return re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a")
+
+
+@cache
+def _warn_once(text: str) -> None:
+    _log.warning("%s", text)
 
 
 def read_table(
@@ -75,7 +106,7 @@ def read_table(
             f"{path}, line {line}: {len(cells)} cells under {width} columns. Quote a cell that holds the delimiter.",
         )
         named = dict(zip(header, cells, strict=False))
-        table.append((line, {name: named.get(name, "") for name in known if name in header}))
+        table.append((line, {name: from_text_cell(named.get(name, "")) for name in known if name in header}))
     return table
 
 
@@ -91,7 +122,12 @@ def read_number(text: str, where: str) -> float:
 
 def as_text_cell(text: str) -> str:
     """Keep a spreadsheet from running a cell as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+    return f"'{text}" if re.match(_FORMULA, text) else text
+
+
+def from_text_cell(cell: str) -> str:
+    """What ``as_text_cell`` was given."""
+    return re.sub(f"^'(?={_FORMULA})", "", cell)
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -115,6 +151,17 @@ def spelling_key(name: str) -> str:
     """Equal for names that are likely one and the same: Walk and walk, or 1 and 1.0. But a and A may be two classes."""
     key = re.sub(r"^(\d+)\.0+$", r"\1", name)
     return key if len(key) == 1 else key.casefold()
+
+
+def warn_of_twins(names: Iterable[str], what: str) -> None:
+    """Of names that differ only in case, in the width of letters, in punctuation or spaces, or in leading zeros."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(set(names) - {""}, key=natural_key):
+        plain = re.sub(r"(?<![\d.])0+(?=\d)", "", spelling_key(unicodedata.normalize("NFKC", name)))
+        key = re.sub(r"(?<=\D)[\W_]+|[\W_]+(?=\D|$)", "", plain) or plain
+        groups.setdefault(key, []).append(name)
+    if twins := [" and ".join(map(repr, group)) for group in groups.values() if len(group) > 1]:
+        _log.warning("These %ss nearly match, and count as different: %s.", what, listing(twins, 5))
 
 
 def visible_entries(path: Path) -> list[Path]:

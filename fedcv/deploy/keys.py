@@ -47,15 +47,21 @@ def make_keys(folder: Path, hosts: Sequence[str], sites: Sequence[str]) -> None:
         require(not hosts, f"{server} already has a certificate. Leave out --host to add sites.")
     else:
         require(hosts, "--host is not set: give the names or addresses by which the sites will reach the server.")
+        for path in (server / AUTHORITY, server / CERTIFICATE, *(folder / name / AUTHORITY for name in sites)):
+            require(not path.exists(), f"The keys would replace your {path}. Choose another folder.")
         _certify(server, hosts)
+    authority = (server / AUTHORITY).read_bytes()
+    for path in (folder / name / AUTHORITY for name in sites):
+        require(not path.exists() or path.read_bytes() == authority, f"The keys would replace your {path}.")
     for name in sites:
         key = ec.generate_private_key(ec.SECP384R1())
-        _write(folder / name / AUTHORITY, (server / AUTHORITY).read_bytes())
+        _write(folder / name / AUTHORITY, authority)
         _write(folder / name / f"{name}.key", key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
         _write(server / "sites" / f"{name}.pub", key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
     for public in (server / "sites").glob("*.pub"):
         for own in folder.glob(f"*/{AUTHORITY}"):
-            if own.parent != server and not (peer := own.parent / _PEERS / public.name).exists():
+            ours = own.parent != server and own.read_bytes() == authority
+            if ours and not (peer := own.parent / _PEERS / public.name).exists():
                 _write(peer, public.read_bytes())
 
 

@@ -56,6 +56,9 @@ class Callback:
     saved: ClassVar[tuple[str, ...]] = ()
     """The server half's attributes that checkpoints hold: tensors, JSON values, and lists or dicts of them."""
 
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """The attributes that its state depends on. A resume with other values is refused."""
+
     terms: ClassVar[tuple[str, ...]] = ()
     """The names of the loss terms that it adds."""
 

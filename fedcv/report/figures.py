@@ -77,7 +77,7 @@ def against_bytes(rows: Mapping[str, Row], score: str) -> Figure | None:
         return None
     level = not all(found[1].any() for found in sent.values())
     figure = Figure("Score against traffic", "A method that sends nothing is a level line at its last score." * level)
-    with _drawing(figure, list(rows), "MB a client, so far", _axis(score)) as axes:
+    with _drawing(figure, list(rows), "MB per client, so far", _axis(score)) as axes:
         for number, (name, row) in enumerate(rows.items()):
             rounds, mean, _ = mean_curve([run.curve(score) for run in row.values()])
             traffic = dict(zip(sent[name][0], sent[name][1] / 1e6, strict=True))

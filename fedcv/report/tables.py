@@ -44,7 +44,7 @@ def scores_table(
     whole = {name: row for name, row in rows.items() if name not in faults}
     traffic = {name: fmean(run.summary["bytes_per_client"] for run in row.values()) for name, row in whole.items()}
     base, every = traffic.get(baseline or ""), [run for row in whole.values() for run in row.values()]
-    header = [*map(title_of, scores), *["Converged at round"] * bool(scores), "MB a client"]
+    header = [*map(title_of, scores), *["Converged at round"] * bool(scores), "MB per client"]
     header += [*[f"Of {baseline}'s bytes"] * bool(base), "Seconds", *["Outcome"] * bool(faults), "Runs"]
     lines = {}
     for name, row in rows.items():
@@ -84,7 +84,7 @@ def scores_table(
     for score in scores[:1]:
         data = "validation" if all(run.curve(f"val/{score}") for run in every) else "test"
         aside = f"A run has converged at the first scoring within {margin * scale(score):g} of its best {data} score."
-    minor = [n for n, title in enumerate(header) if n >= len(scores) and title != "MB a client"]
+    minor = [n for n, title in enumerate(header) if n >= len(scores) and title != "MB per client"]
     return Table("Scores", ["Method", *header], list(lines.items()), " ".join(notes), minor=minor, aside=aside)
 
 

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Container, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from fedcv import limits
 from fedcv.data.tables import read_text
 from fedcv.errors import FedCVError, listing, require, suggestion
 
 FORMER_DEFAULTS = {"method/cca": "method/h2_fast"}
+_DEEPEST, _MOST_REPEATED, _MOST_INCLUDED = 40, 20_000, 200
 
 
 def shipped_configs(studies: bool = False) -> dict[str, Path]:
@@ -45,6 +48,14 @@ def read_configs(
     The files in ``stop_at`` are not read, and have no options. With ``former``, a shipped config for data includes
     the recipe that was its default in fedcv 0.1.0.
     """
+    for count, part in enumerate(_included(path, including, stop_at, former)):
+        require(count <= 2 * _MOST_INCLUDED, f"{path} includes more than {_MOST_INCLUDED} configs, with those in them.")
+        yield part
+
+
+def _included(
+    path: Path, including: tuple[Path, ...], stop_at: Container[Path], former: bool
+) -> Iterator[tuple[Path, dict[str, Any]]]:
     require(path.resolve() not in including, f"{path} includes itself.")
     options: dict[str, Any] = {}
     for key, value in () if path.resolve() in stop_at else read_config(path).items():
@@ -57,13 +68,14 @@ def read_configs(
             if former and path.parent == shipped_configs()["multiview"].parent:
                 name = FORMER_DEFAULTS.get(name, name)
             beside = path.parent / name
-            yield from read_configs(
+            yield from _included(
                 beside if beside.is_file() else find_config(name), (*including, path.resolve()), stop_at, former
             )
     yield path, options
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    limits.YAML_BYTES.check(str(path), path.stat().st_size)
     try:
         content = load_yaml(re.sub(r"(?<=[:,-])\xa0", " ", read_text(path)))  # as pasted from a web page
     except yaml.YAMLError as error:
@@ -81,6 +93,36 @@ def load_yaml(text: str) -> Any:
 
 class _Loader(yaml.SafeLoader):
     """YAML without its surprises: 1e-4 is a number; 010, 1:30, NO and a date are text; a key may not come twice."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._repeated = 0
+        self._extents: dict[int, tuple[int, int]] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Measures each node as it would be with its aliases written out: how many values it has, and how deep."""
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+
+        def check(condition: bool, problem: str) -> None:
+            if not condition:
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+        self._depth += 1
+        check(self._depth <= _DEEPEST, too_deep := f"it nests more than {_DEEPEST} levels deep")
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias:
+            check(id(node) in self._extents, "an anchor contains itself")
+            self._repeated += self._extents[id(node)][0]
+            check(self._repeated <= _MOST_REPEATED, f"its aliases expand to more than {_MOST_REPEATED:,} values")
+            check(self._depth + self._extents[id(node)][1] <= _DEEPEST, too_deep)
+        elif isinstance(node, yaml.ScalarNode):
+            self._extents[id(node)] = 1 + len(node.value) // 100, 1
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            sizes, depths = zip((0, 0), *(self._extents[id(child)] for child in children), strict=True)
+            self._extents[id(node)] = 1 + sum(sizes), 1 + max(depths)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

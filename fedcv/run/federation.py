@@ -13,11 +13,12 @@ from fedcv.engine.server.evaluation import Evaluation, has_global_model
 from fedcv.engine.server.round import Rounds
 from fedcv.engine.weights import load_tensors
 from fedcv.errors import require
+from fedcv.module import ClientModule
 from fedcv.privacy import find_privacy
 from fedcv.privacy.history import NOT_PRIVATE, check_history, spending
 from fedcv.run.setup import Setup
 from fedcv.storage.client_states import ClientStates
-from fedcv.storage.model_file import ONLY_CLIENTS, save_model_file
+from fedcv.storage.model_file import ONLY_CLIENTS, plain, save_model_file
 from fedcv.storage.run_folder import RunFolder
 
 
@@ -65,6 +66,15 @@ class Federation:
             "model tensors": {name: list(tensor.shape) for name, tensor in self.server.weights.items()},
             "wire type": str(setup.plan.wire),
         }
+
+    def fixed_options(self) -> dict[str, Any]:
+        """Those that a resume cannot change, though the tensors' shapes may not show it."""
+        model, callbacks = self.server.model, self.server.callbacks
+        names = model.architecture() if isinstance(model, ClientModule) else ()
+        if self.server.plan.keep_optimizer_state and "optimizer" in model.hparams:
+            names += ("optimizer",)
+        found = {f"model.{name}": model.hparams[name] for name in names}
+        return plain(found | {f"{type(c).__name__}.{name}": getattr(c, name) for c in callbacks for name in c.fixed})
 
     def score(self) -> tuple[Tensors, dict[str, float]]:
         """The global model, and the test and validation scores."""

@@ -14,6 +14,7 @@ from fedcv.engine.message import Tensors
 from fedcv.errors import require
 from fedcv.privacy.history import add_to_summary
 from fedcv.run.federation import Federation
+from fedcv.run.folders import recorded_options
 from fedcv.run.history import EarlyStopping, History
 from fedcv.storage.checkpoint import load_checkpoint, remove_checkpoints, save_checkpoint
 from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
@@ -37,6 +38,13 @@ class Run:
 
     def restore(self, checkpoint: Path) -> None:
         state = load_checkpoint(checkpoint, self.federation.identity, self.federation.client_states)
+        then = state.get("fixed") or recorded_options(RunFolder(checkpoint.absolute().parents[1]))
+        for name, now in self.federation.fixed_options().items():
+            require(
+                then.get(name, now) == now,
+                f"{name} was {then.get(name)} in {checkpoint}, and is now {now}. A run cannot go on with another. "
+                "Restore it, or start a new run.",
+            )
         self.federation.load_state_dict(state)
         self.history = History(**state["history"])
 
@@ -44,7 +52,7 @@ class Run:
         """Run the rounds that are left, leave the global model in the module, and return the summary."""
         federation, server, weights = self.federation, self.federation.server, None
         with progress("Round", server.plan.rounds, server.round, self.show_progress) as advance:
-            while not self._over():
+            while not self.is_over():
                 weights = self._round(partial(self._show_replies, advance))
                 advance(1, self._status())
 
@@ -80,7 +88,7 @@ class Run:
             self.folder.write_summary(summary)
         return summary
 
-    def _over(self) -> bool:
+    def is_over(self) -> bool:
         server = self.federation.server
         return server.round >= server.plan.rounds or bool(self.stopping and self.stopping.should_stop(self.history))
 
@@ -98,14 +106,14 @@ class Run:
         seconds = round(time.perf_counter() - started, 4)
         row = {"round": server.round, "seconds": seconds, "bytes_per_client": server.traffic.bytes_per_client}
         self.history.rows.append(row | scores | logs)
-        if weights is not None and self._over():
+        if weights is not None and self.is_over():
             scores |= self.federation.score_variants(weights)
             self.history.rows[-1], self.history.clients = row | scores | logs, self.federation.client_scores()
 
         if self.folder is not None:
-            if server.round % self.checkpoint_every == 0 or self._over():
+            if server.round % self.checkpoint_every == 0 or self.is_over():
                 state = {"identity": self.federation.identity, "history": asdict(self.history)}
-                state |= self.federation.state_dict()
+                state |= self.federation.state_dict() | {"fixed": self.federation.fixed_options()}
                 save_checkpoint(self.folder.checkpoints, server.round, state, self.federation.client_states)
                 remove_checkpoints(self.folder.checkpoints, keep=self.keep_checkpoints)
             self.history.write(self.folder.metrics)
@@ -139,4 +147,4 @@ class Run:
         wanted = (self.stopping.monitor,) if self.stopping else getattr(server.model, "headline_scores", ())
         name = next((name for name in (*wanted, *scores) if name in scores), None)
         score = f"{name} {scores[name]:.3f}  " if name else ""
-        return f"{score}{format_bytes(server.traffic.bytes_per_client)} a client"
+        return f"{score}{format_bytes(server.traffic.bytes_per_client)} per client"

@@ -23,10 +23,10 @@ from fedcv.engine.plan import Phase, Plan, make_phases
 from fedcv.engine.processes.group import Processes, launch
 from fedcv.engine.processes.ranks import dismiss, from_first, serve
 from fedcv.engine.processes.worker import InProcessLink
-from fedcv.errors import FedCVError, require, require_choice, require_non_negative, require_positive
+from fedcv.errors import FedCVError, require, require_choice, require_non_negative, require_positive, warn_unused
 from fedcv.run.allocator import keep_freed_memory
 from fedcv.run.federation import Federation
-from fedcv.run.folders import claim, starting_checkpoint
+from fedcv.run.folders import claim, leave_finished, starting_checkpoint
 from fedcv.run.history import EarlyStopping
 from fedcv.run.loggers import check_loggers, make_logger
 from fedcv.run.origin import Origin, find_origin, refuse_overlap
@@ -138,6 +138,11 @@ class Trainer:
         require_choice("trainer", "wire", wire, WIRES)
         require_choice("trainer", "monitor_mode", monitor_mode, ("max", "min"))
         require_choice("trainer", "precision", precision, ("32-true", "bf16-mixed", "auto", 32))
+        if local_epochs and local_steps:
+            warn_unused("trainer.local_epochs", "trainer.local_steps is set")
+        for name, given in (("patience", patience != 5), ("monitor_mode", monitor_mode != "max")):
+            if given and monitor is None:
+                warn_unused(f"trainer.{name}", "trainer.monitor is not set")
         self.callbacks = arrange(callbacks or [])
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser()
         self.init_from = None if init_from is None else Path(init_from).expanduser()
@@ -211,7 +216,12 @@ class Trainer:
             checkpoint = starting_checkpoint(ckpt_path, self.run_dir)
             origin = find_origin(self.init_from, checkpoint)
             continues = folder is not None and claim(
-                folder, checkpoint, ckpt_path == "last", self.overwrite, self.config_text()
+                folder,
+                checkpoint,
+                ckpt_path == "last",
+                self.overwrite,
+                self.config_text(),
+                getattr(datamodule, "exports", {}),
             )
             how = origin, folder, checkpoint, federate
             run = stack.enter_context(self._run(processes, model, datamodule, True, *how))
@@ -223,6 +233,11 @@ class Trainer:
                 self._stopping is None or any(site.validate is not None for site in run.federation.sites),
                 "trainer.monitor needs validation data, and there is none. For video, set data.val_subjects.",
             )
+            if folder is not None and continues and folder.summary.exists() and run.is_over():
+                run.federation.finish(run.federation.server.global_model())
+                summary, self.history = leave_finished(folder, self.config_text()), run.history.rows
+                dismiss(run.federation.link, processes, [run.federation.final_weights, [summary, self.history]])
+                return summary
             run.loggers = [make_logger(logger, folder.logs if folder else Path()) for logger in self._loggers]
             # Only now, with every check passed, may anything that the folder held be lost.
             if folder is not None:

@@ -19,7 +19,9 @@ _SERVER = "server.safetensors"
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """The complete checkpoints in a folder, oldest first."""
-    found = [path for path in folder.glob("round-*") if re.fullmatch(r"round-\d+", path.name)]
+    found = [
+        path for path in folder.glob("round-*") if re.fullmatch(r"round-\d+", path.name) and (path / _SERVER).exists()
+    ]
     return sorted(found, key=lambda path: int(path.name.removeprefix("round-")))
 
 
@@ -37,7 +39,7 @@ def remove_checkpoints(folder: Path, keep: int = 0) -> None:
     for path in found[: max(0, len(found) - keep)]:
         shutil.rmtree(path.with_suffix(PARTIAL), ignore_errors=True)
         path.rename(path.with_suffix(PARTIAL))  # half a checkpoint must never bear a checkpoint's name
-    for path in folder.glob(f"round-*{PARTIAL}"):
+    for path in folder.glob(f"round-{'[0-9]' * 5}*{PARTIAL}"):
         shutil.rmtree(path)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 from fedcv.errors import FedCVError, require
 
 PARTIAL = ".partial"
+OUR_JSON = r'\{\s*"format_version": \d'
 
 
 def flush(path: Path) -> None:
@@ -36,6 +38,14 @@ def replacing(path: Path) -> Iterator[Path]:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def starts_with(path: Path, pattern: str) -> bool:
+    """Whether this is a file whose first bytes match a regular expression."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return re.match(pattern.encode(), file.read(4096), re.DOTALL) is not None
 
 
 def write_text(path: Path, text: str) -> None:

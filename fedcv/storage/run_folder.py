@@ -1,8 +1,10 @@
 """The folder that a run writes."""
 
 import json
+import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from fedcv.errors import FedCVError, require
 from fedcv.storage.checkpoint import list_checkpoints, remove_checkpoints
-from fedcv.storage.files import PARTIAL, write_text
+from fedcv.storage.files import OUR_JSON, PARTIAL, starts_with, write_text
 
 FORMAT_VERSION = 1
 CONFIG_HEADER = "# fedcv run configuration"
@@ -43,7 +45,7 @@ class RunFolder:
         except Timeout:
             raise FedCVError(f"Another run is using {self.path}. Give this one its own trainer.run_dir.") from None
         try:
-            for leftover in self.path.glob(f".*{PARTIAL}"):
+            for leftover in self.path.glob(f".*.{'[0-9a-f]' * 8}{PARTIAL}"):
                 leftover.unlink()
             shutil.rmtree(self.spill, ignore_errors=True)
             self.spill.mkdir()
@@ -58,6 +60,27 @@ class RunFolder:
     def holds_run_config(self) -> bool:
         return self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER.encode())
 
+    def foreign(self, exports: Mapping[str, str]) -> list[Path]:
+        """What has the name of one of a run's files, and is not as a run writes it.
+
+        Args:
+            exports: The data module's files, each with how it starts.
+        """
+        tensors = r'.{8}\{"__metadata__":\{"(fedcv|tree)"'
+        marks = {self.config: CONFIG_HEADER, self.metrics: "round,seconds,bytes_per_client", self.model: tensors}
+        marks |= {self.summary: OUR_JSON + r',\s*"rounds"', self.origin: tensors}
+        marks |= dict.fromkeys((self.details, self.path / "ledger.json"), OUR_JSON)
+        marks |= {self.path / name: re.escape(start) for name, start in exports.items()}
+        own = [path for path, mark in marks.items() if starts_with(path, mark)]
+        if not {self.config, self.metrics, self.summary} & set(own) and not list_checkpoints(self.checkpoints):
+            own = [
+                path for path in own if path.name == "ledger.json"
+            ]  # the rest are the user's copies, as no run is here
+        others = [path for path in marks if os.path.lexists(path) and path not in own]
+        taken = set(self.checkpoints.glob("round-[0-9]*")) - set(list_checkpoints(self.checkpoints))
+        others += sorted(path for path in taken if re.fullmatch(r"round-\d+", path.name))
+        return others + [self.checkpoints] * self.checkpoints.is_file()
+
     def require_unused(self) -> None:
         if self.holds_results():
             kind = "a finished" if self.summary.exists() else "an unfinished"
@@ -65,19 +88,17 @@ class RunFolder:
                 f"{self.path} holds {kind} run. Continue it with --ckpt_path last, choose another "
                 "--trainer.run_dir, or replace it with --trainer.overwrite true."
             )
-        require(
-            not self.config.exists() or self.holds_run_config(),
-            f"The run would replace your {self.config}. Choose another --trainer.run_dir.",
-        )
 
     def clear(self) -> None:
         """Remove an earlier run's results, and nothing else."""
+        foreign = self.foreign({})
         remove_checkpoints(self.checkpoints)
         for path in (self.summary, self.model, self.metrics, self.details, self.origin):
-            path.unlink(missing_ok=True)
+            if path not in foreign:
+                path.unlink(missing_ok=True)
 
     def write_config(self, text: str | None) -> None:
-        if text is not None:
+        if text is not None and (self.holds_run_config() or not self.config.exists()):
             write_text(self.config, f"{CONFIG_HEADER}, format {FORMAT_VERSION}\n{text}")
 
     def write_details(self, details: dict[str, Any]) -> None:

@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from fedcv.errors import FedCVError
-from fedcv.run.configs import find_config, read_configs
+from fedcv.run.configs import find_config, read_configs, shipped_configs
+from fedcv.storage.run_folder import RunFolder
 
 _CONFIG = ("config", "c")
 _CHOOSE_CLASSES = (*_CONFIG, "model", "data", "data.encoder", "trainer.callbacks", "trainer.partitioner")
@@ -50,6 +51,15 @@ def overrides(later: list[str], option: str) -> bool:
 
 def is_for_a_callback(option: str) -> bool:
     return option.startswith(_CALLBACKS)
+
+
+def set_by_user(words: list[str]) -> set[str]:
+    """The options among the words and in the user's own config files. A run's record of all options does not count."""
+    found, shipped = {name for name, _ in flags(words)}, {path.resolve() for path in shipped_configs().values()}
+    for path in (find_config(value) for name, value in flags(words) if name in _CONFIG):
+        if path.is_file() and not RunFolder(path.parent).holds_run_config():
+            found.update(key for _, options in read_configs(path, stop_at=shipped) for key in _keys(options))
+    return found
 
 
 def _set_by(words: list[str]) -> Iterator[str]:

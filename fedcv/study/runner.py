@@ -21,6 +21,7 @@ from filelock import FileLock, Timeout
 from fedcv.console import format_duration, say
 from fedcv.errors import FedCVError, NotApplicableError, require
 from fedcv.storage.checkpoint import list_checkpoints
+from fedcv.storage.files import OUR_JSON, starts_with
 from fedcv.storage.run_folder import RunFolder
 from fedcv.study import tuning
 from fedcv.study.cases import STUDY_FILE, Case, Design
@@ -55,6 +56,11 @@ class Runner:
             only: The folders of the cases to run. By default, all.
         """
         require(not self._folder.is_file(), f"--output: {self._folder} is a file, not a folder.")
+        record = self._folder / STUDY_FILE
+        require(
+            not record.exists() or starts_with(record, OUR_JSON + r',\s*"title"'),
+            f"The study would replace your {record}. Choose another --output.",
+        )
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(self._folder / ".study-lock", timeout=0):
@@ -155,6 +161,10 @@ class Runner:
 
     def _start(self, context: Any, case: Case, threads: int) -> None:
         folder, identity = self._folder / case.folder, self._identity(case)
+        require(
+            (folder / RECORD).exists() or not (folder / LOG).exists(),
+            f"The study would replace your {folder / LOG}. Choose another --output.",
+        )
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):  # a run of a study that was killed may need a moment to end
             if read_record(folder).get("identity") != identity["identity"]:

@@ -17,7 +17,7 @@ from fedcv.module import ClientModule
 from fedcv.video.camera_norm import CameraNorm, measure, merge
 from fedcv.video.encoders import Encoder
 from fedcv.video.footage import Footage, differing_settings, restore_encoder
-from fedcv.video.io.layouts import read_clips
+from fedcv.video.io.layouts import read_and_say
 from fedcv.video.io.manifest import Clip
 from fedcv.video.transformer import Norm, VideoTransformer, check_architecture
 
@@ -173,7 +173,7 @@ class ClipClient(ClientModule):
         return {name: len(rows) for name, rows in footage.by_camera.items()}
 
     def read(self, source: str | os.PathLike | list[Clip], camera: str | None, skip_unreadable: bool) -> Footage:
-        clips = source if isinstance(source, list) else read_clips(Path(source).expanduser(), labelled=False)[1]
+        clips = source if isinstance(source, list) else read_and_say(Path(source).expanduser(), labelled=False)[1]
         return Footage(clips, camera, self.description, lambda: self.encoder, skip_unreadable)
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,8 +14,9 @@ from torch.utils.data import DataLoader
 
 from fedcv.console import say
 from fedcv.data.sites import FederatedDataModule, Site
+from fedcv.data.tables import text_encoding
 from fedcv.engine.message import Tensors
-from fedcv.errors import listing, require, require_choice, require_positive, require_rate
+from fedcv.errors import listing, require, require_choice, require_positive, require_rate, warn_unused
 from fedcv.storage.digests import digest
 from fedcv.video.action import ActionClient
 from fedcv.video.agreement import FADING, agree_on_clips
@@ -24,7 +26,7 @@ from fedcv.video.details import Observed, action_details, make_up
 from fedcv.video.encoders import Encoder, FlowEncoder, mirror_order_of
 from fedcv.video.io.cache import default_cache_dir
 from fedcv.video.io.decode import CROPS
-from fedcv.video.io.layouts import read_clips
+from fedcv.video.io.layouts import JUNK, read_and_say
 from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.io.names import Names, match, resolve
 from fedcv.video.latents import Latents, load_latents
@@ -68,9 +70,10 @@ class ClipDataModule(FederatedDataModule):
         only_cameras: Read only these cameras' clips. With it, one manifest can stand in for several real sites.
         skip_absent_subjects: Warn, instead of stopping, if a list of test_subjects names some who are not in the data.
         crop: With motion, each clip is cropped to what moves in it, and cleared of noise. It needs a fixed camera.
+        encoding: That of the manifest, such as windows-1251. By default UTF-8, or else Windows-1252.
     """
 
-    local_options = ("encoder", "skip_unreadable", "only_cameras")  # the encoder's settings are in the description
+    local_options = ("encoder", "skip_unreadable", "only_cameras", "encoding")  # the description has the encoder
     _deals_by_label = False
 
     def __init__(
@@ -93,6 +96,7 @@ class ClipDataModule(FederatedDataModule):
         only_cameras: Names = None,
         skip_absent_subjects: bool = False,
         crop: Literal["none", "motion"] | None = None,
+        encoding: str | None = None,
     ) -> None:
         super().__init__()
         require_positive("data", num_clients=num_clients, batch_size=batch_size, feature_frames=feature_frames)
@@ -100,7 +104,7 @@ class ClipDataModule(FederatedDataModule):
         self.path = None if path is None else Path(path).expanduser()
         self.cache_dir = Path(cache_dir or default_cache_dir()).expanduser()
         self.num_clients, self.batch_size, self.feature_frames = num_clients, batch_size, feature_frames
-        self.encoder = encoder or FlowEncoder()
+        self.encoder, self.encoding = encoder or FlowEncoder(), encoding
         self._held_out = (unseen_cameras, test_subjects, val_subjects, test_fraction)
         require_choice("data", "calibration", calibration or "none", _CALIBRATIONS)
         require_choice("data", "crop", crop or "none", CROPS)
@@ -122,7 +126,8 @@ class ClipDataModule(FederatedDataModule):
             return
         require(self.path, "data.path is not set: give a manifest or a folder of clips with --data.path.")
         assert self.path is not None
-        clips = read_clips(self.path)[1]
+        with text_encoding(self.encoding):
+            clips = found = read_and_say(self.path)[1]
         if only := resolve(self._only_cameras, distinct(clip.camera for clip in clips), "only_cameras", "camera"):
             clips = [clip for clip in clips if clip.camera in only]
         if self._skip_absent:
@@ -146,6 +151,7 @@ class ClipDataModule(FederatedDataModule):
             self._clients = self._deal()
         refuse_copies(self.split, self._latents)
         self._report()
+        self._report_unused(found, only, wanted)
 
     def describe(self) -> dict[str, Any]:
         if self._terms:
@@ -316,6 +322,26 @@ class ClipDataModule(FederatedDataModule):
 
     def _loader(self, latents: list[np.ndarray], columns: list[Tensor]) -> DataLoader:
         return DataLoader(Rows(latents, columns), max(self.batch_size, _SCORING_BATCH), collate_fn=as_is)
+
+    def _report_unused(self, found: list[Clip], only: list[str], wanted: list[Clip]) -> None:
+        used = {(clip.path, clip.line) for clip in wanted}
+
+        def reason(clip: Clip) -> str:
+            if only and clip.camera not in only:
+                return "outside data.only_cameras"
+            if clip.label == JUNK and self._deals_by_label:
+                return "junk"
+            if clip.label and clip.camera in self.split.unseen_cameras:
+                return "on an unseen camera and not held out"
+            return "on a camera without labels" if clip.label else "without a label"
+
+        if unused := Counter(reason(clip) for clip in found if (clip.path, clip.line) not in used):
+            say(f"Clips that are not used: {listing(f'{count} {why}' for why, count in unused.items())}.")
+        _, tested, _, fraction = self._held_out
+        if fraction != 0.2 and (tested not in (None, []) or any(clip.split for clip in found)):
+            warn_unused("data.test_fraction", "data.test_subjects or the data's own split says what is tested")
+        if self._latents.settings["encoder"] and self.feature_frames != 16:
+            warn_unused("data.feature_frames", "the clips are footage; see data.encoder")
 
     def _report(self) -> None:
         split = self.split

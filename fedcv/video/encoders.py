@@ -1,7 +1,7 @@
 """Frozen encoders, which turn a clip's frames into a short sequence of tokens."""
 
 import json
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,13 @@ class Encoder:
     """The height and width that frames are resized to."""
 
     batch_size: int = 16
+
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """Installed packages whose major versions its cached latents depend on."""
+
+    def differs_from_first_release(self) -> bool:
+        """Whether latents that fedcv 0.1.0 cached under these settings are wrong."""
+        return False
 
     def encode(self, clips: Tensor) -> Tensor:
         """Map RGB bytes [B, frames, height, width, 3] to latents [B, tokens, dimensions]."""

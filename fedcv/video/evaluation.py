@@ -21,7 +21,7 @@ from fedcv.loading import as_scored
 from fedcv.storage.finished import FinishedRun
 from fedcv.video.camera_norm import CameraNorm, measure
 from fedcv.video.client import ClipClient
-from fedcv.video.io.layouts import JUNK, read_clips
+from fedcv.video.io.layouts import JUNK, read_and_say
 from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.io.names import Names, resolve
 from fedcv.video.retrieval import Average, Items, rank
@@ -62,7 +62,7 @@ class Scoring:
     ) -> None:
         self._run = run = None if run_dir is None else FinishedRun.of(run_dir)
         self.model, self.facts = model, dict[str, Any]()
-        layout, clips = read_clips(path := Path(path).expanduser(), labelled=False)
+        layout, clips = read_and_say(path := Path(path).expanduser(), labelled=False)
         if layout == "loose clips" and all(clip.path.parents[1] == path.absolute() for clip in clips):
             clips = [replace(clip, label=clip.path.parent.name) for clip in clips]
         chosen = self._choose(clips, path, split, subjects)

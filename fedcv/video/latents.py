@@ -1,5 +1,6 @@
 """From clips to latents: decode in parallel, encode in batches, and fill the cache."""
 
+import functools
 import math
 import time
 from collections import Counter, deque
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from fedcv.console import progress, say
 from fedcv.errors import FedCVError, listing, require
 from fedcv.video.encoders import Encoder, JoinedEncoder, encoder_settings
 from fedcv.video.io.cache import LatentCache, clip_key, lot_of
-from fedcv.video.io.decode import is_features, read_features, read_frames
+from fedcv.video.io.decode import is_features, read_features, read_frames, was_misread
 from fedcv.video.io.manifest import Clip, require_sources
 
 # A shard is written once it is this large or this old, which bounds memory and the work that a crash can lose.
@@ -66,7 +68,7 @@ def load_latents(
         limits.FRAMES.check("data.encoder", encoder.frames)
         limits.CLIP_PIXELS.check("data.encoder", encoder.frames * math.prod(encoder.size))
     settings = {"encoder": None, "frames": feature_frames} if True in kinds else latent_settings(encoder, crop)
-    cache, keys = LatentCache(cache_dir, settings), {}
+    keys: dict[Clip, str] = {}
     faults: dict[Clip, str] = {}
     for clip in clips:
         try:
@@ -76,6 +78,7 @@ def load_latents(
             faults[clip] = f"{where} does not exist" if isinstance(error, FileNotFoundError) else f"{error}"
     if len(faults) > len(clips) // 2 and not skip_unreadable:  # a wrong folder, not some bad clips
         require_sources(clips)
+    cache = LatentCache(cache_dir, settings) if True in kinds else _cache_for([encoder], cache_dir, settings, keys)
     cache.open(keys.values())
     if todo := {key: clip for clip, key in keys.items() if key not in cache}:
         if True in kinds:
@@ -99,13 +102,25 @@ def latent_settings(encoder: Encoder, crop: str) -> dict[str, Any]:
     return encoder_settings(encoder) | ({} if crop == "none" else {CROP: crop})
 
 
+def _cache_for(encoders: list[Encoder], root: Path, settings: dict[str, Any], keys: dict[Clip, str]) -> LatentCache:
+    """Versions of av decode to other colours, and versions of an encoder's library may give other layers."""
+    libraries = sorted({"av", *(name for encoder in encoders for name in encoder.libraries)})
+    made_with, clips = {}, {key: clip for clip, key in keys.items()}
+    for name in libraries:
+        with suppress(metadata.PackageNotFoundError):  # the encoder will name the extra
+            made_with[name] = metadata.version(name).partition(".")[0]
+    changed = functools.cache(lambda: any(encoder.differs_from_first_release() for encoder in encoders))
+    return LatentCache(root, settings, made_with, functools.cache(lambda key: changed() or was_misread(clips[key])))
+
+
 def _joined(clips: Sequence[Clip], encoder: JoinedEncoder, cache_dir: Path, skip: bool, crop: str) -> Latents:
     parts: list[Latents] = []
     for part in encoder.parts:
         parts.append(load_latents(clips, part, part.frames, cache_dir, skip, crop))
         clips, tokens = list(parts[-1].values), [found.shape[0] for found in parts]
         require(len(set(tokens)) == 1, f"data.encoder: the parts give {listing(tokens)} tokens, and must give as many.")
-    cache, keys = LatentCache(cache_dir, settings := latent_settings(encoder, crop)), {c: clip_key(c) for c in clips}
+    settings, keys = latent_settings(encoder, crop), {clip: clip_key(clip) for clip in clips}
+    cache = _cache_for(encoder.parts, cache_dir, settings, keys)
     cache.open(keys.values())
     if todo := {key: clip for clip, key in keys.items() if key not in cache}:
         _share(cache, todo, lambda clip: np.concatenate([found.values[clip] for found in parts], 1), None)

@@ -9,12 +9,13 @@ import inspect
 import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -50,7 +51,16 @@ class _Pretrained(Encoder):
         """A model, and its processor's settings. Those are read as JSON, because its class needs torchvision."""
         options = {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
         model = transformers.AutoModel.from_pretrained(self.name, **options)
-        return model, json.loads(Path(transformers.utils.cached_file(self.name, processor)).read_bytes())
+        find = partial(transformers.utils.cached_file, self.name, _raise_exceptions_for_missing_entries=False)
+        if own := find(processor):
+            return model, json.loads(Path(own).read_bytes())
+        whole = find("processor_config.json")  # as a processor of several parts saves it
+        parts = json.loads(Path(whole).read_bytes()) if whole else {}
+        settings = parts.get("video_processor" if "video" in processor else "image_processor") or parts.get(
+            "image_processor"
+        )
+        require(settings, f"data.encoder: {self.name} has no {processor}, which says how its pixels are scaled.")
+        return model, settings
 
     @contextmanager
     def _loading(self, library: str) -> Iterator[Any]:
@@ -158,6 +168,8 @@ class VideoEncoder(_Pretrained):
         device: By default CUDA if there is one, or else the CPU.
     """
 
+    libraries = ("transformers",)
+
     def __init__(
         self,
         name: str = "microsoft/xclip-base-patch32",
@@ -215,6 +227,8 @@ class ImageEncoder(_Pretrained):
         device: By default CUDA if there is one, or else the CPU.
     """
 
+    libraries = ("transformers",)
+
     def __init__(
         self,
         name: str = "facebook/dinov2-small",
@@ -237,11 +251,39 @@ class ImageEncoder(_Pretrained):
             model, settings = self._load(transformers, "preprocessor_config.json")
         model = getattr(model, "vision_model", model)
         require(model.main_input_name == "pixel_values", f"data.encoder: {self.name} is not an image model.")
+        if model.config.model_type == "vit_mae":
+            model.config.mask_ratio = 0.0
         if model.config.model_type == "resnet" and 0 <= min(self.layers) <= max(self.layers) <= len(
             model.config.depths
         ):
             del model.encoder.stages[max(self.layers) :]  # nothing reads them
         return model.eval().to(self._device), settings
+
+    @cached_property
+    def _colours(self) -> Tensor:
+        """[4, 3]: what the model's own processor makes of black, and what a full red, green and blue each add to that.
+
+        Processors scale, shift and reorder channels, so that says all that they do to a colour.
+        """
+        pure = 255 * torch.cat([torch.zeros(1, 3), torch.eye(3)])
+        found = _normalised(pure, self._model[1])
+        with self._loading("transformers") as transformers, suppress(ImportError, ValueError):  # it needs torchvision
+            processor = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
+            images = [Image.new("RGB", (64, 64), tuple(colour)) for colour in pure.int().tolist()]
+            pixels = processor(images, return_tensors="pt")["pixel_values"]
+            found = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2].float()
+        return torch.cat([found[:1], found[1:] - found[0]]).to(self._device)
+
+    def differs_from_first_release(self) -> bool:
+        with suppress(FedCVError):  # without the model there are only those latents
+            model, settings = self._model
+            orange = torch.tensor([255.0, 128, 0])
+            same = torch.allclose(self._scaled(orange).cpu(), _normalised(orange, settings), atol=1e-3)
+            return model.config.model_type == "vit_mae" or not same
+        return False
+
+    def _scaled(self, pixels: Tensor) -> Tensor:
+        return self._colours[0] + (pixels.to(self._device) / 255) @ self._colours[1:]
 
     def encode(self, clips: Tensor) -> Tensor:
         images = clips.flatten(0, 1)
@@ -250,13 +292,14 @@ class ImageEncoder(_Pretrained):
         return features[new.cumsum(0) - 1].unflatten(0, clips.shape[:2])
 
     def _encode(self, images: Tensor) -> Tensor:
-        model, settings = self._model
-        pixels = _normalised(images.to(self._device), settings).permute(0, 3, 1, 2)
+        model, pixels = self._model[0], self._scaled(images).permute(0, 3, 1, 2)
         resizable = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        options: dict[str, Any] = {"interpolate_pos_encoding": True} if resizable else {}
+        if model.config.model_type == "vit_mae":  # it orders its patches by this, and otherwise at random
+            patches = math.prod(side // model.config.patch_size for side in self.size)
+            options["noise"] = torch.arange(patches, device=self._device).float().expand(len(images), -1)
         try:
-            output = model(
-                pixels, output_hidden_states=True, **({"interpolate_pos_encoding": True} if resizable else {})
-            )
+            output = model(pixels, output_hidden_states=True, **options)
         except (ValueError, RuntimeError) as error:
             raise FedCVError(f"data.encoder: {self.name} failed on frames of size {self.size}: {error}") from error
         states = [*output.hidden_states, output.last_hidden_state]

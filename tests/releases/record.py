@@ -25,7 +25,15 @@ from tests.processes import Command
 PACKAGES = (
     *("fedcv", "fedcv.video", "fedcv.video.retrieval", "fedcv.losses", "fedcv.report", "fedcv.testing"),
     *("fedcv.errors", "fedcv.video.camera_norm", "fedclust", "fedclust.h2", "fedclust.kmeans", "fedclust.metrics"),
-    *("callbacks", "callbacks.fedopt", "callbacks.support", "fedcv.limits", "fedcv.data.matrices", "fedclust.cca"),
+    *(
+        "callbacks",
+        "callbacks.fedopt",
+        "callbacks.support",
+        "fedcv.limits",
+        "fedcv.data.matrices",
+        "fedclust.cca",
+        "fedclust.comparison",
+    ),
     "fedcv.privacy",
 )
 _CLIPS = "--data.path clips.csv --data.cache_dir cache --data.feature_frames 2 --model.width 4 --model.depth 2"

@@ -1,3 +1,4 @@
+import json
 import tracemalloc
 from fractions import Fraction
 from pathlib import Path
@@ -9,18 +10,19 @@ import torch
 from PIL import Image
 
 from fedcv import FedCVError
-from fedcv.video import MotionEncoder
+from fedcv.video import FlowEncoder, MotionEncoder
 from fedcv.video.io.decode import read_features, read_frames, sample_indices
 from fedcv.video.io.manifest import Clip
+from fedcv.video.latents import load_latents
 
 
-def write(name, levels, codec="libx264", stamps=None, size=(32, 32), rotation=0, **options):
+def write(name, levels, codec="libx264", stamps=None, size=(32, 32), rotation=0, mirror=False, **options):
     """A video at 10 frames a second whose frames are these grey levels or pictures."""
     with av.open(name, "w", options=options) as container:
         stream = container.add_stream(codec, rate=10, options={"g": "12", "qmin": "2", "qmax": "2"})
         stream.height, stream.width = size
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         for index, level in enumerate(levels):
             frame = av.VideoFrame.from_ndarray(np.full(size, level, np.uint8), format="gray")
             frame.pts, frame.time_base = index if stamps is None else stamps[index], Fraction(1, 10)
@@ -131,3 +133,99 @@ def test_the_motion_encoder_by_hand():
     clip[0, 1:, 0, 0] = 255
     latents = MotionEncoder(tokens=2, differences=2, grid=(2, 1), size=(4, 2)).encode(clip)
     torch.testing.assert_close(latents, torch.tensor([[[8**-0.5, 0], [0, 0]]]))
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_turned_or_mirrored_video_is_as_a_player_shows_it(turns, mirror):
+    corners = np.array([[20, 90], [160, 230]], np.uint8)
+    write("a.mp4", [corners.repeat(16, 0).repeat(24, 1)], size=(32, 48), rotation=90 * turns, mirror=mirror)
+    expected = np.rot90(corners, turns)[:, :: -1 if mirror else 1]
+    for centre in (None, 1.0):
+        frame = read_frames(Clip(Path("a.mp4"), "1", "x"), 1, (8, 8), centre)[0]
+        assert frame[::7, ::7, 0] == pytest.approx(expected, abs=6)
+
+
+@pytest.mark.parametrize(("name", "codec", "sound"), [("a.wmv", "wmv2", "wmav2"), ("a.avi", "mpeg4", "mp2")])
+def test_a_longer_sound_track_and_a_title_in_another_encoding_do_no_harm(name, codec, sound):
+    with av.open(name, "w", metadata_encoding="cp1252" if codec == "mpeg4" else "utf-8") as container:
+        container.metadata["title"] = "Caméra"
+        video, audio = (
+            container.add_stream(codec, rate=10, options={"qmax": "2"}),
+            container.add_stream(sound, rate=32000, layout="mono"),
+        )
+        video.height, video.width, audio.bit_rate = 32, 32, 64000
+        for level in [40] * 5 + [220] * 5:
+            container.mux(video.encode(av.VideoFrame.from_ndarray(np.full((32, 32), level, np.uint8), format="gray")))
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 96000), np.int16), "s16", "mono")
+        silence.sample_rate, silence.pts = 32000, 0
+        container.mux([*video.encode(), *audio.encode(silence), *audio.encode()])
+    assert levels(name, 2) == [40, 220]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.avi", "mpeg4"), ("a.avi", "libx264"), ("a.ts", "libx264"), ("a.mpg", "mpeg2video"), ("a.wmv", "wmv2")],
+)
+def test_segments_are_found_by_seeking_in_any_container(name, codec):
+    count = 25 if codec == "mpeg2video" else 10
+    with av.open(name, "w") as container:
+        options = {"g": "12", "qmin": "2", "qmax": "2", "bf": "2" * (codec != "wmv2") or "0"}
+        stream = container.add_stream(codec, rate=count, options=options)
+        stream.height, stream.width = 32, 32
+        for level in 5 * (np.arange(300) % 50):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 32), level, np.uint8), format="gray")))
+        container.mux(stream.encode())
+    for first in range(3, 290, 11):
+        assert levels(name, 2, first / count, (first + 4) / count) == [5 * (first % 50), 5 * ((first + 3) % 50)]
+
+
+def test_segments_of_joined_recordings_whose_times_start_again():
+    write("a.ts", range(0, 120, 2))
+    write("b.ts", range(120, 240, 2))
+    Path("both.ts").write_bytes(Path("a.ts").read_bytes() + Path("b.ts").read_bytes())
+    assert levels("both.ts", 1, 4.0, 4.1) == [80] and levels("both.ts", 1, 10.0, 10.1) == [200]
+
+
+def test_a_slight_overrun_is_cut_with_a_notice(caplog):
+    write("a.mp4", range(0, 150, 5))
+    assert levels("a.mp4", 2, start=0.5, end=4.4) == [25, 145] and "4.4 s, is cut to" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("suffix", "kind", "low", "high"),
+    [
+        ("png", "u2", 0, 4095),
+        ("tif", "u2", 7200, 7900),
+        ("tif", "i4", -5, 3e6),
+        ("tif", "f4", 0.01, 0.02),
+        ("png", "rgb", 0, 1023),
+    ],
+)
+def test_deep_frames_keep_their_contrast_on_one_scale(suffix, kind, low, high):
+    Path("clip").mkdir()
+    for number, value in enumerate(np.linspace(low, high, 4)):
+        if kind != "rgb":
+            Image.fromarray(np.full((4, 4), value, kind)).save(f"clip/{number}.{suffix}")
+            continue
+        coder = av.CodecContext.create("png", "w")
+        coder.width, coder.height, coder.pix_fmt = 4, 4, "rgb48be"
+        (packet,) = coder.encode(av.VideoFrame.from_ndarray(np.full((4, 4, 3), value, "u2"), format="rgb48be"))
+        Path(f"clip/{number}.png").write_bytes(bytes(packet))
+    assert levels("clip", 4) == [0, 85, 170, 255]
+
+
+def test_the_cache_keeps_what_is_right_of_an_earlier_versions_latents(capsys):
+    write("plain.mp4", range(0, 50, 5))
+    write("mirrored.mp4", range(0, 50, 5), mirror=True)
+    clips = [Clip(Path(name), "1", "x") for name in ("plain.mp4", "mirrored.mp4")]
+
+    def encoded_after(change):
+        for index in Path("cache").rglob("*.json"):
+            index.write_text(json.dumps(change(json.loads(index.read_text()))))
+        load_latents(clips, FlowEncoder(), 1, Path("cache"))
+        return capsys.readouterr().err.rpartition("/")[2].strip()
+
+    assert (encoded_after(dict), encoded_after(dict)) == ("2", "")
+    assert encoded_after(lambda index: {key: index[key] for key in index if key != "made_with"}) == "1"
+    assert encoded_after(lambda index: index | {"made_with": {"av": "14"}}) == "2"

@@ -4,7 +4,11 @@ from pathlib import Path
 import pytest
 
 from fedcv import FedCVError
+from fedcv.data.tables import write_table
+from fedcv.video import ClipDataModule
+from fedcv.video.io.layouts import survey
 from fedcv.video.io.manifest import read_manifest
+from tests.cli.test_command import run
 
 CLEAN = "path,camera,label,start,end\nday 1/café.mp4,01,NA,1.5,90\nb.mp4,2,007,,\n"
 VARIANTS = {
@@ -12,7 +16,7 @@ VARIANTS = {
     "bom and crlf": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
     "old mac line ends": CLEAN.replace("\n", "\r").encode(),
     "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
     "windows-1252": CLEAN.encode("cp1252"),
     "decomposed accent": CLEAN.replace("é", "e\u0301").encode(),
     "semicolons and decimal commas": ("sep=;\n" + CLEAN.replace(",", ";").replace("1.5", "1,5")).encode(),
@@ -58,3 +62,28 @@ def test_a_bad_manifest_is_refused_with_its_cause(text, message):
     Path("clips.csv").write_text(text)
     with pytest.raises(FedCVError, match=message):
         read_manifest(Path("clips.csv"))
+
+
+@pytest.mark.parametrize(("encoding", "label"), [("windows-1251", "ходьба"), ("shift_jis", "歩く"), ("utf-16-be", "é")])
+def test_another_encoding_is_read_with_the_option_and_never_silently_without(manifest, encoding, label, caplog, capsys):
+    manifest.write_bytes(manifest.read_text().replace("run", label).encode(encoding))
+    (data := ClipDataModule(manifest, encoding=encoding)).setup("fit")
+    assert label in data.classes and not caplog.text
+    assert run(f"inspect clips --encoding {encoding}") == 0 and label in capsys.readouterr().out
+    run("inspect clips")
+    assert "set the option encoding" in caplog.text + capsys.readouterr().err
+    assert run("inspect clips --encoding klingon") == run("inspect clips --encoding ascii") == 2
+
+
+def test_names_that_we_write_are_read_back_unchanged():
+    names = ["-1", "+49", "=A1", "@home", "'-2", "'tis", "a-b"]
+    write_table(Path("clips.csv"), ["path", "camera", "label"], [[f"{name}.mp4", name, name] for name in names])
+    assert [(c.path.stem, c.camera, c.label) for c in read_manifest(Path())] == [(name,) * 3 for name in names]
+    assert "'=A1" in Path("clips.csv").read_text()
+
+
+def test_names_that_nearly_match_draw_a_warning(caplog):
+    names = ["lobby", "lobby.", "ｌｏｂｂｙ", "sit down", "sit-down", "01", "1", "-1", "1.5", "15", "10"]
+    write_table(Path("clips.csv"), ["path", "camera", "label"], [["a.mp4", name, "x"] for name in names])
+    survey(Path("clips.csv"))
+    assert caplog.text.endswith(": '01' and '1', 'lobby' and 'lobby.' and 'ｌｏｂｂｙ', 'sit down' and 'sit-down'.\n")

@@ -122,3 +122,36 @@ def test_joined_encoders_train_and_predict():
     assert all(label in path for path, label in zip(columns["path"], columns["label"], strict=True))
     parts[0]["init_args"]["tokens"] = 3
     assert main([*fit, f"--data.encoder.parts={json.dumps(parts)}"]) == 2
+
+
+@pytest.mark.parametrize("kind", ["mobilevit", "vit_mae", "clip"])
+def test_an_image_model_gets_its_own_colours_repeatably(kind):
+    import transformers
+
+    clips = CLIPS[:1, :2].repeat(1, 1, 1, 2, 1)
+    if kind == "clip":  # as CLIPProcessor saves it
+        trees.image_model(kind, "model")
+        expected = ImageEncoder("model", size=(32, 32)).encode(clips)
+        Path("model/processor_config.json").write_text(
+            f'{{"image_processor": {Path("model/preprocessor_config.json").read_text()}}}'
+        )
+        Path("model/preprocessor_config.json").unlink()
+    else:
+        small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+        narrow = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7, "initializer_range": 0.3}
+        config = transformers.AutoConfig.for_model(kind, **small if kind == "vit_mae" else narrow)
+        (model := transformers.AutoModel.from_config(config).eval()).save_pretrained("model")
+        processor = (
+            transformers.ViTImageProcessorPil if kind == "vit_mae" else transformers.MobileViTImageProcessorPil
+        )()
+        processor.save_pretrained("model")
+        pixels = processor(list(clips[0].numpy()), do_resize=False, do_center_crop=False, return_tensors="pt")[
+            "pixel_values"
+        ]
+        model.config.mask_ratio = 0.0
+        state = model(pixels).last_hidden_state
+        expected = (state[:, 1:].mean(1) if kind == "vit_mae" else state.mean((2, 3)))[None]
+    encoder = ImageEncoder("model", size=(32, 32))
+    torch.testing.assert_close(encoder.encode(clips), expected, rtol=1e-3, atol=1e-3 * float(expected.abs().max()))
+    assert torch.equal(encoder.encode(clips), encoder.encode(clips))
+    assert encoder.differs_from_first_release() == (kind != "clip")

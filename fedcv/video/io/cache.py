@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,21 @@ def lot_of(key: str) -> str:
 
 
 class LatentCache:
-    def __init__(self, root: Path, settings: dict[str, Any]) -> None:
-        self._settings = settings
+    """The latents of one encoder's settings.
+
+    Args:
+        made_with: What else they depend on, such as a library's version. Shards that say otherwise are not used.
+        outdated: For a shard of fedcv 0.1.0, which does not say: whether a key's latent would now differ.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        settings: dict[str, Any],
+        made_with: dict[str, Any] | None = None,
+        outdated: Callable[[str], bool] = lambda key: False,
+    ) -> None:
+        self._settings, self._made_with, self._outdated = settings, made_with or {}, outdated
         self.folder = root / f"latents-v{FORMAT_VERSION}" / digest(settings)
         self._rows: dict[str, tuple[np.ndarray, int]] = {}
         self.checksums: dict[str, str] = {}
@@ -68,10 +81,13 @@ class LatentCache:
         wanted, damaged = set(keys) - self._rows.keys(), set()
         for index in sorted(self.folder.glob("*.json")):
             try:
-                listed = json.loads(index.read_bytes())["rows"]
-                if not (rows := [(row, key, checksum) for row, (key, checksum) in enumerate(listed) if key in wanted]):
-                    continue
+                listed = json.loads(index.read_bytes())
+                rows = [(row, key, checksum) for row, (key, checksum) in enumerate(listed["rows"]) if key in wanted]
             except (OSError, ValueError, KeyError, TypeError):
+                continue
+            if "made_with" not in listed:
+                rows = [(row, key, checksum) for row, key, checksum in rows if not self._outdated(key)]
+            if not rows or listed.get("made_with", self._made_with) != self._made_with:
                 continue
             shard = _map(index.with_suffix(".npy"))
             for row, key, checksum in rows:
@@ -92,7 +108,12 @@ class LatentCache:
         with replacing(path) as partial, partial.open("wb") as file:
             np.save(file, np.stack(list(latents.values())), allow_pickle=False)
         rows = [(key, digest(latent)) for key, latent in latents.items()]
-        index = {"format_version": FORMAT_VERSION, "settings": self._settings, "rows": rows}
+        index = {
+            "format_version": FORMAT_VERSION,
+            "settings": self._settings,
+            "made_with": self._made_with,
+            "rows": rows,
+        }
         write_text(path.with_suffix(".json"), json.dumps(index))
         shard = _map(path)
         for row, (key, checksum) in enumerate(rows):

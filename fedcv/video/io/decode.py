@@ -1,28 +1,33 @@
 """Reading evenly spaced frames from a video file, a folder of images, or an array of per-frame features."""
 
-import math
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from fedcv import limits
-from fedcv.data.tables import natural_key
 from fedcv.errors import FedCVError, require, require_choice
 from fedcv.video.io.manifest import IMAGE_SUFFIXES, Clip
 from fedcv.video.io.motion import crop_to_motion, working_size
+from fedcv.video.io.stills import frames_in, is_deep, levels_of, read_rgb
+from fedcv.video.io.streams import Orientation, opened, stated_seconds, timed_frames
 
 CROPS = ("none", "motion")
 _MAX_HELD_FRAMES, _MAX_HELD_BYTES = 512, 1e8
 
+_log = logging.getLogger("fedcv")
+
 Size = tuple[int, int]
+Levels = Callable[[], tuple[float, float]]
 Picture = Callable[[Size | None, float | None], np.ndarray]
 """A decoded frame. It gives RGB bytes from a size and a centre; without a size, at the one for finding motion."""
 
@@ -44,8 +49,7 @@ def is_frames(clip: Clip) -> bool:
 def frame_files(clip: Clip) -> list[Path]:
     if not clip.path.is_dir():
         return [clip.path.with_name(name) for name in clip.frames] or [clip.path]
-    files = (p for p in clip.path.iterdir() if p.suffix.lower() in IMAGE_SUFFIXES and not p.name.startswith("."))
-    return sorted(files, key=lambda path: natural_key(path.name))
+    return frames_in(clip.path)
 
 
 def sample_frames(
@@ -77,18 +81,19 @@ def each_frame(clip: Clip, frame_rate: float | None) -> Iterator[tuple[float, Pi
         if is_frames(clip):
             require(frame_rate, "it is a folder of frames, which have no times. Give --frame_rate")
             files, own = frame_files(clip), list[Size]()
+            levels = cache(partial(levels_of, files))
             for index in range(len(files))[_segment(clip, len(files))]:
-                yield index / float(frame_rate or 1), partial(_read_image, own, files[index])
+                yield index / float(frame_rate or 1), partial(_read_image, own, levels, files[index])
             return
         yield from _pictures(clip)
 
 
 def stated_shape(clip: Clip) -> tuple[float, float] | None:
     """A video clip's seconds, or 0 if its header has none; and its width over its height. Not for other sources."""
-    with suppress(FedCVError), _decoding(), _opened(clip) as container:
-        for _, frame in () if is_frames(clip) else _timed_frames(container, Clip(clip.path, "", "")):
-            whole = _stated_seconds(container, container.streams.video[0]) or (container.duration or 0) / av.time_base
-            height, width = _upright_size(frame)
+    with suppress(FedCVError), _decoding(), opened(clip.path) as container:
+        for frame in () if is_frames(clip) else container.decode(video=0):
+            whole = stated_seconds(container) or (container.duration or 0) / av.time_base
+            height, width = Orientation.of(frame).size(frame.height, frame.width)
             return max(0.0, (clip.end or whole) - (clip.start or 0)), width / height
     return None
 
@@ -117,6 +122,9 @@ def read_features(clip: Clip, count: int) -> np.ndarray:
 def _segment(clip: Clip, length: int) -> slice:
     start, end = clip.start or 0, length if clip.end is None else clip.end
     require(start % 1 == end % 1 == 0, "start and end must be whole frame indices, as it has no frame rate")
+    if start < length < end <= length + max(2, (end - start) / 4):
+        _log.warning("%s: its end, %d, is cut to its %d frames.", clip, end, length)
+        end = length
     require(start < end <= length, f"it has {length} frames, so frames {start:.0f} to {end:.0f} are not in it")
     return slice(int(start), int(end))
 
@@ -125,19 +133,16 @@ def _read_folder(clip: Clip, count: int, size: Size | None, centre: float | None
     files = frame_files(clip)
     require(files, "the folder holds no images")
     files = files[_segment(clip, len(files))]
-    indices, own = sample_indices(len(files), count), list[Size]()
-    frames = {index: _read_image(own, files[index], size, centre) for index in sorted(set(indices))}
+    indices, own, levels = sample_indices(len(files), count), list[Size](), cache(partial(levels_of, files))
+    frames = {index: _read_image(own, levels, files[index], size, centre) for index in sorted(set(indices))}
     return [frames[index] for index in indices]
 
 
-def _read_image(own: list[Size], path: Path, size: Size | None, centre: float | None) -> np.ndarray:
+def _read_image(own: list[Size], levels: Levels, path: Path, size: Size | None, centre: float | None) -> np.ndarray:
     """``own`` keeps the first frame's working size, which stands for all."""
-    with Image.open(path) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        own[:] = own or [working_size(image.height, image.width)]
-        return _resized(image.convert("RGB"), size or own[0], centre)
+    image = read_rgb(path, levels)
+    own[:] = own or [working_size(image.height, image.width)]
+    return _resized(image, size or own[0], centre)
 
 
 def _resized(image: Image.Image, size: Size, centre: float | None) -> np.ndarray:
@@ -177,69 +182,31 @@ def pick_frames(times: Sequence[float], frames: Sequence[np.ndarray], count: int
     return [frames[i] for i in np.interp(wanted, times, range(len(times))).round(6).round().astype(int)]
 
 
-@contextmanager
-def _opened(clip: Clip) -> Iterator[Any]:
-    """Opening the file here keeps FFmpeg from reading its name as a URL, and the whitelist a playlist's entries."""
-    with clip.path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "file"}) as container:
-        yield container
-
-
 def _pictures(clip: Clip) -> Iterator[tuple[float, Picture]]:
     scalers: dict[Size, Any] = defaultdict(av.video.reformatter.VideoReformatter)
-    own = None
-    with _opened(clip) as container:
-        for time, frame in _timed_frames(container, clip):
-            own = own or working_size(*_upright_size(frame))
-            yield time, partial(_upright, scalers, frame, own)
-
-
-def _timed_frames(container: Any, clip: Clip) -> Iterator[tuple[float, av.VideoFrame]]:
-    """The frames from ``start`` up to ``end``, with their seconds since the video's first frame."""
-    require(container.streams.video, "it has no video stream")
-    stream = container.streams.video[0]
-    period = 1 / float(stream.codec_context.framerate or stream.guessed_rate or stream.average_rate or 25)
-    origin = float((stream.start_time or 0) * stream.time_base)
-    start, end = clip.start or 0.0, math.inf if clip.end is None else clip.end
-    # Only these containers index their key frames well enough to land at or before the time asked for.
-    if start and stream.start_time is not None and {"mp4", "matroska"} & set(container.format.name.split(",")):
-        container.seek(int((origin + start) / stream.time_base), stream=stream)
-    time, shown = -period, period
-    for frame in container.decode(stream):
-        stamp = -math.inf if frame.time is None else frame.time - origin
-        time = stamp if stamp > time else time + period
-        shown = max(period, float((frame.duration or 0) * stream.time_base))
-        if time >= end - 1e-6:
-            return
-        if time >= start - 1e-6:
-            yield time, frame
-    length, stated = time + shown, _stated_seconds(container, stream)
-    slack = max(4 * period, 0.02 * length)
-    require(length + slack >= min(stated, end), f"it is cut short: {length:.2f} s of {stated:.2f} s can be decoded")
-    require(clip.end is None or end <= length + max(slack, 1), f"end is {end:g} s, but it lasts only {length:.2f} s")
-
-
-def _stated_seconds(container: Any, stream: Any) -> float:
-    """The length that the header promises, or 0 if it gives none for the video alone."""
-    if container.format.name == "avi":  # FFmpeg scales an AVI's duration down to the bytes that are present
-        return float(stream.frames * stream.time_base)
-    if stream.duration:
-        return float(stream.duration * stream.time_base)
-    if container.duration and len(container.streams) == 1:
-        return (container.duration - max(container.start_time or 0, 0)) / av.time_base
-    return 0.0
-
-
-def _upright_size(frame: av.VideoFrame) -> Size:
-    return (frame.width, frame.height) if round(frame.rotation / 90) % 2 else (frame.height, frame.width)
+    own = way = None
+    with opened(clip.path) as container:
+        for time, frame in timed_frames(container, clip):
+            way = way or Orientation.of(frame)
+            own = own or working_size(*way.size(frame.height, frame.width))
+            yield time, partial(_upright, scalers, frame, way, own)
 
 
 def _upright(
-    scalers: dict[Size, Any], frame: av.VideoFrame, own: Size, size: Size | None, centre: float | None
+    scalers: dict[Size, Any], frame: av.VideoFrame, way: Orientation, own: Size, size: Size | None, centre: float | None
 ) -> np.ndarray:
     size = size or own
-    turns, scaler = round(frame.rotation / 90) % 4, scalers[size[0], size[1]]
+    scaler, (height, width) = scalers[size[0], size[1]], way.size(*size)
     if centre is not None:
-        pixels = np.rot90(scaler.reformat(frame, format="rgb24").to_ndarray(), turns)
-        return _resized(Image.fromarray(pixels), size, centre)
-    height, width = size[::-1] if turns % 2 else size
-    return np.rot90(scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray(), turns).copy()
+        return _resized(Image.fromarray(way.shown(scaler.reformat(frame, format="rgb24").to_ndarray())), size, centre)
+    return way.shown(scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray())
+
+
+def was_misread(clip: Clip) -> bool:
+    """Whether fedcv 0.1.0 decoded it to other pixels: it is mirrored, or has more than 8 bits."""
+    with suppress(FedCVError), _decoding():
+        if is_frames(clip):
+            return any(map(is_deep, frame_files(clip)[:1]))
+        with opened(clip.path) as container:
+            return any(Orientation.of(frame).mirrors for frame in islice(container.decode(video=0), 1))
+    return False

@@ -81,7 +81,9 @@ def read_manifest(path: Path, labelled: bool = True) -> list[Clip]:
         require(end is None or end > (start or 0), f"{where}: end ({end}) must come after start ({start or 0}).")
         camera, label, subject = (" ".join(row.get(column, "").split()) for column in ("camera", "label", "subject"))
         source, role = _locate(folder, row["path"]), split if split in ("query", "gallery") else ""
-        clips.append(Clip(source, camera, label, subject, _SPLITS[split], start, end, line, role))
+        frames = _matching(source) if "*" in source.name and not source.exists() else ()
+        source = source.with_name(frames[0]) if frames else source
+        clips.append(Clip(source, camera, label, subject, _SPLITS[split], start, end, line, role, frames))
     require(clips, f"{manifest} lists no clips.")
     for column in ("camera", "label", "subject"):
         _refuse_respellings(manifest, clips, column)
@@ -94,6 +96,12 @@ def require_sources(clips: Iterable[Clip]) -> None:
         not missing,
         f"{len(missing)} clips do not exist (paths start from the manifest's folder): {listing(missing, 5)}",
     )
+
+
+def _matching(pattern: Path) -> tuple[str, ...]:
+    """The names of the frames that a path such as clip/img_*.jpg stands for."""
+    found = (file.name for file in pattern.parent.glob(pattern.name) if file.suffix.lower() in IMAGE_SUFFIXES)
+    return tuple(sorted((name for name in found if not name.startswith(".")), key=natural_key))
 
 
 def _read_time(text: str, where: str) -> float | None:

@@ -11,7 +11,7 @@ from fedcv.errors import require_positive
 from fedcv.video.client import ClipClient
 from fedcv.video.footage import crop_of, require_same_encoder
 from fedcv.video.io.decode import frame_files, is_features, is_frames, stated_shape
-from fedcv.video.io.layouts import read_clips
+from fedcv.video.io.layouts import read_and_say
 from fedcv.video.io.manifest import Clip
 from fedcv.video.timeline.picture import draw
 from fedcv.video.timeline.settings import choose
@@ -58,7 +58,7 @@ def find_events(
     require_positive("predict", frame_rate=frame_rate)
     require_same_encoder(model.description, model.encoder)
     noted = model.run_notes.get("timeline", {})
-    clips = read_clips(path, labelled=False)[1]
+    clips = read_and_say(path, labelled=False)[1]
     windows, threshold = choose(noted, model.num_classes, windows, threshold)
     if frame_rate and not any(map(is_frames, clips)):
         _log.warning("--frame_rate is for folders of frames. Videos have their own times.")
