@@ -3,6 +3,8 @@
 import json
 import re
 import runpy
+import shlex
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -54,16 +56,46 @@ def test_the_table_of_hooks_is_complete():
     assert set(re.findall(r"^\| `(\w+)\(", page, re.MULTILINE)) == hooks
 
 
+@pytest.mark.parametrize("page", ["README", *(f"docs/{name}" for name in ("actions", "reid", "clustering", "privacy"))])
+def test_the_commands_of_a_guide_run(page, manifest):
+    """Clips are synthetic features here. A command with DATA in it measures a figure, on data that we do not ship."""
+    _header, *rows = manifest.read_text().split()
+    Path("people").mkdir()
+    people = [
+        f"../clips/{path},{camera},{label}-{subject}" for path, camera, label, subject in (r.split(",") for r in rows)
+    ]
+    Path("people/clips.csv").write_text("\n".join(["path,camera,label", *people]))
+    shutil.copytree("clips", "new", ignore=shutil.ignore_patterns("*.csv", "[12]*"))
+    Path("views").mkdir()
+    for name in "ab":
+        values = np.eye(3)[np.arange(60) % 3] + 0.1 * np.random.default_rng(ord(name)).normal(size=(60, 3))
+        np.savetxt(f"views/{name}.csv", np.c_[range(60), values], "%g", ",", header="id,x,y,z", comments="")
+    lines = "".join(blocks(f"{page}.md", "sh")).replace("\\\n", "").splitlines()
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("fedcv") and "DATA" not in line]
+    assert commands
+    for _, *words in commands:
+        small = {"demo_cluster", "runs/clusters"} & set(words) and words[0] == "fit"
+        assert main(words + ["--model.random_features=50"] * bool(small)) == 0, words
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            assert (path := page.parent / (target or page.name)).exists(), (page, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
+
+
 def test_the_readmes_python(manifest):
     (code,) = blocks("README.md", "python")
     scope = {}
-    exec(code.replace("[4, 5]", "[3]"), scope)
+    exec(code, scope)
     assert scope["summary"]["metrics"]["unseen/top1"] > 0.6
 
 
 def test_the_clustering_pages_python():
     np.savez("blobs.npz", **{name: np.eye(3)[np.arange(90) % 3] for name in "ab"}, y=np.arange(90) % 3)
-    for code in blocks("docs/clustering.md", "python"):
+    for code in blocks("docs/clustering-methods.md", "python"):
         scope = {}
         exec(code.replace("rounds=60", "rounds=10"), scope)
         assert scope["summary"]["metrics"]["acc"] == 1

@@ -207,7 +207,7 @@ def _for_the_record(options: Namespace) -> Namespace:
 
 def _client_lines(summary: dict[str, Any], model: LightningModule) -> Iterator[str]:
     if groups := [group for group in summary.get("personal", ()) if "/" not in group]:
-        yield f"{listing(filter(None, groups)) or 'These'} scores are those of the clients' own models.\n".capitalize()
+        yield f"For {listing(filter(None, groups)) or 'these'} scores, each client used its own model.\n"
     by_client = summary.get("by_client", {})
     for name in [name for name in (*getattr(model, "headline_scores", ()), *by_client) if name in by_client][:1]:
         found = by_client[name]

@@ -332,7 +332,7 @@ class ClipDataModule(FederatedDataModule):
             if clip.label == JUNK and self._deals_by_label:
                 return "junk"
             if clip.label and clip.camera in self.split.unseen_cameras:
-                return "on an unseen camera and not held out"
+                return "from unseen cameras, outside the test and validation sets"
             return "on a camera without labels" if clip.label else "without a label"
 
         if unused := Counter(reason(clip) for clip in found if (clip.path, clip.line) not in used):

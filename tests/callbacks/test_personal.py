@@ -147,7 +147,7 @@ def test_a_clients_model_can_be_selected_and_is_the_one_that_was_scored(manifest
     Path("clips/own.csv").write_text("\n".join([header, *(row for row in rows if ",2," in row and "p4" in row)]))
     options = "--data.feature_frames 2 --model.width 8 --trainer.rounds 6 --data.test_subjects p4 --model.lr 0.03"
     assert run(f"fit --config clips --config method/{method} --data.path clips/clips.csv {options}") == 0
-    assert "clients' own models" in capsys.readouterr().out
+    assert "used its own model" in capsys.readouterr().out
     scored = summary("runs/1")["by_client"]["seen/top1"]["clients"]["camera 2"]
     labels = [row["label"] for row in csv.DictReader(Path("clips/own.csv").read_text().split())]
     assert fedcv.load_model("runs/1", client="camera 2").predict("clips/own.csv")["label"] == labels and scored == 1

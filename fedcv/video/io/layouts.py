@@ -33,7 +33,8 @@ class Survey:
 
     def omissions(self) -> Iterator[str]:
         for reason, found in self.left_out.items():
-            yield f"Left out {len(found)} file{'s' * (len(found) > 1)}, such as {found[0]}: {reason}."
+            which = f"{len(found)} files, such as {found[0]}" if len(found) > 1 else f"1 file, {found[0]}"
+            yield f"Left out {which}: {reason}."
 
 
 def survey(path: Path, labelled: bool = True) -> Survey:
