@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 import fedcv
+from fedcv import console
 from fedcv.video import ActionClient, ClipDataModule
 
 RUNS, ROUNDS = 20, int(sys.argv[1]) if sys.argv[1:] else 30
@@ -50,6 +51,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ |= {"FEDCV_CACHE": scratch, "OMP_NUM_THREADS": "1"}
+        console.quiet = True
         write_data()
         train(RUNS)
         training = sum(map(train, range(RUNS)))

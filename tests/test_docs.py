@@ -81,7 +81,8 @@ def test_the_commands_of_a_guide_run(page, manifest):
 def test_every_link_leads_to_a_page_and_a_heading():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-            assert (path := page.parent / (target or page.name)).exists(), (page, target)
+            path = page.parent / (target or page.name)
+            assert path.exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
 

@@ -127,7 +127,7 @@ class DSIMVC(CentralClient):
         self.save_hyperparameters()
 
     def build_layers(self, data: dict[str, Any]) -> int:
-        shape = self.widths, *(self.hparams[name] for name in ("hidden", "width", "head_width")), self.num_clusters
+        shape: Any = self.widths, *(self.hparams[name] for name in ("hidden", "width", "head_width")), self.num_clusters
         self.network, self.helper = _Network(*shape), _Network(*shape)
         self.weigher = nn.Sequential(mlp(self.num_clusters, 100, 1), nn.Sigmoid())
         return self.num_clusters
@@ -151,7 +151,7 @@ class DSIMVC(CentralClient):
     def on_train_end(self) -> None:
         """The network gives the clusters, without k-means."""
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int) -> Any:
         views = list(self.scaled(batch).values())
         if self.phase == "pretrain":
             errors = [own(values)[1] for own, values in zip(self.network.views, views, strict=True)]

@@ -105,8 +105,8 @@ class EnergyDIMC(CentralClient):
         self.views: Any = nn.ModuleList(Autoencoder(inputs, hidden, width, _DROPOUT) for inputs in self.widths)
         self.head = nn.Sequential(nn.Linear(width, _WIDTH), nn.LayerNorm(_WIDTH), nn.Dropout(_DROPOUT))
         self.imputers = nn.ModuleList(_kaiming(_WIDTH, *hidden, _WIDTH) for _ in self.widths)
-        self.energy_network: Any = _kaiming(_WIDTH, *hidden, 1)
-        nn.init.normal_(self.energy_network[-1].weight, std=0.01)
+        self.energy_network = _kaiming(_WIDTH, *hidden, 1)
+        nn.init.normal_(list(self.energy_network.parameters())[-2], std=0.01)
         self.queries, self.keys = nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
         self.register_buffer("donors", torch.arange(len(self.widths)).roll(1))  # as all training samples choose them
         return _WIDTH
@@ -128,7 +128,7 @@ class EnergyDIMC(CentralClient):
         scores = (attention.mean(1) * torch.eye(features.shape[1], device=valid.device)).sum(2) * valid
         return unit((scores.softmax(1)[..., None] * features).sum(1))
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int) -> Any:
         present, errors = batch.present, []
         features = self.centres.new_zeros(*present.shape, _WIDTH)
         for view, values in self.scaled(batch).items():

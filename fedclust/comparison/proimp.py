@@ -1,7 +1,6 @@
 """ProImp (Li et al., IJCAI 2023)."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +18,10 @@ _SHARPNESS, _PROTOTYPE_COSINE = 0.02, 0.75
 def _normed(widths: Sequence[int], dropouts: int = 0) -> nn.Sequential:
     """Linear layers with batch norm and ReLU between them, and dropout after the first few."""
     layers: list[nn.Module] = []
-    for number, (linear, _) in enumerate(pairwise((network := mlp(*widths))[::2])):
+    *hidden, last = list(mlp(*widths))[::2]
+    for number, linear in enumerate(hidden):
         layers += [linear, nn.BatchNorm1d(widths[number + 1]), nn.ReLU(), *[nn.Dropout(0.2)] * (number < dropouts)]
-    return nn.Sequential(*layers, network[-1])
+    return nn.Sequential(*layers, last)
 
 
 class Attended(NamedTuple):
@@ -113,7 +113,7 @@ class ProImp(CentralClient):
         """y = W (n(A P) + n(s))."""
         return self.output(unit(attention @ prototype_values) + unit(own.samples))
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
+    def training_step(self, batch: Batch, batch_idx: int) -> Any:
         if len(batch.rows) < 2:
             return None
         found = self.attend(self.scaled(batch))

@@ -49,6 +49,8 @@ def compare(options: Namespace) -> None:
 
     folder = Path(options.output or f"runs/{path.stem}").expanduser()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # What a first parse imports and works out, every forked run then has at once.
+    ParserInspector().names(["--config=clips", "--config=method/fedcvu"])
     jobs = options.jobs or max(1, min(MOST_JOBS, cores // options.threads))
     try:
         failed = Runner(design, folder, options.overwrite).run(jobs, options.threads, {case.folder for case in chosen})

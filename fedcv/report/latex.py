@@ -104,8 +104,8 @@ def _character(character: str) -> str:
         return _ESCAPES.get(character, character)
     if character in _GREEK:
         return f"$\\{unicodedata.name(character).split()[-1].lower()}$"
-    base, *accents = unicodedata.normalize("NFD", character)
-    if base.isascii() and ord(character) < 0x180 and all(accent in _ACCENTS for accent in accents):
+    parts = unicodedata.normalize("NFD", character)
+    if parts[0].isascii() and ord(character) < 0x180 and all(accent in _ACCENTS for accent in parts[1:]):
         return character
     return rf"\fedcvchar{{{character}}}{{{ord(character):04X}}}"
 

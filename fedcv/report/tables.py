@@ -110,7 +110,7 @@ def clients_table(rows: Mapping[str, Row], wanted: list[str]) -> Table | None:
 
 
 def tuning_table(results: Results, rows: list[str]) -> Table | None:
-    design, lines, names = results.design, [], {}
+    design, lines, names = results.design, [], dict[str, None]()
     for trial, (what, value) in zip(design.trials, results.trials, strict=True):
         if trial.row in rows:
             names |= {what: None} if value is not None else {}

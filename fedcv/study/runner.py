@@ -1,5 +1,6 @@
 """Running a study's cases side by side, each in a process of its own, so that one failure ends only itself."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -210,6 +211,7 @@ def _fit(arguments: list[str], log: Path, threads: int) -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
+    gc.freeze()  # or a collection would walk, and so copy, all that the study's process has imported
     threading.Thread(target=follow_study, daemon=True).start()
     os.environ["OMP_NUM_THREADS"] = str(threads)
     torch.set_num_threads(threads)

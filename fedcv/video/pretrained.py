@@ -25,6 +25,7 @@ from fedcv.video.encoders import Encoder
 
 _VAES = ("AutoencoderKLWan", "AutoencoderKLCogVideoX")
 _PROCESSORS = {"xclip": "preprocessor_config.json", "vjepa2": "video_preprocessor_config.json"}
+_OTHER_COLOURS = ("do_flip_channel_order", "do_flip_channels", "rescale_offset", "include_top")
 _IMAGES_AT_ONCE = 64
 
 
@@ -56,7 +57,7 @@ class _Pretrained(Encoder):
             return model, json.loads(Path(own).read_bytes())
         whole = find("processor_config.json")  # as a processor of several parts saves it
         parts = json.loads(Path(whole).read_bytes()) if whole else {}
-        settings = parts.get("video_processor" if "video" in processor else "image_processor") or parts.get(
+        settings: Any = parts.get("video_processor" if "video" in processor else "image_processor") or parts.get(
             "image_processor"
         )
         require(settings, f"data.encoder: {self.name} has no {processor}, which says how its pixels are scaled.")
@@ -265,13 +266,21 @@ class ImageEncoder(_Pretrained):
 
         Processors scale, shift and reorder channels, so that says all that they do to a colour.
         """
-        pure = 255 * torch.cat([torch.zeros(1, 3), torch.eye(3)])
-        found = _normalised(pure, self._model[1])
-        with self._loading("transformers") as transformers, suppress(ImportError, ValueError):  # it needs torchvision
-            processor = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
-            images = [Image.new("RGB", (64, 64), tuple(colour)) for colour in pure.int().tolist()]
-            pixels = processor(images, return_tensors="pt")["pixel_values"]
-            found = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2].float()
+        pure, settings = 255 * torch.cat([torch.zeros(1, 3), torch.eye(3)]), self._model[1]
+        name = str(settings.get("image_processor_type") or settings.get("feature_extractor_type"))
+        name = name.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast").removesuffix("Pil")
+        with self._loading("transformers") as transformers:
+            if (kind := getattr(transformers, f"{name}Pil", None)) is None:  # any other needs torchvision
+                unknown = [key for key in _OTHER_COLOURS if settings.get(key)]
+                require(
+                    not unknown,
+                    f"data.encoder: {self.name} asks for {listing(unknown)}, and names no processor that does it.",
+                )
+                found = _normalised(pure, settings)
+            else:
+                images = [Image.new("RGB", (64, 64), tuple(colour)) for colour in pure.int().tolist()]
+                pixels = kind.from_dict(settings)(images, return_tensors="pt")["pixel_values"]
+                found = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2].float()
         return torch.cat([found[:1], found[1:] - found[0]]).to(self._device)
 
     def differs_from_first_release(self) -> bool:

@@ -14,6 +14,7 @@ from fedcv._toy import ToyData
 from fedcv.run.configs import shipped_configs
 from fedcv.video import FlowEncoder, ImageEncoder, MotionEncoder, VideoVAE
 from tests.cli.test_command import CLUSTERING, METHODS, run, summary
+from tests.clust.test_comparison import METHODS as COMPARISON
 from tests.engine.every_algorithm import CASES, train, write_data
 from tests.engine.test_stacking import Net
 from tests.helpers import assert_same_weights
@@ -114,6 +115,7 @@ def commands():
     found = {name: f"{network} --config {name}" for name in METHODS}
     found |= {name: f"{views} --config {name} {small}" for name in CLUSTERING}
     found |= {name: f"{views} --config {name}" for name in ("method/cca", "method/linear_cca", "method/kmeans")}
+    found |= {f"method/{name}": f"{views} --config method/{name} {own}" for name, own in COMPARISON.items()}
     found["method/ridge"] = f"--config clips {clips} --config method/ridge"
     found["reid"] = f"{people} --config method/fedcvu --model.depth 12 --trainer.rounds 2"
     found["reid with ridge"] = f"{people} --config method/ridge"
@@ -125,6 +127,9 @@ def commands():
 def test_every_shipped_method_trains_in_bf16_and_predicts_on_both_devices(method, capsys):
     write_data()
     assert run(f"fit {commands()[method]} --trainer.accelerator cuda --trainer.precision bf16-mixed") == 0
+    if method in ("method/alone", "method/hcp_imsc"):  # they have no model for new data
+        assert summary("runs/1")["metrics"]
+        return
     path, tables = "views.npz" if "views.npz" in commands()[method] else "clips", []
     for device in ("cuda", "cpu"):
         assert run(f"predict runs/1 {path} --device {device} -o {device}.csv") == 0

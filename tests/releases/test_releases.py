@@ -73,7 +73,7 @@ def test_no_name_argument_option_or_config_has_gone():
     assert set(then["configs"]) <= set(now["configs"])
     for part in ("names", "commands"):
         for name, members in then[part].items():
-            assert set(members) <= set(now[part][name]), name
+            assert set(members) - {"args", "kwargs"} <= set(now[part][name]), name  # Lightning's, in some versions
     page = (Path(__file__).parents[2] / "docs/names.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `([\w.]+)` \|(.*)", page, re.MULTILINE)
     assert {f"{package}.{name}" for package, row in rows for name in re.findall(r"`(\w+)`", row)} == set(now["names"])

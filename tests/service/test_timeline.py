@@ -154,8 +154,8 @@ def test_bad_files_are_named_and_cost_nothing_of_the_others(trained, capsys, cap
 
 
 def test_each_frame_is_decoded_once_and_memory_does_not_grow(trained, monkeypatch):
-    model, peaks, decoded, timed = fedcv.load_model(trained / "ridge"), [], [], decode._timed_frames
-    monkeypatch.setattr(decode, "_timed_frames", lambda *given: (decoded.append(f[0]) or f for f in timed(*given)))
+    model, peaks, decoded, timed = fedcv.load_model(trained / "ridge"), [], [], decode.timed_frames
+    monkeypatch.setattr(decode, "timed_frames", lambda *given: (decoded.append(f[0]) or f for f in timed(*given)))
     for repeats in (2, 6):
         record("day.mp4", ("shake", "right") * repeats, still=0)
         decoded.clear()
@@ -163,7 +163,7 @@ def test_each_frame_is_decoded_once_and_memory_does_not_grow(trained, monkeypatc
         model.timeline("day.mp4", windows=[1.5])
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert decoded[1:] == sorted(set(decoded))  # the first is also read for its shape
+    assert decoded == sorted(set(decoded))
     assert peaks[1] < 1.1 * peaks[0]
 
 

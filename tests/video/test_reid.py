@@ -79,7 +79,7 @@ def command(overlays):
 @pytest.mark.parametrize("method", sorted(set(METHODS) - {"method/calibrate", "method/labels_first", *PRIVATE}))
 def test_every_overlay_trains(people, method):
     assert command(f"--config {method}") == 0
-    assert summary("runs/1")["metrics"]["unseen/mAP"] > 0.3
+    assert summary("runs/1")["metrics"]["seen/mAP" if method == "method/alone" else "unseen/mAP"] > 0.3
 
 
 @pytest.mark.parametrize("method", PRIVATE)

@@ -165,6 +165,9 @@ class Vectorised(TorchFunctionMode):
                 return _outside(partial(kernels.layer_norm, eps=kwargs["eps"]), self._anchor, args[0], weight, bias)[0]
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
             return self._dropout(args[0], kwargs["p"])
+        as_bytes = name == "view" and len(args) == 2 and args[1] is torch.uint8 and args[0].ndim
+        if as_bytes and batched and not args[0].requires_grad:  # PyTorch 2.11 has no rule for it
+            return _outside(lambda stacks, _: [stacks[0].contiguous().view(torch.uint8)], args[0])[0]
         if name in DRAWS and _is_pytorchs(func) and _is_a_plain_draw(args, kwargs):
             return self.take(Source(name, partial(_draws, partial(func, *args, **kwargs))))[0]
         if func not in self._refused and (not batched or ((name in BATCHED or name in VIEWS) and _is_pytorchs(func))):
