@@ -1,4 +1,4 @@
-"""What a study of 20 tiny runs costs, beside their training time and one start-up. All on one thread.
+"""What a study of 20 tiny runs costs, beside their training time and one start-up. Each run has one thread.
 
     python benchmarks/study.py [ROUNDS]
 
@@ -57,6 +57,8 @@ if __name__ == "__main__":
         training = sum(map(train, range(RUNS)))
         start_up = command(f"fit {OPTIONS}") - training / RUNS
         Path("tiny.yaml").write_text(f"options: {OPTIONS}\nseeds: {list(range(RUNS))}\n")
-        study = command("compare tiny.yaml --jobs 1")
-    print(f"Training {training:.1f} s, one start-up {start_up:.1f} s, the study {study:.1f} s.")
-    print(f"Less the start-up, the study takes {(study - start_up) / training:.2f} times the training time.")
+        print(f"Training takes {training:.1f} s, and one start-up {start_up:.1f} s.")
+        for number, jobs in enumerate(("", "--jobs 1")):
+            study = command(f"compare tiny.yaml -o {number} {jobs}")
+            ratio = f"Less the start-up, that is {(study - start_up) / training:.2f} times the training time"
+            print(f"With {jobs or 'the default jobs'}, the study takes {study:.1f} s. {ratio}.")

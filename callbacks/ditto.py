@@ -1,7 +1,7 @@
 """Ditto (Li et al., ICML 2021)."""
 
-from fedcv import Callback, Client, Tensors
-from fedcv.errors import require_non_negative, require_positive
+from fedcv import Callback, Client, Server, Tensors
+from fedcv.errors import require, require_non_negative, require_positive
 
 
 class Ditto(Callback):
@@ -16,11 +16,15 @@ class Ditto(Callback):
 
     variants = ("global",)
     single_replies = ()
+    any_device = True
 
     def __init__(self, pull: float = 0.1, epochs: int | None = None) -> None:
         require_non_negative("Ditto", pull=pull)
         require_positive("Ditto", epochs=epochs)
         self.pull, self.epochs = pull, epochs
+
+    def on_round_start(self, server: Server) -> None:
+        require(server.plan.trains, "Ditto needs a network to train, and this run solves for its model.")
 
     def on_train_end(self, client: Client) -> None:
         def pull(parameters: Tensors, gradients: Tensors) -> None:

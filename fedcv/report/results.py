@@ -32,7 +32,8 @@ class Result:
         """Whether clients' own models made a score. A run of fedcv 0.1.0 shows it only by having withheld tensors."""
         groups = self.summary.get("personal", ["seen"] * ("down/mask" in self.summary["bytes_by_kind"]))
         group = score.removeprefix("val/").rpartition("/")[0]
-        return group in groups or group.startswith(("finetuned", "alone"))
+        ranks = group == "seen" and "" in groups  # in re-identification, the metric itself names the group
+        return ranks or group in groups or group.startswith(("finetuned", "alone"))
 
     def curve(self, name: str) -> dict[int, float]:
         """By round, a column of metrics.csv."""

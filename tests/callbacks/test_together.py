@@ -34,7 +34,8 @@ FOR_ONE_TASK = {
 FOR_PRIVACY = {"ClientDP", "SampleDP", "SecureSum"}  # tests/privacy has their pairs
 NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK - FOR_PRIVACY - {"TrainAlone", "Rivals"})  # see test_personal
 # Those that are left out differ from FedAdam or Median in one formula, which is checked against Flower.
-KINDS = [name for name in NAMES if name not in ("FedAdagrad", "FedYogi", "Krum", "TrimmedMean")]
+PERSONAL = ["Ditto", "FedNova", "FedPer", "FedSAM"]  # these meet the others in one stack
+KINDS = [name for name in NAMES if name not in ("FedAdagrad", "FedYogi", "Krum", "TrimmedMean", *PERSONAL)]
 OPTIMIZERS = ["FedAdagrad", "FedAdam", "FedAvgM", "FedYogi"]
 REFUSED = {("FedBN", "VSNorm"), ("FedDyn", "SLA"), ("FedDyn", "Scaffold"), ("FedDyn", "Median")}
 REFUSED |= {("FedDyn", "FedNova"), ("FedNova", "SLA")}
@@ -50,7 +51,7 @@ class AdamWModel(ToyModel):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", KINDS + PERSONAL)
 def test_every_callback_passes_check_callback(name):
     check_callback(make(name), rounds=3, evaluate_every=3)
 
@@ -59,6 +60,11 @@ def test_every_callback_passes_check_callback(name):
 def test_a_callback_for_another_task_is_refused_by_name(name):
     with pytest.raises(FedCVError, match=name):
         fit(callbacks=[make(name)])
+
+
+def test_the_personal_methods_run_together_and_beside_the_others():
+    stack = [*map(make, PERSONAL), VSNorm(), CVAlign(), Scaffold(), FedAdam(), Quantize()]
+    assert [row["replies"] for row in fit(data=ToyData((4, 8)), callbacks=stack).history] == [2, 2]
 
 
 def test_a_full_stack_passes_check_callback():

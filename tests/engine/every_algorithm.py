@@ -13,7 +13,7 @@ from fedclust import CCAClient, MultiViewDataModule
 from fedcv._toy import ToyData, ToyModel
 from fedcv.storage.tensors import save_tree
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
-from tests.callbacks.test_together import KINDS, make
+from tests.callbacks.test_together import KINDS, PERSONAL, make
 from tests.clust.test_federation import fast_recipe, h2_recipe
 from tests.engine.extensions import PHASES, every_extension
 
@@ -70,6 +70,7 @@ CASES = {
     "FedAvg": toy,
     **{name: lambda name=name: toy(make(name)) for name in KINDS},
     "all": lambda: toy(VSNorm(frozen=True), CVAlign(), SLA(staleness=1), Scaffold(), FedAdam(), Quantize()),
+    "personal": lambda: toy(*map(make, PERSONAL)),
     "schedule": partial(toy, local_steps=3, accumulate_grad_batches=2, gradient_clip_val=0.5, lr_schedule="cosine"),
     "extensions": lambda: toy(*every_extension(), phases=PHASES, rounds=4),
     "frozen": frozen,
