@@ -114,8 +114,8 @@ def test_the_rivals_by_hand():
 
 
 def test_the_rivals_pass_the_check_and_training_alone_has_no_global_scores():
-    check_callback(Rivals(), VSNorm(), rounds=2)
-    check_callback(TrainAlone(), rounds=2)
+    check_callback(Rivals(), VSNorm(), rounds=2, evaluate_every=2, datamodule=ToyData((4, 6)))
+    check_callback(TrainAlone(), rounds=2, evaluate_every=2, datamodule=ToyData((4, 6)))
     assert set(fit(callbacks=[TrainAlone()]).summary["metrics"]) == {"seen/loss", "seen/top1"}
     for other in (FedAdam(), SLA()):
         with pytest.raises(FedCVError, match="nothing is shared"):

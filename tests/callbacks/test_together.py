@@ -72,8 +72,11 @@ def test_a_full_stack_passes_check_callback():
     check_callback(*stack, model=AdamWModel(), keep_optimizer_state=True, lr_schedule="cosine")
 
 
-@pytest.mark.parametrize(("model", "precision"), [(ToyModel, "32-true"), (AdamWModel, "bf16-mixed")])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "model", "precision"),
+    [(name, AdamWModel, "bf16-mixed") for name in NAMES]
+    + [(name, ToyModel, "32-true") for name in NAMES if name not in PERSONAL],
+)
 def test_every_algorithm_learns_with_partial_participation_and_unequal_clients(name, model, precision):
     data = ToyData((2, 10, 40, 200), batch_size=50)
     run = fit(

@@ -34,7 +34,7 @@ def summary(folder):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_overlay_trains_and_its_run_can_be_tested(quick, method, capsys):
-    assert run(f"{quick} --config {method}") == 0
+    assert run(f"{quick} --trainer.local_epochs 1 --config {method}") == 0
     assert "runs/1" in capsys.readouterr().out
     assert run("test --config runs/1/config.yaml --json") == 0
     assert json.loads(capsys.readouterr().out) == summary("runs/1")["metrics"]

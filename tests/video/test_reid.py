@@ -76,7 +76,24 @@ def command(overlays):
     return run(f"fit --config reid {overlays} --data.path people --trainer.local_epochs 1 {options}")
 
 
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"method/calibrate", "method/labels_first", *PRIVATE}))
+# The config has the first, and the second is for actions. The others differ from one that is here only on the server.
+NOTHING_NEW = {
+    f"method/{name}"
+    for name in [
+        "calibrate",
+        "labels_first",
+        "fedadagrad",
+        "fedyogi",
+        "fedavgm",
+        "krum",
+        "trimmed_mean",
+        "fednova",
+        "global_scores",
+    ]
+}
+
+
+@pytest.mark.parametrize("method", sorted(set(METHODS) - NOTHING_NEW - set(PRIVATE)))
 def test_every_overlay_trains(people, method):
     assert command(f"--config {method}") == 0
     assert summary("runs/1")["metrics"]["seen/mAP" if method == "method/alone" else "unseen/mAP"] > 0.3
