@@ -9,7 +9,7 @@ trainer:
   stack_clients: 1
   phases:
     - {name: pretrain, rounds: 1, local_epochs: 60}
-    - {name: cluster, rounds: 2, local_epochs: 20}
+    - {name: cluster, rounds: 1, local_epochs: 40}
   callbacks:
     - class_path: callbacks.feddmvc.FCUIF
   evaluate_every: 1

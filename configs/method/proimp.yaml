@@ -2,14 +2,14 @@
 model:
   class_path: fedclust.comparison.ProImp
   prior_init_args: keep
-  init_args: {hidden: [256, 256, 256], width: 128}
+  init_args: {hidden: [256], width: 256}
 data:
-  init_args: {batch_size: 1024}
+  init_args: {batch_size: 256}
 trainer:
   pooled: true
   phases:
-    - {name: samples, rounds: 1, local_epochs: 25}
-    - {name: prototypes, rounds: 1, local_epochs: 50}
+    - {name: samples, rounds: 1, local_epochs: 3}
+    - {name: prototypes, rounds: 1, local_epochs: 5}
   callbacks: []
   evaluate_every: 1
   checkpoint_every: 1

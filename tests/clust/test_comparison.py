@@ -21,7 +21,7 @@ from tests.processes import Command
 SMALL = "--model.hidden [16] --trainer.local_epochs 12 --model.lr 0.01"
 METHODS = {
     "feddmvc": f"{SMALL} --trainer.callbacks.starts 2 --trainer.callbacks.imputer_steps 30",
-    "fcuif": f"{SMALL} --trainer.callbacks.starts 2 --trainer.callbacks.imputer_steps 30",
+    "fcuif": f"{SMALL} --trainer.rounds 3 --trainer.callbacks.starts 2 --trainer.callbacks.imputer_steps 30",
     "hfmvc": f"{SMALL} --trainer.callbacks.starts 2 --trainer.rounds 3",
     "dsimvc": f"{SMALL} --model.width 64 --model.lr 0.001 --data.batch_size 16 --trainer.local_epochs 15",
     "proimp": f"{SMALL} --model.width 32 --model.lr 0.002 --trainer.local_epochs 40",
