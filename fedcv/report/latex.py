@@ -9,7 +9,7 @@ Entry = tuple[str, bool]
 """A cell's text, and whether it is bold."""
 
 # In points, for type of 8 points. The narrowest of the usual columns is that of LaTeX's own article class.
-_COLUMN, _GAP, _WIDEST_NAME, _WIDEST_CELL = 229.0, 5.0, 70.0, 110.0
+_COLUMN, _GAP, _WIDEST_NAME, _WIDEST_CELL = 229.0, 5.0, 70.0, 90.0
 _LINES_A_FLOAT, _LONGEST_WORD, _LONGEST_CAPTION = 40, 9, 1200
 _WIDTHS = {
     **dict.fromkeys(" .,:;'!|[]il", 2.8),
@@ -79,7 +79,7 @@ def floats(caption: str, header: list[str], rows: list[list[Entry]]) -> str:
             r"\centering\emergencystretch=\linewidth",
             own,
         ]
-        style = rf"\fontsize{{8}}{{10}}\selectfont\setlength{{\tabcolsep}}{{{_GAP / 2}pt}}"
+        style = rf"\smallskip\fontsize{{8}}{{10}}\selectfont\setlength{{\tabcolsep}}{{{_GAP / 2}pt}}"
         parts += [*start, style, body, r"\end{table}"]
     return "\n".join([*parts, ""])
 
