@@ -63,6 +63,7 @@ def test_it_clusters_the_usual_scenario_and_shuffled_labels_change_no_assignment
     assert Path("a/assignments.csv").read_text() == Path("b/assignments.csv").read_text()
     assert column("a/assignments.csv", "views") == column("c/assignments.csv", "views")
     assert ("central" in found["remarks"]) == (method in CENTRAL) == (not found["bytes_per_client"])
+    assert bool(found["personal"]) == (method in ("feddmvc", "fcuif"))  # the others' clients keep only the scalers
     capsys.readouterr()
     if method == "hcp_imsc":
         assert run("predict a true.npz") == 2 and "cannot assign new samples" in capsys.readouterr().err

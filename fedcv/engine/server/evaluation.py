@@ -31,7 +31,8 @@ class Evaluation:
         messages, by_group = scoring_messages(rounds, sites, exchange, model, variant), defaultdict(list)
         for site_id, reply in rounds.transport.deliver(exchange, messages, lambda *_: {}):
             self._reports[site_id] = report = {key: t for key, t in reply[SCORES].items() if key != USED_PERSONAL}
-            keeps = site_id in self._server.samples and (self._server.local or rounds.versions.current_at(site_id))
+            own = rounds.versions.current_at(site_id) & rounds.versions.trained_by(site_id)  # the rest it only reads
+            keeps = site_id in self._server.samples and (self._server.local or own)
             if not variant and (keeps or USED_PERSONAL in reply[SCORES]):
                 self.personal.update(sites[site_id].groups)
             for group in sites[site_id].groups[: 1 if variant else None]:
