@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedclust.readers import read_multiview
-from fedclust.readers.dataset import Layout
+from fedclust.data.readers import read_multiview
+from fedclust.data.readers.dataset import Layout
 from fedcv.cli import main
 from fedcv.video.io.manifest import read_manifest
 

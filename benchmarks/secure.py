@@ -12,7 +12,7 @@ from torch import nn
 from workloads import make, run_fedcv
 
 from callbacks import SecureSum
-from fedcv.video.transformer import VideoTransformer
+from fedcv.video.models.transformer import VideoTransformer
 
 CASES = ((64, 20), (84, 20), (84, 10), (84, 40))
 """Widths and numbers of sites. The first is the Transformer workload, and a width of 84 has a million parameters."""

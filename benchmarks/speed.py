@@ -20,7 +20,7 @@ from rival import run_pfl
 from torch import Tensor, nn
 from workloads import NAMES, Workload, make, run_fedcv
 
-from fedcv.run.allocator import keep_freed_memory
+from fedcv.system.allocator import keep_freed_memory
 
 Run = Callable[[Workload, int, str, str], tuple[list[float], nn.Module]]
 SIMULATORS = ("pfl", "bare", "fedcv")

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import fedcv
-from fedcv import console
+from fedcv.system import console
 from fedcv.video import ActionClient, ClipDataModule
 
 RUNS, ROUNDS = 20, int(sys.argv[1]) if sys.argv[1:] else 30

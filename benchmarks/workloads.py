@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
-from fedcv.video.transformer import VideoTransformer
+from fedcv.video.models.transformer import VideoTransformer
 
 RATE = 0.05
 NAMES = ("small", "transformer", "paper")

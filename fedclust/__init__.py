@@ -1,12 +1,12 @@
 """Federated multi-view clustering, without labels."""
 
 from fedclust.cca import CCAClient
-from fedclust.client import ClusterClient
-from fedclust.data import Digits, MultiViewDataModule
+from fedclust.data.module import Digits, MultiViewDataModule
+from fedclust.data.scenarios import MIN_GROUP
 from fedclust.h2 import AutoencoderClient
-from fedclust.joined import JoinedClient
-from fedclust.scenarios import MIN_GROUP
-from fedclust.spectral import SpectralClient
+from fedclust.models.client import ClusterClient
+from fedclust.models.joined import JoinedClient
+from fedclust.models.spectral import SpectralClient
 
 __all__ = [
     "MIN_GROUP",

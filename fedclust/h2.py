@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedclust.autoencoders import ViewModel
-from fedclust.batches import Batch
-from fedclust.client import ClusterClient
-from fedclust.mixture import Mixture
+from fedclust.data.batches import Batch
+from fedclust.models.autoencoders import ViewModel
+from fedclust.models.client import ClusterClient
+from fedclust.models.mixture import Mixture
 from fedcv import Tensors, losses
 from fedcv.errors import require, require_choice, require_positive
 

@@ -9,7 +9,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedclust.scenarios import MIN_GROUP
+from fedclust.data.scenarios import MIN_GROUP
 
 __all__ = ["cluster_sums", "fit_kmeans", "moved", "no_sums", "renumbered", "summarise"]
 

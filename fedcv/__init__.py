@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from fedcv import _moved
 from fedcv._lazy import on_first_use
-from fedcv.version import __version__ as __version__
+from fedcv.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fedcv.data.partition import IID, ByGroup, Dirichlet, Partitioner
@@ -18,10 +17,10 @@ if TYPE_CHECKING:
     from fedcv.engine.totals import Tally
     from fedcv.engine.weights import model_tensors
     from fedcv.errors import FedCVError
-    from fedcv.export import export_model
-    from fedcv.loading import load_model, save_model
     from fedcv.module import ClientModule, require_embedding
     from fedcv.run.trainer import Trainer
+    from fedcv.serving.export import export_model
+    from fedcv.serving.loading import load_model, save_model
 
 __all__ = [
     "IID",
@@ -63,12 +62,11 @@ _HOMES = {
     "engine.totals": "Tally",
     "engine.weights": "model_tensors",
     "errors": "FedCVError",
-    "export": "export_model",
-    "loading": "load_model save_model",
+    "serving.export": "export_model",
+    "serving.loading": "load_model save_model",
     "module": "ClientModule require_embedding",
     "run.trainer": "Trainer",
 }
 
 if not TYPE_CHECKING:
     __getattr__, __dir__ = on_first_use(globals(), _HOMES)
-_moved.install()

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
-from fedcv._toy import ToyData, ToyModel
+from fedcv.testing.toy import ToyData, ToyModel
 
 
 class Quadratic(LightningModule):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fedcv import Callback
-from fedcv._toy import ToyData
 from fedcv.testing import check_callback
+from fedcv.testing.toy import ToyData
 
 BOARD = {}
 

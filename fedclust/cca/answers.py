@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedclust.batches import in_order
 from fedclust.cca.model import CCAClient, ViewMap, signed_root
 from fedclust.cca.sums import KERNEL, LINEAR, PREFIX
+from fedclust.data.batches import in_order
+from fedclust.data.scenarios import MIN_GROUP
 from fedclust.metrics import silhouette
-from fedclust.scenarios import MIN_GROUP
 from fedcv import Client, Tensors
 from fedcv.data.matrices import upper_half
 

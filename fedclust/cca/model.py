@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedclust.batches import Batch
-from fedclust.client import ClusterClient
+from fedclust.data.batches import Batch
+from fedclust.models.client import ClusterClient
 from fedcv import limits
 from fedcv.errors import require, require_positive
 

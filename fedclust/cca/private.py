@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedclust.batches import in_order
 from fedclust.cca.model import CCAClient, signed_root
+from fedclust.data.batches import in_order
 from fedclust.kmeans import fit_kmeans
 from fedcv import Client, Server, Tensors
 from fedcv.errors import require

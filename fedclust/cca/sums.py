@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fedcv import Server, Tensors
-from fedcv.console import say
 from fedcv.errors import require
+from fedcv.system.console import say
 
 LINEAR, KERNEL = "linear", "kernel"
 PREFIX = "cca/"

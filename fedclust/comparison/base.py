@@ -7,11 +7,11 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
-from fedclust.batches import Batch
-from fedclust.client import ClusterClient, Scaler
 from fedclust.comparison.parts import euclidean_kmeans, squared_distances
-from fedclust.holdings import Holding
-from fedclust.scenarios import MIN_GROUP
+from fedclust.data.batches import Batch
+from fedclust.data.holdings import Holding
+from fedclust.data.scenarios import MIN_GROUP
+from fedclust.models.client import ClusterClient, Scaler
 from fedcv.errors import NotApplicableError, listing, require, require_positive
 
 

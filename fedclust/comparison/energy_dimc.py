@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedclust.autoencoders import mlp
-from fedclust.batches import Batch
 from fedclust.comparison.base import CentralClient
 from fedclust.comparison.parts import Autoencoder, unit
+from fedclust.data.batches import Batch
+from fedclust.models.autoencoders import mlp
 from fedcv.errors import require_non_negative, require_positive
 
 _HEADS, _DROPOUT, _WIDTH = 4, 0.1, 20

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedclust.batches import Batch
 from fedclust.comparison.base import ViewClient
 from fedclust.comparison.parts import Autoencoder, sharpen, student
+from fedclust.data.batches import Batch
 from fedcv.errors import require, require_positive
 
 

@@ -8,12 +8,12 @@ import torch
 from scipy.sparse.linalg import eigsh
 from torch import Tensor
 
-from fedclust.batches import Batch
 from fedclust.comparison.base import CentralClient
 from fedclust.comparison.parts import euclidean_kmeans, unit
-from fedcv.console import progress
+from fedclust.data.batches import Batch
 from fedcv.errors import FedCVError, NotApplicableError, require_positive
 from fedcv.module import Exportable
+from fedcv.system.console import progress
 
 _MEMORY, _SETTLED = 4e9, 1e-4
 _NO_NEW_SAMPLES = "HCP-IMSC cannot assign new samples: it learns only affinities among those that it was given"

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedclust.batches import Batch
 from fedclust.comparison.base import ViewClient
 from fedclust.comparison.parts import Autoencoder, squared_distances, unit
+from fedclust.data.batches import Batch
 from fedcv.errors import require_positive
 
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedclust.autoencoders import mlp
-from fedclust.batches import Batch
 from fedclust.comparison.base import CentralClient
 from fedclust.comparison.parts import entropy, imbalance, matching, nce, unit
+from fedclust.data.batches import Batch
+from fedclust.models.autoencoders import mlp
 from fedcv.errors import NotApplicableError, require_positive
 
 _SHARPNESS, _PROTOTYPE_COSINE = 0.02, 0.75

@@ -26,13 +26,13 @@ from fedcv.cli.options import (
 )
 from fedcv.cli.parser import Parser, add_run_options, as_mistake
 from fedcv.cli.unused import warn_of_unused
-from fedcv.console import format_bytes, say, score_table
 from fedcv.data.tables import text_encoding
 from fedcv.errors import FedCVError, listing, require
 from fedcv.report import write_report
 from fedcv.run.configs import load_yaml
 from fedcv.run.trainer import Trainer
 from fedcv.storage.run_folder import REPORT, RunFolder
+from fedcv.system.console import format_bytes, say, score_table
 
 _PLAIN_COMMANDS = {
     "predict": prediction.run,

@@ -14,7 +14,6 @@ from fedcv.cli.options import MOST_JOBS
 from fedcv.cli.options import compare_parser as compare_parser
 from fedcv.cli.options import report_parser as report_parser
 from fedcv.cli.options import split_fit_options as split_fit_options
-from fedcv.console import say
 from fedcv.errors import FedCVError, require, require_positive
 from fedcv.report.build import CONVERGED_WITHIN, build_report
 from fedcv.report.formats import as_text
@@ -22,6 +21,7 @@ from fedcv.run.configs import find_config, read_config
 from fedcv.study.design import STUDY_FILE, Design, design_study
 from fedcv.study.runner import Runner
 from fedcv.study.tuning import edge_warnings
+from fedcv.system.console import say
 
 
 def compare(options: Namespace) -> None:

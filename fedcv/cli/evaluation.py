@@ -8,13 +8,13 @@ from jsonargparse import Namespace
 
 from fedcv.cli.options import CLIP_OPTIONS, LAYOUT_OPTIONS, SCORING_OPTIONS
 from fedcv.cli.prediction import options_for
-from fedcv.console import say, score_table
-from fedcv.devices import choose_device
 from fedcv.errors import listing
-from fedcv.loading import load_model
+from fedcv.serving.loading import load_model
 from fedcv.storage.finished import find_model
-from fedcv.video.client import ClipClient
-from fedcv.video.evaluation import Scoring
+from fedcv.system.console import say, score_table
+from fedcv.system.devices import choose_device
+from fedcv.video.models.client import ClipClient
+from fedcv.video.serving.evaluation import Scoring
 
 
 def run(options: Namespace) -> None:

@@ -5,9 +5,9 @@ from jsonargparse import Namespace
 from fedcv.cli.options import EXPORT_OPTIONS
 from fedcv.cli.outputs import check_output
 from fedcv.cli.prediction import options_for
-from fedcv.console import say
-from fedcv.export import export_model
-from fedcv.loading import load_model
+from fedcv.serving.export import export_model
+from fedcv.serving.loading import load_model
+from fedcv.system.console import say
 
 
 def run(options: Namespace) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from jsonargparse import Namespace
 
 from fedcv.cli.parser import protection
-from fedcv.console import say
 from fedcv.errors import FedCVError
+from fedcv.system.console import say
 
 _MODEL, _CALLBACK = "CCAClient", "CCAClustering"
 _UNUSED = dict.fromkeys(("local_epochs", "local_steps", "gradient_clip_val", "monitor"))

@@ -31,7 +31,7 @@ def run(options: Namespace) -> None:
     layout = given_options(options, LAYOUT_OPTIONS)
     if _is_multi_view(path):
         # By name, as a config would: nothing in fedcv imports fedclust.
-        found, lines = pkgutil.resolve_name("fedclust.readers.inspect")(path, **layout)
+        found, lines = pkgutil.resolve_name("fedclust.data.readers.inspect")(path, **layout)
     else:
         require(not layout, f"--{next(iter(layout), '')} is for multi-view data, and {path} holds clips.")
         found, lines = _inspect_clips(path)

@@ -6,7 +6,7 @@ from typing import Any
 from fedcv.cli.plain import PlainParser
 from fedcv.errors import listing
 from fedcv.run.configs import shipped_configs
-from fedcv.version import __version__
+from fedcv.system.version import __version__
 
 _EXAMPLES = """
 Examples: "fedcv fit --config demo --config method/fedcvu" needs no data.

@@ -15,11 +15,11 @@ _ROOT = Path(__file__).parents[2]
 TRAINER = {"fedcv.Trainer": ["fedcv/run/trainer.py"]}
 CHOICES = {
     "data": {
-        "fedcv.video.ClipDataModule": ["fedcv/video/data.py"],
-        "fedclust.MultiViewDataModule": ["fedclust/data.py"],
+        "fedcv.video.ClipDataModule": ["fedcv/video/data/clips.py"],
+        "fedclust.MultiViewDataModule": ["fedclust/data/module.py"],
     },
     "model": {
-        "fedcv.video.ActionClient": ["fedcv/video/action.py", "fedcv/video/client.py"],
+        "fedcv.video.ActionClient": ["fedcv/video/models/action.py", "fedcv/video/models/client.py"],
         "fedclust.CCAClient": ["fedclust/cca/model.py"],
     },
 }

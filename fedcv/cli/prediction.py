@@ -13,14 +13,14 @@ from fedcv.cli.inspection import given_options
 from fedcv.cli.options import ANSWER_OPTIONS, CALIBRATED, CLIP_OPTIONS, LAYOUT_OPTIONS, TIMELINE_OPTIONS, predict_parser
 from fedcv.cli.options import calibrate_parser as calibrate_parser
 from fedcv.cli.outputs import check_output
-from fedcv.console import say
 from fedcv.data.tables import print_table, read_number, write_table
-from fedcv.devices import choose_device
 from fedcv.errors import require
-from fedcv.loading import load_model, save_model
-from fedcv.video.action import ActionClient
-from fedcv.video.client import ClipClient
-from fedcv.video.timeline.picture import check_suffix
+from fedcv.serving.loading import load_model, save_model
+from fedcv.system.console import say
+from fedcv.system.devices import choose_device
+from fedcv.video.models.action import ActionClient
+from fedcv.video.models.client import ClipClient
+from fedcv.video.serving.timeline.picture import check_suffix
 
 parser = predict_parser
 

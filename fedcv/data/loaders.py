@@ -17,7 +17,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from fedcv import devices
+from fedcv.system import devices
 
 _BYTES_AT_ONCE = 2**18
 

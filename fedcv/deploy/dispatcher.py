@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from fedcv.console import format_duration, say
 from fedcv.deploy.envelope import Envelope, seal, unseal
 from fedcv.errors import listing
+from fedcv.system.console import format_duration, say
 
 _log = logging.getLogger("fedcv")
 _SECONDS_BETWEEN_REMINDERS = 60.0

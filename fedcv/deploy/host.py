@@ -13,7 +13,6 @@ from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from fedcv.console import say
 from fedcv.data.partition import central_site, loader_of
 from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.deploy.envelope import Envelope
@@ -40,6 +39,7 @@ from fedcv.storage.finished import own_model, save_client_models
 from fedcv.storage.model_file import save_model_file
 from fedcv.storage.run_folder import RunFolder
 from fedcv.storage.vault import Vault
+from fedcv.system.console import say
 
 
 class Refusal(FedCVError):

@@ -10,15 +10,15 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
 
-from fedcv.console import say
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import seal, unseal
 from fedcv.deploy.host import Host, Refusal
 from fedcv.deploy.remote import Deployment
 from fedcv.errors import FedCVError, listing, require, require_positive
-from fedcv.run.allocator import keep_freed_memory
 from fedcv.run.trainer import Trainer
 from fedcv.storage.run_folder import RunFolder
+from fedcv.system.allocator import keep_freed_memory
+from fedcv.system.console import say
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from fedcv.version import __version__
+from fedcv.system.version import __version__
 
 _LOCAL_TRAINER_OPTIONS = (
     *("run_dir", "overwrite", "logger", "enable_progress_bar", "checkpoint_every", "keep_checkpoints"),

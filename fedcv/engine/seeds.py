@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedcv import devices
+from fedcv.system import devices
 
 _WITH_GENERATORS = ("mps", "xpu")
 _HEADER_BYTES, _WORDS = 24, 624  # where a CPU generator's state has its Mersenne Twister

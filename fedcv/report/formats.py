@@ -9,9 +9,9 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from fedcv.console import text_table
 from fedcv.data.tables import print_table
 from fedcv.report.latex import floats
+from fedcv.system.console import text_table
 
 PERSONAL = "†"
 _MARKS = {PERSONAL: "Scored with each client's own model. The other scores are the global model's."}

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedcv.console import say
 from fedcv.errors import FedCVError, listing, require, warn_unused
 from fedcv.run.configs import load_yaml, read_config
 from fedcv.storage.checkpoint import find_checkpoint, list_checkpoints
 from fedcv.storage.files import read_json
 from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
+from fedcv.system.console import say
 
 
 def starting_checkpoint(ckpt_path: str | os.PathLike | None, run_dir: Path | None) -> Path | None:

@@ -15,7 +15,8 @@ from fedcv.module import ClientModule
 from fedcv.storage.client_states import OWN
 from fedcv.storage.files import require_format
 from fedcv.storage.finished import FinishedRun, find_model
-from fedcv.storage.model_file import class_name, load_model_file, plain
+from fedcv.storage.model_file import load_model_file, plain
+from fedcv.storage.names import stored_name
 from fedcv.storage.run_folder import RunFolder
 from fedcv.storage.tensors import load_tree, save_tree
 
@@ -48,7 +49,7 @@ class Origin:
     def apply(self, model: LightningModule) -> None:
         """Give a built module these weights, or say why they do not fit it."""
         try:
-            then, now = self.about["model"], class_name(model)
+            then, now = self.about["model"], stored_name(type(model))
             require(then.rpartition(".")[2] == now.rpartition(".")[2], f"it holds a {then}, and the model is a {now}")
             given = self.tensors
             if isinstance(model, ClientModule):

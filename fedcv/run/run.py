@@ -9,7 +9,6 @@ from typing import Any
 
 from lightning.fabric.loggers import Logger
 
-from fedcv.console import format_bytes, progress
 from fedcv.engine.message import Tensors
 from fedcv.errors import require
 from fedcv.privacy.history import add_to_summary
@@ -18,6 +17,7 @@ from fedcv.run.folders import recorded_options
 from fedcv.run.history import EarlyStopping, History
 from fedcv.storage.checkpoint import load_checkpoint, remove_checkpoints, save_checkpoint
 from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
+from fedcv.system.console import format_bytes, progress
 
 _MAX_EMPTY_ROUNDS = 5
 _SECONDS_BETWEEN_STATUSES = 0.1

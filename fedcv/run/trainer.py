@@ -14,7 +14,6 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from fedcv.data.partition import Partitioner
-from fedcv.devices import STATE_SHARE, fastest_precision, memory_of
 from fedcv.engine.callback import Callback, arrange, find_summation
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Link
@@ -24,7 +23,6 @@ from fedcv.engine.processes.group import Processes, launch
 from fedcv.engine.processes.ranks import dismiss, from_first, serve
 from fedcv.engine.processes.worker import InProcessLink
 from fedcv.errors import FedCVError, require, require_choice, require_non_negative, require_positive, warn_unused
-from fedcv.run.allocator import keep_freed_memory
 from fedcv.run.federation import Federation
 from fedcv.run.folders import claim, leave_finished, starting_checkpoint
 from fedcv.run.history import EarlyStopping
@@ -35,6 +33,8 @@ from fedcv.run.setup import Setup
 from fedcv.run.simulation import Simulation
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.run_folder import RunFolder
+from fedcv.system.allocator import keep_freed_memory
+from fedcv.system.devices import STATE_SHARE, fastest_precision, memory_of
 
 Federate = Callable[[Setup, ClientStates, Path | None], Federation]
 """Makes the federation of a run, from its set-up, a place for clients' state, and the checkpoint that it resumes."""

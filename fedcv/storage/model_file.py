@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedcv.errors import require
 from fedcv.storage.files import require_format
+from fedcv.storage.names import stored_name
 from fedcv.storage.tensors import load_tensors_file, save_tensors
 
 FORMAT_VERSION = 1
@@ -25,7 +26,7 @@ def save_model_file(
 ) -> None:
     about = {
         "format_version": FORMAT_VERSION,
-        "model": class_name(model),
+        "model": stored_name(type(model)),
         "hyper_parameters": plain(model.hparams),
         "data": data,
         **({"notes": notes} if notes else {}),
@@ -39,10 +40,6 @@ def load_model_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     about = json.loads(metadata["fedcv"])
     require_format(path, about["format_version"], FORMAT_VERSION)
     return tensors, about
-
-
-def class_name(model: LightningModule) -> str:
-    return f"{type(model).__module__}.{type(model).__qualname__}"
 
 
 def plain(value: Any) -> Any:

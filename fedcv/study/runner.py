@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from fedcv.console import format_duration, say
 from fedcv.errors import FedCVError, NotApplicableError, require
 from fedcv.storage.checkpoint import list_checkpoints
 from fedcv.storage.files import OUR_JSON, starts_with
@@ -32,6 +31,7 @@ from fedcv.study.outcomes import LOG as LOG
 from fedcv.study.outcomes import RECORD as RECORD
 from fedcv.study.outcomes import read_record as read_record
 from fedcv.study.words import as_flags
+from fedcv.system.console import format_duration, say
 
 
 class Runner:

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 from fedcv._lazy import on_first_use
 
 if TYPE_CHECKING:
-    from fedcv.video.action import ActionClient
-    from fedcv.video.batches import each_clip
-    from fedcv.video.data import ClipDataModule
-    from fedcv.video.encoders import Encoder, FlowEncoder, JoinedEncoder, MotionEncoder
+    from fedcv.video.data.batches import each_clip
+    from fedcv.video.data.clips import ClipDataModule
+    from fedcv.video.data.synthetic import SyntheticClips
+    from fedcv.video.data.tracklets import ReIDDataModule
+    from fedcv.video.encoders.basic import Encoder, FlowEncoder, JoinedEncoder, MotionEncoder
+    from fedcv.video.encoders.pretrained import ImageEncoder, VideoEncoder, VideoVAE
     from fedcv.video.io.decode import sample_frames
-    from fedcv.video.pretrained import ImageEncoder, VideoEncoder, VideoVAE
-    from fedcv.video.reid import ReIDClient
-    from fedcv.video.reid_data import ReIDDataModule
-    from fedcv.video.synthetic import SyntheticClips
+    from fedcv.video.models.action import ActionClient
+    from fedcv.video.models.reid import ReIDClient
 
 __all__ = [
     "ActionClient",
@@ -32,15 +32,15 @@ __all__ = [
     "sample_frames",
 ]
 _HOMES = {
-    "action": "ActionClient",
-    "batches": "each_clip",
-    "data": "ClipDataModule",
-    "encoders": "Encoder FlowEncoder JoinedEncoder MotionEncoder",
+    "models.action": "ActionClient",
+    "data.batches": "each_clip",
+    "data.clips": "ClipDataModule",
+    "encoders.basic": "Encoder FlowEncoder JoinedEncoder MotionEncoder",
     "io.decode": "sample_frames",
-    "pretrained": "ImageEncoder VideoEncoder VideoVAE",
-    "reid": "ReIDClient",
-    "reid_data": "ReIDDataModule",
-    "synthetic": "SyntheticClips",
+    "encoders.pretrained": "ImageEncoder VideoEncoder VideoVAE",
+    "models.reid": "ReIDClient",
+    "data.tracklets": "ReIDDataModule",
+    "data.synthetic": "SyntheticClips",
 }
 
 if not TYPE_CHECKING:

@@ -9,7 +9,7 @@ import callbacks
 import fedcv
 from callbacks import MOON, FedAdam, FedAvgM, FedBN, FedDyn, FedProx, FedYogi, Quantize, Scaffold
 from fedcv import FedCVError
-from fedcv._toy import ToyData, ToyModel
+from fedcv.testing.toy import ToyData, ToyModel
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit, unreliable
 
 

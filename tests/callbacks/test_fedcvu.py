@@ -14,10 +14,10 @@ from callbacks.sla import fill
 from callbacks.support.blocks import find_blocks
 from callbacks.support.signatures import BlockAgreement, CountSketch
 from fedcv import FedCVError
-from fedcv._toy import ToyModel
 from fedcv.run.configs import find_config, read_config
+from fedcv.testing.toy import ToyModel
 from fedcv.video import ReIDClient
-from fedcv.video.transformer import VideoTransformer
+from fedcv.video.models.transformer import VideoTransformer
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit
 
 

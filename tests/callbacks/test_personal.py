@@ -12,8 +12,8 @@ from torch import nn
 import fedcv
 from callbacks import SLA, Ditto, FedAdam, FedNova, FedPer, FedSAM, Rivals, TrainAlone, VSNorm
 from fedcv import FedCVError
-from fedcv._toy import ToyData, ToyModel
 from fedcv.testing import check_callback
+from fedcv.testing.toy import ToyData, ToyModel
 from tests.cli.test_command import run, summary
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit
 

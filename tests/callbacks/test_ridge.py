@@ -17,7 +17,7 @@ from fedcv import FedCVError, Phase
 from fedcv.cli import main
 from fedcv.testing import check_callback
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
-from fedcv.video.kernel import KernelFeatures
+from fedcv.video.models.kernel import KernelFeatures
 from tests.deploy.test_protocol import deploy
 from tests.helpers import Tapped, assert_same_weights, fit
 

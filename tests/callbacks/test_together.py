@@ -8,8 +8,8 @@ import torch
 import callbacks
 from callbacks import SLA, CVAlign, FedAdam, Quantize, Scaffold, VSNorm
 from fedcv import FedCVError
-from fedcv._toy import ToyData, ToyModel
 from fedcv.testing import check_callback
+from fedcv.testing.toy import ToyData, ToyModel
 from tests.helpers import fit
 
 # These need their own task's model, and are checked with it.

@@ -12,7 +12,7 @@ import torch
 
 from fedcv.cli import main
 from fedcv.engine.server.round import Rounds
-from fedcv.video.synthetic import write_video
+from fedcv.video.data.synthetic import write_video
 from tests.processes import Command, after
 
 CLIPS = (

@@ -6,9 +6,9 @@ import pytest
 import scipy.io
 import scipy.sparse
 
-from fedclust.batches import select
-from fedclust.readers import read_multiview
-from fedclust.readers.dataset import Layout
+from fedclust.data.batches import select
+from fedclust.data.readers import read_multiview
+from fedclust.data.readers.dataset import Layout
 from fedcv import FedCVError
 
 A, B = np.arange(24.0).reshape(8, 3) / 4, np.arange(16.0).reshape(8, 2) - 5

@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedclust.readers.dataset import MultiView, View
-from fedclust.scenarios import Scenario, check_shares, own_sites
+from fedclust.data.readers.dataset import MultiView, View
+from fedclust.data.scenarios import Scenario, check_shares, own_sites
 from fedcv import FedCVError
 
 

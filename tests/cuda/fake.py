@@ -8,9 +8,9 @@ import torch
 from lightning.fabric import Fabric
 from torch.overrides import TorchFunctionMode
 
-from fedcv import devices
 from fedcv.engine.stacked import tape
 from fedcv.engine.stacked.trees import leaves
+from fedcv.system import devices
 
 GPU = torch.device("cuda", 0)
 WAITS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "equal", "nonzero", "unique", "bincount"}

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 import fedcv
 from callbacks import SLA, CVAlign, FedAvgM, Quantize, Scaffold, VSNorm
-from fedcv._toy import ToyData
 from fedcv.run.configs import shipped_configs
+from fedcv.testing.toy import ToyData
 from fedcv.video import FlowEncoder, ImageEncoder, MotionEncoder, VideoVAE
 from tests.cli.test_command import CLUSTERING, METHODS, run, summary
 from tests.clust.test_comparison import METHODS as COMPARISON

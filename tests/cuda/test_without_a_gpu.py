@@ -5,7 +5,7 @@ import torch
 
 import fedcv
 from callbacks import Scaffold
-from fedcv._toy import ToyData
+from fedcv.testing.toy import ToyData
 from tests.cuda.fake import fake_gpu
 from tests.engine.every_algorithm import CASES, train, write_data
 from tests.engine.test_stacking import Net

@@ -27,12 +27,12 @@ from callbacks import (
 )
 from fedclust import MultiViewDataModule
 from fedcv import FedCVError
-from fedcv._toy import ToyData, ToyModel
 from fedcv.cli import main
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import seal, unseal
 from fedcv.deploy.host import Host, Refusal
 from fedcv.deploy.remote import Deployment
+from fedcv.testing.toy import ToyData, ToyModel
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
 from tests.clust.test_federation import h2_recipe
 from tests.deploy.sites import SITES, write_clips, write_views

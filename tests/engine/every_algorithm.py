@@ -10,8 +10,8 @@ import torch
 import fedcv
 from callbacks import SLA, Calibrate, CCAClustering, CVAlign, FedAdam, Quantize, Ridge, Scaffold, VSNorm
 from fedclust import CCAClient, MultiViewDataModule
-from fedcv._toy import ToyData, ToyModel
 from fedcv.storage.tensors import save_tree
+from fedcv.testing.toy import ToyData, ToyModel
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
 from tests.callbacks.test_together import KINDS, PERSONAL, make
 from tests.clust.test_federation import fast_recipe, h2_recipe

@@ -12,9 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fedcv
 from callbacks import SLA, CVAlign, VSNorm
 from fedcv import FedCVError
-from fedcv._toy import ToyData, ToyModel
 from fedcv.storage.run_folder import RunFolder
 from fedcv.storage.tensors import load_tree, save_tree
+from fedcv.testing.toy import ToyData, ToyModel
 from tests.helpers import Tapped, assert_same_weights, fit
 
 SMALL = (4, 6)

@@ -8,9 +8,9 @@ from torch import nn
 import fedcv
 from callbacks import MOON, SLA, CVAlign, FedAvgM, FedDyn, Quantize
 from fedcv import FedCVError
-from fedcv._toy import ToyData, ToyModel
 from fedcv.engine.callback import needs_cpu
 from fedcv.testing import check_callback
+from fedcv.testing.toy import ToyData, ToyModel
 from tests.engine.extensions import PHASES, Negated, Personal, every_extension, from_the_guide
 from tests.engine.module_kinds import freeze, kind
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit

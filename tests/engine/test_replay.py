@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional as F
 
 import fedcv
-from fedcv._toy import ToyData
 from fedcv.engine.stacked.cohort import Cohort
+from fedcv.testing.toy import ToyData
 from tests.engine.every_algorithm import train, write_data
 from tests.engine.test_stacking import Net, replace_buffer
 from tests.helpers import assert_same_weights

@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
 from fedcv import Callback, FedCVError, Phase
-from fedcv._toy import ToyData, ToyModel
 from fedcv.engine.callback import having
 from fedcv.engine.plan import make_phases
+from fedcv.testing.toy import ToyData, ToyModel
 from tests.helpers import Quadratic, Quadratics, Tapped, assert_same_weights, fit
 
 

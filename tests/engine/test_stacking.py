@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchmetrics import MeanMetric
 
 import fedcv
-from fedcv._toy import ToyData
 from fedcv.data.loaders import TensorBatches, fast_loader
+from fedcv.testing.toy import ToyData
 from tests.cli.test_command import run, summary
 from tests.engine.every_algorithm import CASES, train, write_data
 from tests.helpers import assert_same_weights

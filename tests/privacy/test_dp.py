@@ -18,10 +18,10 @@ import fedcv
 from callbacks import SLA, CCAClustering, ClientDP, FedAdam, FedProx, Ridge, SampleDP, Scaffold, SecureSum, VSNorm
 from fedclust import CCAClient, MultiViewDataModule
 from fedcv import Callback, FedCVError, Phase
-from fedcv._toy import ToyData, ToyModel
 from fedcv.privacy import epsilon_of, noise_for
 from fedcv.report import write_report
 from fedcv.testing import _known_entropy, check_callback
+from fedcv.testing.toy import ToyData, ToyModel
 from fedcv.video import ActionClient, ClipDataModule
 from tests.cli.test_command import run, summary
 from tests.engine.every_algorithm import write_data

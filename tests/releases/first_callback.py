@@ -3,11 +3,11 @@
 import json
 
 import torch
-from fedcv.engine.means import RunningMean
 
 import fedcv
-from fedcv._toy import ToyData, ToyModel
+from fedcv.engine.totals import RunningMean
 from fedcv.engine.weights import model_tensors
+from fedcv.testing.toy import ToyData, ToyModel
 
 
 class Everything(fedcv.Callback):

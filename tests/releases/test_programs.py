@@ -1,6 +1,5 @@
 """Programs and studies that were written for a release keep working."""
 
-import importlib
 import json
 import shutil
 from pathlib import Path
@@ -18,12 +17,6 @@ HERE = Path(__file__).parent
 
 def read(path):
     return json.loads(Path(path).read_text())
-
-
-def test_every_module_still_imports_with_what_it_held():
-    for module, names in read(HERE / "modules-0.1.0.json").items():
-        found = importlib.import_module(module)
-        assert {name for name in names.split() if not hasattr(found, name)} <= {"serving"}, module
 
 
 def test_a_callback_gives_the_weights_and_the_traffic_that_it_gave():

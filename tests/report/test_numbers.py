@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from fedcv.details import count_pairs, heat_map, scatter
+from fedcv.data.details import count_pairs, heat_map, scatter
 from fedcv.report.formats import as_csv, as_latex, as_markdown
 from fedcv.report.results import Result
 from fedcv.report.statistics import converged_at, paired_interval, resampled_interval

@@ -14,7 +14,7 @@ from PIL import Image
 
 import fedcv
 from fedcv.cli import main
-from fedcv.video.exported import _Function
+from fedcv.video.serving.exported import _Function
 from tests.service.footage import MOVES, record, write_clips
 from tests.service.test_timeline import assert_same_events, events
 from tests.test_docs import blocks

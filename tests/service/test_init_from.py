@@ -12,10 +12,10 @@ from scipy.stats import norm
 import fedcv
 from callbacks import Calibrate, Ridge, VSNorm
 from fedcv import FedCVError, Phase
-from fedcv._toy import ToyModel
 from fedcv.cli import main
 from fedcv.privacy import noise_for
 from fedcv.storage.finished import FinishedRun
+from fedcv.testing.toy import ToyModel
 from fedcv.video import ActionClient, ClipDataModule
 from tests.deploy.sites import SITES, weights, write_clips
 from tests.deploy.test_protocol import deploy

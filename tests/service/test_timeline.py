@@ -17,7 +17,7 @@ from fedcv.video import sample_frames
 from fedcv.video.io import decode
 from fedcv.video.io.layouts import read_clips
 from fedcv.video.io.motion import crop_to_motion
-from fedcv.video.timeline.search import Search
+from fedcv.video.serving.timeline.search import Search
 from tests.service.footage import RATE, picture, record
 
 

@@ -11,8 +11,8 @@ from callbacks import SLA, CVAlign, VSNorm
 from fedcv import FedCVError
 from fedcv.run.configs import find_config, read_config
 from fedcv.video import ActionClient, ClipDataModule, SyntheticClips
+from fedcv.video.data.splits import split_clips
 from fedcv.video.io.manifest import read_manifest
-from fedcv.video.splits import split_clips
 from tests.helpers import fit
 
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from fedcv import FedCVError
-from fedcv.video import MotionEncoder, latents
+from fedcv.video import MotionEncoder
+from fedcv.video.data.synthetic import write_video
+from fedcv.video.encoders import latents
 from fedcv.video.io.manifest import Clip, read_manifest
-from fedcv.video.synthetic import write_video
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from PIL import Image
 
 from fedcv import FedCVError
 from fedcv.video import FlowEncoder, MotionEncoder
+from fedcv.video.encoders.latents import load_latents
 from fedcv.video.io.decode import read_features, read_frames, sample_indices
 from fedcv.video.io.manifest import Clip
-from fedcv.video.latents import load_latents
 
 
 def write(name, levels, codec="libx264", stamps=None, size=(32, 32), rotation=0, mirror=False, **options):

@@ -10,9 +10,9 @@ from PIL import Image
 from fedcv import FedCVError, load_model
 from fedcv.cli import main
 from fedcv.video import ImageEncoder, VideoEncoder, VideoVAE
+from fedcv.video.data.synthetic import write_video
 from fedcv.video.io.decode import read_frames
 from fedcv.video.io.manifest import Clip
-from fedcv.video.synthetic import write_video
 from tests.video import trees
 
 CLIPS = torch.randint(256, (2, 5, 32, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

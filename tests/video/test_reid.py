@@ -12,7 +12,7 @@ from fedcv.run.configs import find_config, read_config
 from fedcv.testing import check_callback
 from fedcv.video import ActionClient, ClipDataModule, MotionEncoder, ReIDClient, ReIDDataModule
 from fedcv.video.camera_norm import measure, merge
-from fedcv.video.reid_data import IdentityBatches
+from fedcv.video.data.tracklets import IdentityBatches
 from tests.cli.test_command import METHODS, run, summary
 from tests.clust.test_command import rows
 from tests.helpers import fit

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from fedcv import FedCVError
+from fedcv.video.data.splits import deal_clients, split_clips
 from fedcv.video.io.manifest import Clip
-from fedcv.video.splits import deal_clients, split_clips
 
 CLIPS = [
     Clip(Path(f"{camera}{subject}{label}"), camera, label, subject, line=line)

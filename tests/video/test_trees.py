@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from fedcv import FedCVError
+from fedcv.video.data.splits import split_clips
 from fedcv.video.io.decode import frame_files
 from fedcv.video.io.layouts import survey
-from fedcv.video.splits import split_clips
 
 
 def build(*names):

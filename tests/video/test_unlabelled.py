@@ -10,7 +10,7 @@ from callbacks import CVAlign, LabelsFirst, Quantize
 from fedcv import FedCVError, losses
 from fedcv.testing import check_callback
 from fedcv.video import ActionClient, FlowEncoder, MotionEncoder, ReIDDataModule
-from fedcv.video.augment import crop_in_time, mirror_half
+from fedcv.video.models.augment import crop_in_time, mirror_half
 from tests.helpers import assert_same_weights, fit
 from tests.video.test_action import data, small
 

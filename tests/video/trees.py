@@ -9,7 +9,7 @@ import scipy.io
 import torch
 from PIL import Image
 
-from fedcv.video.synthetic import write_video
+from fedcv.video.data.synthetic import write_video
 
 _rng = np.random.default_rng(0)
 

@@ -25,12 +25,12 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedcv.console import say
 from fedcv.data.tables import read_text
 from fedcv.deploy.flower.messages import take_apart, unwrap, wrap
 from fedcv.deploy.flower.retries import PASSING, retrying
 from fedcv.errors import FedCVError
 from fedcv.storage.files import write_text
+from fedcv.system.console import say
 
 _HEARTBEAT = 10.0
 _SECONDS_TO_GO_OFFLINE = 2 * _HEARTBEAT + 5

@@ -20,9 +20,9 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import LightningEnvironment
 from torch import Tensor
 
-from fedcv import console
 from fedcv.errors import FedCVError
 from fedcv.storage.tensors import from_outline, to_outline
+from fedcv.system import console
 
 _PATIENCE = timedelta(days=30)  # a process may rightly wait for hours, as in a phase that visits clients in turn
 _SILENCE = timedelta(seconds=120)

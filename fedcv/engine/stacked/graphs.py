@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedcv import devices
 from fedcv.engine.message import Tensors, payload_bytes
 from fedcv.engine.stacked import tape
 from fedcv.engine.stacked.inputs import Inputs, Members, Source
+from fedcv.system import devices
 
 _MOST_GRAPHS, _MOST_KEYS = 64, 1024
 

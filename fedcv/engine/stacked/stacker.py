@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedcv import devices
-from fedcv.console import say
 from fedcv.engine.client.lightning_api import reads_index
 from fedcv.engine.client.loop import ClientLoop
 from fedcv.engine.client.resident import TRAINABLE, Resident
@@ -20,6 +18,8 @@ from fedcv.engine.stacked.cohort import Cohort
 from fedcv.engine.stacked.obstacles import check_loaders, generators_of
 from fedcv.engine.stacked.trees import TURNED, UNEVEN, Unstackable, Unsuited
 from fedcv.engine.stacked.workspace import Workspace
+from fedcv.system import devices
+from fedcv.system.console import say
 
 # On a CPU, stacking saves Python's time for each operation, so it pays while tensors are small.
 _FEWEST_CLIENTS, _LARGEST_LAYER, _STACK_BYTES, _MOST_CLIENTS = 8, 2**16, 2**26, 128

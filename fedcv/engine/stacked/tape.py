@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fedcv.devices import Recording
 from fedcv.engine.stacked.trees import leaves
+from fedcv.system.devices import Recording
 
 _aten = torch.ops.aten
 _CHANGES_MEMORY = (_aten.resize_.default, _aten.resize_as_.default, *(getattr(_aten.set_, o) for o in _aten.set_))

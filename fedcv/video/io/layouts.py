@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedcv.console import say
 from fedcv.data.tables import find_tables, warn_of_twins
 from fedcv.errors import FedCVError, listing, require
+from fedcv.system.console import say
 from fedcv.video.io import files, published, trees
 from fedcv.video.io.manifest import Clip, read_manifest
 

@@ -1,0 +1,306 @@
+"""A multi-view data set as a federation of multi-view and single-view clients."""
+
+import hashlib
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+
+from fedclust.data.agreement import agree_on_views
+from fedclust.data.batches import Batch, Batches, select
+from fedclust.data.details import cluster_details
+from fedclust.data.holdings import BY_VIEW, VERTICAL_ADVICE, Holding, by_view, keys_of, pooled
+from fedclust.data.profiles import describe_clusters
+from fedclust.data.readers import read_multiview
+from fedclust.data.readers.dataset import Layout, MultiView, View
+from fedclust.data.readers.folder import SITES_FILE
+from fedclust.data.readers.grids import list_tables
+from fedclust.data.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites, view_links
+from fedclust.models.client import ClusterClient
+from fedclust.serving.prediction import arrange_views, assign_all, tabulate
+from fedcv.data.sites import FederatedDataModule, Site
+from fedcv.data.tables import natural_key, text_encoding, write_table
+from fedcv.engine.message import Tensors
+from fedcv.errors import NotApplicableError, listing, require, require_positive, require_rate, warn_unused
+from fedcv.system.console import say
+
+_SCORING_BATCH = 4096
+
+
+class MultiViewDataModule(FederatedDataModule):
+    """Samples seen through several views, dealt among clients. Labels, if there are any, reach only the scores.
+
+    Args:
+        path: A .mat or .npz file, a workbook with a sheet for each view, or a folder with a table for each.
+        num_clients: How many clients to simulate. By default one for every 200 samples, from 4 to 48.
+        multi_view_fraction: The share of clients that hold every view; the others hold one each. By default 0.5.
+        client_views: In place of that, lists of views (names, or numbers from 0) that clients are given in turn.
+        dirichlet_alpha: Divide each class among its clients by a draw from Dirichlet(alpha). By default, equally.
+        classes_per_client: How many classes a client holds, with at least ten samples of each. By default, all.
+        size_ratio: The largest client's share of the samples over the smallest one's.
+        sites: In place of simulated clients, a CSV with the columns id and site, and optionally views.
+        views: The variables or CSV files that are views. Like the next four, it is inferred by default.
+        labels: The variable, CSV file or column with the labels, or none.
+        mask: The variable [samples, views] that is 1 where a sample has a view.
+        id_column: The column or variable that names the samples.
+        samples_in: Whether a matrix has a sample in each row or in each column.
+        batch_size: Samples in a training batch.
+        supervised: Let training see labels, as H²-FedMVC's authors did. That is not clustering: only held-out samples
+            are scored, under supervised/.
+        held_out: The share of each client's samples that the supervised mode never trains on.
+        skip_columns: Columns of tables that are not features.
+        vertical: Each view is at a site of its own, and samples are joined by id. No view is taken away, unless an
+            option that simulates clients is set. FedDMVC, FCUIF and HFMVC take a folder of tables so by default.
+        encoding: That of the CSV files, such as windows-1251. By default UTF-8, or else Windows-1252.
+    """
+
+    local_options = ("sites", "views", "labels", "mask", "id_column", "samples_in", "skip_columns", "encoding")
+    exports: ClassVar[dict[str, str]] = {"assignments.csv": "id,cluster,confidence,views,site"}
+
+    def __init__(
+        self,
+        path: str | os.PathLike | None = None,
+        *,
+        num_clients: int | None = None,
+        multi_view_fraction: float | None = None,
+        client_views: list[list[int | str]] | None = None,
+        dirichlet_alpha: float | None = None,
+        classes_per_client: int | None = None,
+        size_ratio: float = 1.0,
+        sites: str | os.PathLike | None = None,
+        views: list[str] | str | None = None,
+        labels: str | None = None,
+        mask: str | None = None,
+        id_column: str | None = None,
+        samples_in: Literal["rows", "columns"] | None = None,
+        batch_size: int = 4096,
+        supervised: bool = False,
+        held_out: float = 0.2,
+        skip_columns: list[str] | str | None = None,
+        vertical: bool = False,
+        encoding: str | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive("data", batch_size=batch_size, held_out=held_out)
+        require_rate("data", held_out=held_out)
+        self.path, self._site_table = (None if p is None else Path(p).expanduser() for p in (path, sites))
+        self.batch_size, self.supervised, self.held_out = batch_size, supervised, held_out
+        self._scenario = Scenario(
+            num_clients, multi_view_fraction, client_views, dirichlet_alpha, classes_per_client, size_ratio
+        )
+        self._layout = Layout.of(views, labels, mask, id_column, samples_in, skip_columns)
+        self.data: MultiView
+        self.shares: list[Share] = []
+        self.vertical, self._real_site = vertical, ""
+        self.encoding = encoding
+        self._results: dict[str, Tensors] = {}
+        self._terms: dict[str, Any] = {}
+
+    def read(self) -> MultiView:
+        require(
+            self.path, "data.path is not set: give a .mat or .npz file, or a folder of CSV files, with --data.path."
+        )
+        assert self.path is not None
+        return read_multiview(self.path, self._layout)
+
+    def setup(self, stage: str) -> None:
+        if self.shares and stage != "fit":
+            return
+        if self.vertical and self._holding == "samples" and not getattr(self.trainer, "pooled", False):
+            raise NotApplicableError(f"this method needs the views of a sample at one site. {VERTICAL_ADVICE}")
+        with text_encoding(self.encoding):
+            self.data = data = self.read()
+        has_ids = any(note.startswith(("rows are joined", "the ids are")) for note in data.notes)
+        as_held = self.vertical or (self._holding in BY_VIEW and "rows are joined on their ids" in data.notes)
+        require(
+            has_ids or not (self._real_site and self._holding in BY_VIEW),
+            f"Samples are joined across sites by id, and {self.path} has none. Name their column with data.id_column.",
+        )
+        require(data.labels or not self.supervised, "data.supervised needs labels, and the data has none.")
+        rng = np.random.default_rng(np.random.randint(2**31))  # the trainer has seeded the global generator
+        for notice in data.notices:
+            say(f"{notice[0].upper()}{notice[1:]}.")
+        table = self._site_table or (list_tables(self.path).get(SITES_FILE) if self.path else None)
+        if table or data.sites:
+            require(
+                self._scenario == Scenario(),
+                f"{table or self.path} says which site holds each sample, so clients cannot be simulated as well. "
+                "Remove data.num_clients and the other options of the scenario.",
+            )
+            with text_encoding(self.encoding):
+                self.shares = own_sites(data, table)
+        elif self._real_site:
+            self.shares = [Share(self._real_site, np.arange(len(data)), data.present)]
+            if self._scenario != Scenario():
+                say("A real site is one client with all its data: data.num_clients and the like only simulate.")
+        elif as_held and self._scenario == Scenario():
+            self.shares = [Share("", np.arange(len(data)), data.present)]
+        else:
+            self.shares = self._scenario.deal(data, rng)
+        check_shares(data, self.shares, whole=not self._real_site)
+        multi = sum(share.present.any(0).sum() > 1 for share in self.shares)
+        where = f"at {multi} multi-view and {len(self.shares) - multi} single-view clients"
+        self._lay_out()
+        if self._holding != "samples":
+            where = (
+                f"{self._present.all(1).sum()} of them with every view, at {listing((s.name for s in self.shares), 3)}"
+            )
+        if self.held_out != 0.2 and not self.supervised:
+            warn_unused("data.held_out", "data.supervised is off")
+        self._trains = np.ones(len(data), bool)
+        for share in self.shares if self.supervised else ():
+            count = min(round(self.held_out * len(share.rows)), len(share.rows) - MIN_GROUP)
+            self._trains[rng.permutation(share.rows)[:count]] = False
+        say(
+            f"{len(data)} samples in views of width {listing(view.width for view in data.views)}, "
+            f"{where}. " + ("SUPERVISED: training sees labels." if self.supervised else "Training sees no labels.")
+        )
+
+    def _lay_out(self) -> None:
+        """The scenario has said which samples have which views. The method says where it needs them."""
+        if self._holding == "pool":
+            self.shares = [pooled(self.shares, "all sites")]
+        elif self._holding in BY_VIEW:
+            order = sorted(range(len(self.data.views)), key=lambda view: natural_key(self.data.views[view].name))
+            self.data = replace(self.data, views=[self.data.views[view] for view in order])  # as real sites agree
+            groups = [replace(share, present=share.present[:, order]) for share in self.shares]
+            whole = self._holding == "views" or self.vertical
+            self.shares = by_view(self.data, [pooled(groups, self._real_site)] if whole else groups)
+
+    def _of_model(self, name: str, default: Any) -> Any:
+        return getattr(getattr(self.trainer, "lightning_module", None), name, default)
+
+    @property
+    def _holding(self) -> Holding:
+        return self._of_model("holding", "samples")
+
+    @property
+    def _present(self) -> np.ndarray:
+        """[samples, views], as the clients hold them."""
+        present = np.zeros_like(self.data.present)
+        for share in self.shares:
+            present[share.rows] |= share.present
+        return present
+
+    def offer(self, site: str) -> dict[str, Any]:
+        self._real_site = site
+        self.setup("fit")
+        self._as_read = self.data, self.shares
+        return {"description": self.describe(), "links": view_links(self.shares).tolist()}
+
+    def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        return agree_on_views(offers)
+
+    def adopt(self, terms: dict[str, Any]) -> None:
+        (data, shares), agreed, self._terms = self._as_read, terms["description"], terms
+        own = {view.name: view.name for view in data.views}
+        views = arrange_views(data, agreed["views"], own, self.path or Path(self._real_site))
+        places = np.array([[view.name == name for view in views] for name in own])
+        self.data = replace(data, views=views, agreed_classes=agreed["classes"])
+        self.shares = [replace(share, present=share.present @ places) for share in shares]
+
+    def describe(self) -> dict[str, Any]:
+        if self._terms:
+            return self._terms["description"]
+        skipped = {"skipped_columns": list(self._layout.skip_columns)} if self._layout.skip_columns else {}
+        laid_out: dict[str, Any] = {} if self._holding == "samples" else {"holding": self._holding}
+        if self._holding == "pool":
+            laid_out |= {"samples": len(self.data), "complete": int(self._present.all(1).sum())}
+        return (
+            skipped
+            | laid_out
+            | {
+                "views": [view.describe() for view in self.data.views],
+                "classes": self.data.classes,
+                "clients": len(self.shares),
+                "supervised": self.supervised,
+            }
+        )
+
+    def remarks(self) -> dict[str, str]:
+        seen = "SUPERVISED: training saw labels, and only held-out samples are scored"
+        read = {"data": "; ".join(self.data.notices)} if self.data.notices else {}
+        if getattr(self.trainer, "pooled", False):
+            read["central"] = "a method that is marked so is not federated, and was given all sites' data"
+        return {"labels": seen if self.supervised else "training saw none"} | read
+
+    def sites(self) -> list[Site]:
+        return [self._site(share) for share in self.shares]
+
+    def train_dataloader(self) -> Any:
+        return self._site(Share("pool", np.arange(len(self.data)), self._present)).train
+
+    def take_results(self, results: dict[str, Tensors]) -> None:
+        self._results = results
+
+    def export(self, model: LightningModule, folder: Path) -> None:
+        """Write assignments.csv. It is made from each site's own views of its samples, and is not a message."""
+        assert isinstance(model, ClusterClient)
+        sites = np.empty(len(self.data), object)
+        clusters, confidence = np.empty(len(self.data), int), np.empty(len(self.data))
+        for share in self.shares:
+            sites[share.rows] = share.name
+            if self._holding in BY_VIEW:  # the server has worked them out, from all views
+                told = self._results[share.name]
+                clusters[share.rows], confidence[share.rows] = told["cluster"].cpu(), told["confidence"].cpu()
+                sites[share.rows] = self._real_site
+                continue
+            clusters[share.rows], confidence[share.rows] = assign_all(
+                model, select(self.data, share.rows, share.present, model.takes_sparse)
+            )
+        self._assigned = clusters
+        columns = tabulate(self.data, self._present, clusters, confidence) | {"site": sites.tolist()}
+        if self.supervised:
+            columns["supervised"] = np.where(self._trains, "trained on", "held out").tolist()
+        write_table(folder / "assignments.csv", list(columns), zip(*columns.values(), strict=True))
+
+    def details(self, model: LightningModule, observed: dict[str, Tensors]) -> dict[str, Any]:
+        assert isinstance(model, ClusterClient)
+        profiles = describe_clusters(self.data, self._present, self._assigned, model.found_clusters)
+        return cluster_details(self.data, self.shares, model.found_clusters, observed) | {"clusters": profiles}
+
+    def _site(self, share: Share) -> Site:
+        samples = select(self.data, share.rows, share.present, self._of_model("takes_sparse", False))
+        labelled = samples._replace(labels=torch.from_numpy(self.data.label_numbers()[share.rows]))
+        trains = torch.from_numpy(self._trains[share.rows])
+        scored = samples.rows[~trains] if self.supervised else samples.rows
+        trains = trains & (samples.present.all(1) | (not self._of_model("trains_on_complete", False)))
+        train = Batches(labelled if self.supervised else samples, self.batch_size, True, samples.rows[trains])
+        if self._holding in BY_VIEW:
+            train.keys = torch.from_numpy(keys_of(self.data.ids[row] for row in share.rows))
+        return Site(
+            name=share.name,
+            train=train,
+            samples=int(trains.sum()),
+            test=Batches(labelled, _SCORING_BATCH, rows=scored) if len(scored) else None,
+            groups=("supervised" if self.supervised else "",),
+            fingerprint=_fingerprint(samples),
+        )
+
+
+class Digits(MultiViewDataModule):
+    """The 1,797 handwritten digits that scikit-learn bundles, as two views: their even and their odd pixel rows."""
+
+    def read(self) -> MultiView:
+        from sklearn.datasets import load_digits
+
+        require(self.path is None, "demo_cluster has its own data. For yours, use --config multiview.")
+        digits = load_digits()
+        count, everyone = len(digits.target), np.ones(len(digits.target), bool)
+        views = [
+            View(name, digits.images[:, start::2].reshape(count, -1).astype(np.float32), everyone)
+            for start, name in enumerate(("even_rows", "odd_rows"))
+        ]
+        return MultiView(views, [str(row) for row in range(count)], [str(digit) for digit in digits.target])
+
+
+def _fingerprint(samples: Batch) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for tensor in (samples.present, *samples.views.values()):
+        for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
+            digest.update(part.contiguous().numpy().data)
+    return digest.hexdigest()

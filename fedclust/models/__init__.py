@@ -1,0 +1,1 @@
+"""The clustering clients and their networks."""

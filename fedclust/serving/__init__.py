@@ -1,0 +1,1 @@
+"""A trained clustering model on new samples: assignments, scores and ONNX."""

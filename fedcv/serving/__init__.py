@@ -1,0 +1,1 @@
+"""Putting a stored model to use: loading, saving and exporting it."""

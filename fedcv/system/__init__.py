@@ -1,0 +1,1 @@
+"""The process that fedcv runs in: its console, its devices and its allocator."""

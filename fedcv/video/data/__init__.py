@@ -1,0 +1,1 @@
+"""From a list of clips to a federation: splits, clients and batches."""

@@ -1,0 +1,367 @@
+"""A manifest of clips as a federation, with clients split by camera."""
+
+import logging
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from fedcv.data.sites import FederatedDataModule, Site
+from fedcv.data.tables import text_encoding
+from fedcv.engine.message import Tensors
+from fedcv.errors import listing, require, require_choice, require_positive, require_rate, warn_unused
+from fedcv.storage.digests import digest
+from fedcv.system.console import say
+from fedcv.video.camera_norm import measure, merge
+from fedcv.video.data.agreement import FADING, agree_on_clips
+from fedcv.video.data.batches import RowBatches, Rows, as_is
+from fedcv.video.data.details import Observed, action_details, make_up
+from fedcv.video.data.splits import Split, deal_clients, gather_lots, hide_labels, refuse_copies, split_clips
+from fedcv.video.encoders.basic import Encoder, FlowEncoder, mirror_order_of
+from fedcv.video.encoders.latents import Latents, load_latents
+from fedcv.video.io.cache import default_cache_dir
+from fedcv.video.io.decode import CROPS
+from fedcv.video.io.layouts import JUNK, read_and_say
+from fedcv.video.io.manifest import Clip, distinct
+from fedcv.video.io.names import Names, match, resolve
+from fedcv.video.models.action import ActionClient
+from fedcv.video.serving.timeline.settings import note_clips, note_threshold
+
+_log = logging.getLogger("fedcv")
+_SCORING_BATCH = 128
+_CALIBRATIONS = {
+    "test": "unseen cameras were calibrated on their test clips, without labels; uncalibrated/ has the scores without",
+    "others": "unseen cameras were calibrated on clips of other people than the test's, without labels",
+    "none": "unseen cameras were not calibrated",
+}
+
+
+class ClipDataModule(FederatedDataModule):
+    """Clips split among clients by camera. A batch is (latents [B, tokens, dimensions], labels [B]).
+
+    A clip with an empty label trains with the label −1, and is never scored.
+
+    Args:
+        path: A CSV manifest with path, camera and label, or its folder; a camera/label/clip tree; or a copy of MCAD,
+            MARS, WARD or Market-1501.
+        num_clients: How many clients share the training cameras. By default, one a camera.
+        unseen_cameras: Cameras that never train, and are scored with the global model.
+        test_subjects: People who never train. By default the split column decides, or else test_fraction of the
+            subjects is held out. [] lets the same people be in both sets.
+        val_subjects: People held out for validation, on all cameras.
+        test_fraction: The share held out when nothing else says what is: of subjects, or, without them, of each
+            training camera's clips.
+        batch_size: Clips in a training batch.
+        encoder: The frozen encoder for videos and frame folders. By default, FlowEncoder.
+        feature_frames: How many frames are taken from a .npy of features.
+        cache_dir: Where latents are kept. By default $FEDCV_CACHE, or ~/.cache/fedcv.
+        skip_unreadable: Leave out clips that are missing or cannot be decoded, instead of stopping.
+        calibration: Standardise latents for each camera, with the Calibrate callback. This says what an unseen camera
+            fits its own statistics to, always without labels: its held-out clips (test), its clips of the training
+            subjects (others), or nothing (none).
+        unlabelled_cameras: For experiments: cameras that train as if their labels were empty.
+        skip_unlabelled: Leave out the clips without a label, instead of training on them.
+        only_cameras: Read only these cameras' clips. With it, one manifest can stand in for several real sites.
+        skip_absent_subjects: Warn, instead of stopping, if a list of test_subjects names some who are not in the data.
+        crop: With motion, each clip is cropped to what moves in it, and cleared of noise. It needs a fixed camera.
+        encoding: That of the manifest, such as windows-1251. By default UTF-8, or else Windows-1252.
+    """
+
+    local_options = ("encoder", "skip_unreadable", "only_cameras", "encoding")  # the description has the encoder
+    _deals_by_label = False
+
+    def __init__(
+        self,
+        path: str | os.PathLike | None = None,
+        *,
+        num_clients: int | None = None,
+        unseen_cameras: Names = None,
+        test_subjects: Names = None,
+        val_subjects: Names = None,
+        test_fraction: float = 0.2,
+        batch_size: int = 16,
+        encoder: Encoder | None = None,
+        feature_frames: int = 16,
+        cache_dir: str | os.PathLike | None = None,
+        skip_unreadable: bool = False,
+        calibration: Literal["test", "others", "none"] | None = None,
+        unlabelled_cameras: Names = None,
+        skip_unlabelled: bool = False,
+        only_cameras: Names = None,
+        skip_absent_subjects: bool = False,
+        crop: Literal["none", "motion"] | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive("data", num_clients=num_clients, batch_size=batch_size, feature_frames=feature_frames)
+        require_rate("data", test_fraction=test_fraction)
+        self.path = None if path is None else Path(path).expanduser()
+        self.cache_dir = Path(cache_dir or default_cache_dir()).expanduser()
+        self.num_clients, self.batch_size, self.feature_frames = num_clients, batch_size, feature_frames
+        self.encoder, self.encoding = encoder or FlowEncoder(), encoding
+        self._held_out = (unseen_cameras, test_subjects, val_subjects, test_fraction)
+        require_choice("data", "calibration", calibration or "none", _CALIBRATIONS)
+        require_choice("data", "crop", crop or "none", CROPS)
+        self.skip_unreadable, self.calibration, self.crop = skip_unreadable, calibration, crop or "none"
+        self._unlabelled_cameras, self._skip_unlabelled = unlabelled_cameras, skip_unlabelled
+        self._only_cameras, self._skip_absent = only_cameras, skip_absent_subjects
+        self._whole = True
+        """False at a real site, which has only its part of the clips."""
+        self._terms: dict[str, Any] = {}
+        self.classes: list[str] = []
+        self._known_classes: list[str] | None = None
+        self.split: Split
+        self._latents: Latents
+        self._holdings: dict[str, tuple[str, list[Clip], list[Clip]]] = {}
+        """By site: its kind, and its training and test clips."""
+
+    def setup(self, stage: str) -> None:
+        if self.classes and stage != "fit":
+            return
+        require(self.path, "data.path is not set: give a manifest or a folder of clips with --data.path.")
+        assert self.path is not None
+        with text_encoding(self.encoding):
+            clips = found = read_and_say(self.path)[1]
+        if only := resolve(self._only_cameras, distinct(clip.camera for clip in clips), "only_cameras", "camera"):
+            clips = [clip for clip in clips if clip.camera in only]
+        if self._skip_absent:
+            self._drop_absent_subjects(distinct(self._subject_of(clip) for clip in clips))
+        split = self._split(clips)
+        self.split = split = hide_labels(split, self._unlabelled_cameras, self._skip_unlabelled, self._whole)
+        self._named = distinct(c.camera for c in clips), distinct(self._subject_of(c) for c in clips)
+        self.classes = distinct([*(clip.label for clip in clips), *(self._known_classes or ())])
+        self._clients = self._deal()  # before encoding, so that a mistake in the options shows at once
+        spare = split.spare if self.calibration == "others" else []
+        for camera in split.unseen_cameras if self.calibration == "others" else ():
+            require(
+                any(clip.camera == camera for clip in spare),
+                f"data.calibration is others, but camera {camera} has no clips besides the held-out ones.",
+            )
+        wanted = split.train + split.val + split.test + spare
+        how = self.encoder, self.feature_frames, self.cache_dir, self.skip_unreadable, self.crop
+        self._latents = load_latents(wanted, *how)
+        if any(clip not in self._latents.values for clip in wanted):
+            self.split = split.only(self._latents.values)
+            self._clients = self._deal()
+        refuse_copies(self.split, self._latents)
+        self._report()
+        self._report_unused(found, only, wanted)
+
+    def describe(self) -> dict[str, Any]:
+        if self._terms:
+            return self._terms["description"]
+        found: dict[str, Any] = {
+            "classes": self.classes,
+            "latent_shape": list(self._latents.shape),
+            "encoder": self._latents.settings,
+        }
+        if widths := self._latents.widths:
+            found["parts"] = list(widths)
+        if self._latents.settings["encoder"] and (order := mirror_order_of(self.encoder, widths)):
+            found["mirror_order"] = order
+        if any(not clip.label for clip in self.split.train):
+            found["unlabelled"] = True
+        if self.calibration is None:
+            return found
+        pooled = getattr(self.trainer, "pooled", False)
+        cameras = [] if pooled else [camera for camera, shares in self._clients.items() for _ in shares]
+        return {**found, "camera_norm": True, "client_cameras": cameras}
+
+    def inherit(self, description: dict[str, Any]) -> None:
+        self._known_classes = description.get("classes", [])
+
+    def run_notes(self, model: LightningModule) -> dict[str, Any]:
+        """A timeline's settings."""
+        if not (isinstance(model, ActionClient) and self._latents.settings["encoder"]):
+            return {}
+        noted, logits, labels = note_clips(self.split.train), [], []
+        for camera in distinct(clip.camera for clip in self.split.val):
+            clips = [clip for clip in self.split.val if clip.camera == camera]
+            with model.at_camera(camera, quiet=True), torch.no_grad():
+                for latents, known in self._scoring_loader(clips, "") or ():
+                    logits.append(model(latents))
+                    labels.append(known)
+        return {"timeline": noted | (note_threshold(torch.cat(logits), torch.cat(labels)) if logits else {})}
+
+    def remarks(self) -> dict[str, str]:
+        return (
+            {"calibration": _CALIBRATIONS[self.calibration]} if self.calibration and self.split.unseen_cameras else {}
+        )
+
+    def offer(self, site: str) -> dict[str, Any]:
+        self._whole = False
+        self.setup("fit")
+        (cameras, subjects), (unseen, tested, validated, _) = self._named, self._held_out
+        options = {
+            "unseen_cameras": match(unseen, cameras),
+            "unlabelled_cameras": match(self._unlabelled_cameras, cameras),
+            "test_subjects": {} if self._skip_absent else match(tested, subjects),
+            "val_subjects": match(validated, subjects),
+        }
+        return {
+            "description": self.describe(),
+            "cameras": cameras,
+            "lots": {camera: len(lots) for camera, lots in gather_lots(self.split.train, self._deals_by_label).items()},
+            "labelled": any(clip.label for clip in self.split.train),
+            "absent": {option: [name for name in found if not found[name]] for option, found in options.items()},
+        }
+
+    def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        return agree_on_clips(offers, self.num_clients, self._deals_by_label, self._known_classes)
+
+    def adopt(self, terms: dict[str, Any]) -> None:
+        self._terms = terms
+        self._clients, self.classes = self._deal(), terms["description"]["classes"]
+
+    def sites(self) -> list[Site]:
+        """The clients, and then the cameras that do not train: as they calibrate, and as they would be without.
+
+        A camera's held-out clips are dealt among its clients, so each is scored once, by one of that camera's models.
+        """
+        split = self.split
+        sites: list[Site] = []
+        self._holdings = {}
+
+        def add(name: str, kind: str, train: list[Clip], val: list[Clip], test: list[Clip], own: list[Clip]) -> None:
+            site = Site(
+                name=name,
+                train=self._training_loader(*self._examples(train)) if train else None,
+                samples=len(train),
+                validate=self._scoring_loader(val, kind),
+                test=self._scoring_loader(test, kind),
+                unlabelled=self._loader(self._values(own), []) if own and self.calibration else None,
+                groups=self._groups(kind, camera),
+                fingerprint=digest([(clip.label, self._latents.checksums[clip]) for clip in train]),
+            )
+            sites.append(site)
+            self._holdings[name] = kind, train, test
+
+        for camera in dict.fromkeys([*self._clients, *distinct(clip.camera for clip in split.val + split.test)]):
+            val, test, spare = (
+                [c for c in part if c.camera == camera] for part in (split.val, split.test, split.spare)
+            )
+            shares = self._clients.get(camera, [])
+            for number, train in enumerate(shares):
+                name = f"camera {camera}" + (f", client {number + 1}" if len(shares) > 1 else "")
+                add(name, "seen", train, val[number :: len(shares)], test[number :: len(shares)], train)
+            if not shares:
+                own = {"test": val or test, "others": spare}.get(self.calibration or "", [])
+                add(f"camera {camera}", "unseen", [], val, [] if val and own is val else test, own)
+                if val and own is val:  # so that validation scores owe nothing to test clips
+                    add(f"camera {camera}, test", "unseen", [], [], test, test)
+                if own:
+                    add(f"camera {camera}, uncalibrated", "uncalibrated", [], val, test, [])
+        return sites
+
+    def details(self, model: LightningModule, observed: dict[str, Tensors]) -> dict[str, Any]:
+        clients = {name: train for name, (_, train, _) in self._holdings.items() if train}
+        tested = [(self._holdings[name][0], self._holdings[name][2], found) for name, found in observed.items()]
+        return make_up(clients, self.classes) | self._test_details(tested)
+
+    def train_dataloader(self) -> Any:
+        """The pooled clips. Under calibration each camera's are moved to the joint statistics, so one norm fits all."""
+        latents, labels = self._examples(self.split.train)
+        if self.calibration:
+            cameras = [clip.camera for clip in self.split.train]
+            by_camera = {name: [c for c in self.split.train if c.camera == name] for name in self._clients}
+            norms = {name: measure(b[0] for b in self._loader(self._values(c), [])) for name, c in by_camera.items()}
+            joint = merge(list(norms.values()), [len(clips) for clips in by_camera.values()])
+            gains = {name: (joint["scale"] / norm["scale"]).numpy() for name, norm in norms.items()}
+            shifts = {name: joint["mean"].numpy() - norm["mean"].numpy() * gains[name] for name, norm in norms.items()}
+            latents = [latent * gains[name] + shifts[name] for latent, name in zip(latents, cameras, strict=True)]
+        return self._training_loader(latents, labels)
+
+    # What re-identification does differently
+
+    def _split(self, clips: list[Clip]) -> Split:
+        return split_clips(clips, *self._held_out, self._whole)
+
+    def _subject_of(self, clip: Clip) -> str:
+        return clip.subject
+
+    def _deal(self) -> dict[str, list[list[Clip]]]:
+        clients = self.num_clients if self._whole else self._terms.get("clients")
+        return deal_clients(self.split.train, clients, self._deals_by_label)
+
+    def _groups(self, kind: str, camera: str) -> tuple[str, ...]:
+        return (kind,) if kind == "uncalibrated" else (kind, f"camera/{camera}")
+
+    def _scoring_columns(self, clips: list[Clip], kind: str) -> list[Tensor]:
+        return [self._examples(clips)[1]]
+
+    def _test_details(self, observed: Observed) -> dict[str, Any]:
+        return action_details(observed, self.classes)
+
+    def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
+        return RowBatches(Rows(latents, [labels]), self.batch_size)
+
+    # And what it does not
+
+    def _drop_absent_subjects(self, subjects: list[str]) -> None:
+        unseen, tested, *others = self._held_out
+        present = [name for name, found in match(tested, subjects).items() if found]
+        if present and self._whole and (absent := [name for name in match(tested, subjects) if name not in present]):
+            _log.warning("The data lacks the test subjects %s, so this is not the whole protocol.", listing(absent))
+            self._held_out = (unseen, present, *others)  # type: ignore[assignment]
+
+    def _values(self, clips: list[Clip]) -> list[np.ndarray]:
+        return [self._latents.values[clip] for clip in clips]
+
+    def _examples(self, clips: list[Clip]) -> tuple[list[np.ndarray], Tensor]:
+        index = {name: number for number, name in enumerate(self.classes)} | {"": -1}
+        return self._values(clips), torch.tensor([index[clip.label] for clip in clips])
+
+    def _scoring_loader(self, clips: list[Clip], kind: str) -> DataLoader | None:
+        return self._loader(self._values(clips), self._scoring_columns(clips, kind)) if clips else None
+
+    def _loader(self, latents: list[np.ndarray], columns: list[Tensor]) -> DataLoader:
+        return DataLoader(Rows(latents, columns), max(self.batch_size, _SCORING_BATCH), collate_fn=as_is)
+
+    def _report_unused(self, found: list[Clip], only: list[str], wanted: list[Clip]) -> None:
+        used = {(clip.path, clip.line) for clip in wanted}
+
+        def reason(clip: Clip) -> str:
+            if only and clip.camera not in only:
+                return "outside data.only_cameras"
+            if clip.label == JUNK and self._deals_by_label:
+                return "junk"
+            if clip.label and clip.camera in self.split.unseen_cameras:
+                return "from unseen cameras, outside the test and validation sets"
+            return "on a camera without labels" if clip.label else "without a label"
+
+        if unused := Counter(reason(clip) for clip in found if (clip.path, clip.line) not in used):
+            say(f"Clips that are not used: {listing(f'{count} {why}' for why, count in unused.items())}.")
+        _, tested, _, fraction = self._held_out
+        if fraction != 0.2 and (tested not in (None, []) or any(clip.split for clip in found)):
+            warn_unused("data.test_fraction", "data.test_subjects or the data's own split says what is tested")
+        if self._latents.settings["encoder"] and self.feature_frames != 16:
+            warn_unused("data.feature_frames", "the clips are footage; see data.encoder")
+
+    def _report(self) -> None:
+        split = self.split
+        trained, people = set(distinct(c.label for c in split.train)), distinct(c.subject for c in split.test)
+        unlabelled = sum(not clip.label for clip in split.train)
+        unseen = sum(clip.camera not in self._clients for clip in split.test)
+        training = f"{len(split.train)} clips of {len(trained)} classes, from cameras {listing(self._clients)}"
+        say(
+            f"Training: {training if split.train else 'no clips'}. "
+            + (f"{unlabelled} of them have no label. " if unlabelled else "")
+            + f"Test: {len(split.test) - unseen} clips from those and {unseen} from unseen cameras"
+            + (f", of subjects {listing(people)}." if people else ".")
+            + (f" Validation: {len(split.val)} clips." if split.val else "")
+        )
+        known = set(self._known_classes or ())
+        if known and (new := trained - known):
+            say(f"New classes: {listing(distinct(new))}.")
+        if self._whole and (fading := known - trained):
+            _log.warning(FADING, listing(distinct(fading)))
+        if self._whole and (
+            untrained := set(self.classes) & {c.label for c in split.val + split.test} - trained - known
+        ):
+            _log.warning("No training clip has the label %s, so it cannot be predicted.", listing(distinct(untrained)))

@@ -1,0 +1,126 @@
+"""Tracklets as a federation: identity-balanced batches, and query and gallery sets."""
+
+import os
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcv.engine.seeds import derive_seed
+from fedcv.errors import listing, require, require_choice, require_positive
+from fedcv.video.data.batches import IdentityBatches
+from fedcv.video.data.clips import ClipDataModule
+from fedcv.video.data.details import Observed, reid_details
+from fedcv.video.data.splits import Split
+from fedcv.video.io.layouts import JUNK
+from fedcv.video.io.manifest import Clip, distinct
+from fedcv.video.models.reid import RANKINGS
+from fedcv.video.retrieval import Average
+
+
+class ReIDDataModule(ClipDataModule):
+    """Tracklets or stills of people. A clip's label is the person, so test_subjects and val_subjects are identities.
+
+    Where the data does not mark queries, every held-out clip is one, and the gallery is those of the training cameras.
+
+    Args:
+        path: A manifest or a folder of clips, or a copy of MARS, WARD or Market-1501.
+        protocol: "torchreid" scores plain AP, with queries taken out of the gallery. "official" is MARS's and
+            Market-1501's own: trapezoid AP, and the gallery as the data set gives it.
+        instances: How many draws of each identity a training batch has. It has batch_size / instances identities.
+        sampled_tokens: How many of a tracklet's tokens a draw takes, one from each equal stretch. Scoring takes all.
+    """
+
+    _deals_by_label = True
+
+    def __init__(
+        self,
+        path: str | os.PathLike | None = None,
+        *,
+        protocol: Literal["torchreid", "official"] = "torchreid",
+        instances: int = 4,
+        sampled_tokens: int = 4,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(path, **kwargs)
+        require_choice("data", "protocol", protocol, ("torchreid", "official"))
+        require_positive("data", instances=instances, sampled_tokens=sampled_tokens)
+        require(
+            self.batch_size % instances == 0 and self.batch_size > instances,
+            f"data.batch_size ({self.batch_size}) must be 2 or more times data.instances ({instances}).",
+        )
+        self.protocol, self.instances, self.sampled_tokens = protocol, instances, sampled_tokens
+        self._average: Average = "trapezoid" if protocol == "official" else "plain"
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "protocol": self.protocol}
+
+    def inherit(self, description: dict[str, Any]) -> None:
+        """Identities serve only training, so those that are gone are not kept."""
+
+    def remarks(self) -> dict[str, str]:
+        return {**super().remarks(), "protocol": f"{self.protocol}, with {self._average} AP"}
+
+    def _split(self, clips: list[Clip]) -> Split:
+        """Junk is never ranked, so it is not even encoded."""
+        unlabelled = [clip.line for clip in clips if not clip.label]
+        advice = "Re-identification trains only on clips whose person is known"
+        require(not unlabelled, f"{self.path}: the label is empty on line {listing(unlabelled)}. {advice}.")
+        require(self._skip_unlabelled or not self._unlabelled_cameras, f"data.unlabelled_cameras: {advice}.")
+        return super()._split([replace(clip, subject=clip.label) for clip in clips if clip.label != JUNK])
+
+    def _subject_of(self, clip: Clip) -> str:
+        return clip.label
+
+    def _deal(self) -> dict[str, list[list[Clip]]]:
+        """Also checks that some query has a match, if all cameras are here."""
+        split = self.split
+        self.classes = distinct(clip.label for clip in split.train)
+        self._marked = any(clip.role for clip in split.test)
+        for clip in split.test if self._marked else ():
+            require(clip.role, f"{clip} is a test clip, but is marked neither query nor gallery as others are.")
+        for name, clips in (("test", split.test), ("validation", split.val)) if self._whole else ():
+            cameras: dict[str, set[str]] = {}
+            for clip in filter(self._in_gallery, clips):
+                cameras.setdefault(clip.label, set()).add(clip.camera)
+            asked = [
+                c
+                for c in clips
+                if c.role != "gallery" and (c.camera in split.unseen_cameras or not split.unseen_cameras)
+            ]
+            require(
+                not clips or any(cameras.get(clip.label, set()) - {clip.camera} for clip in asked),
+                f"No {name} query can be scored: none has its identity in the gallery on another camera. "
+                f"The queries' cameras are {listing(distinct(clip.camera for clip in asked)) or 'none'}.",
+            )
+        return super()._deal()
+
+    def _in_gallery(self, clip: Clip) -> bool:
+        if clip.role:
+            return clip.role == "gallery" or (clip.role == "both" and self.protocol == "official")
+        return clip.camera not in self.split.unseen_cameras
+
+    def _groups(self, kind: str, camera: str) -> tuple[str, ...]:
+        return ("",)  # a ranking needs all cameras at once, so the metric itself tells the queries apart
+
+    def _scoring_columns(self, clips: list[Clip], kind: str) -> list[Tensor]:
+        """Identities, cameras, and for each of ``RANKINGS`` whether a clip is a query, and whether in the gallery."""
+        stands = {
+            "seen": ("seen", "unseen", "uncalibrated"),
+            "unseen": ("seen", "unseen"),
+            "uncalibrated": ("uncalibrated",),
+        }[kind]
+        return [
+            # Hashes, so that real sites number them alike without having to agree.
+            *(torch.tensor([derive_seed(getattr(c, column)) for c in clips]) for column in ("label", "camera")),
+            torch.tensor([[c.role != "gallery" and name == kind for name in RANKINGS] for c in clips]),
+            torch.tensor([[self._in_gallery(c) and name in stands for name in RANKINGS] for c in clips]),
+        ]
+
+    def _test_details(self, observed: Observed) -> dict[str, Any]:
+        return reid_details(observed, RANKINGS, self._average)
+
+    def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
+        return IdentityBatches(latents, labels, self.batch_size // self.instances, self.instances, self.sampled_tokens)

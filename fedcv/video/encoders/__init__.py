@@ -1,0 +1,1 @@
+"""Frozen encoders, and the latents that they make of clips."""

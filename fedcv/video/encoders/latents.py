@@ -1,0 +1,219 @@
+"""From clips to latents: decode in parallel, encode in batches, and fill the cache."""
+
+import functools
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import Timeout
+
+from fedcv import limits
+from fedcv.errors import FedCVError, listing, require
+from fedcv.system.console import progress, say
+from fedcv.video.encoders.basic import Encoder, JoinedEncoder, encoder_settings
+from fedcv.video.io.cache import LatentCache, clip_key, lot_of
+from fedcv.video.io.decode import is_features, read_features, read_frames, was_misread
+from fedcv.video.io.manifest import Clip, require_sources
+
+# A shard is written once it is this large or this old, which bounds memory and the work that a crash can lose.
+_SHARD_BYTES, _SHARD_SECONDS = 256e6, 60.0
+_FAULTS_SHOWN = 20
+CROP = "data.crop"  # among the settings, where an encoder of the user's own may have a crop too
+
+_Reader = Callable[[Clip], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Latents:
+    """Each clip's latent [tokens, dimensions], as a view of the cache, and its checksum."""
+
+    values: dict[Clip, np.ndarray]
+    checksums: dict[Clip, str]
+    settings: dict[str, Any]
+    widths: tuple[int, ...] = ()
+    """If encoders were joined, how many of the dimensions each gave."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return next(iter(self.values.values())).shape
+
+
+def load_latents(
+    clips: Sequence[Clip],
+    encoder: Encoder,
+    feature_frames: int,
+    cache_dir: Path,
+    skip_unreadable: bool = False,
+    crop: str = "none",
+) -> Latents:
+    """The clips' latents, from the cache where possible. Unreadable clips are reported together, or left out."""
+    kinds = {is_features(clip): clip for clip in clips}
+    require(len(kinds) == 1, f"A manifest cannot mix features and footage: {kinds.get(True)} and {kinds.get(False)}.")
+    if False in kinds and isinstance(encoder, JoinedEncoder):
+        return _joined(clips, encoder, cache_dir, skip_unreadable, crop)
+    if True in kinds:
+        require(crop == "none", f"data.crop is for footage, and {kinds[True]} holds features.")
+        limits.FRAMES.check("data.feature_frames", feature_frames)
+    else:
+        limits.FRAMES.check("data.encoder", encoder.frames)
+        limits.CLIP_PIXELS.check("data.encoder", encoder.frames * math.prod(encoder.size))
+    settings = {"encoder": None, "frames": feature_frames} if True in kinds else latent_settings(encoder, crop)
+    keys: dict[Clip, str] = {}
+    faults: dict[Clip, str] = {}
+    for clip in clips:
+        try:
+            keys[clip] = clip_key(clip)
+        except OSError as error:
+            where = "it" if error.filename == str(clip.path) else error.filename
+            faults[clip] = f"{where} does not exist" if isinstance(error, FileNotFoundError) else f"{error}"
+    if len(faults) > len(clips) // 2 and not skip_unreadable:  # a wrong folder, not some bad clips
+        require_sources(clips)
+    cache = LatentCache(cache_dir, settings) if True in kinds else _cache_for([encoder], cache_dir, settings, keys)
+    cache.open(keys.values())
+    if todo := {key: clip for clip, key in keys.items() if key not in cache}:
+        if True in kinds:
+            faults |= _share(cache, todo, lambda clip: read_features(clip, feature_frames), None)
+        else:
+            shape = encoder.frames, encoder.size, encoder.centre_crop(), crop
+            faults |= _share(cache, todo, lambda clip: read_frames(clip, *shape), encoder)
+
+    failed = {keys[clip]: fault for clip, fault in faults.items() if clip in keys}
+    faults |= {clip: failed[key] for clip, key in keys.items() if key in failed}
+    values = {clip: cache[key] for clip, key in keys.items() if key in cache}
+    for usual, _ in Counter(value.shape for value in values.values()).most_common(1):
+        faults |= {c: f"it has {v.shape[1]} dimensions, not {usual[1]}" for c, v in values.items() if v.shape != usual}
+    values = {clip: value for clip, value in values.items() if clip not in faults}
+    _report([f"{clip}: {faults[clip]}" for clip in clips if clip in faults], skip_unreadable and bool(values))
+    return Latents(values, {clip: cache.checksums[keys[clip]] for clip in values}, settings)
+
+
+def latent_settings(encoder: Encoder, crop: str) -> dict[str, Any]:
+    """All that the latents of footage depend on, besides the clip."""
+    return encoder_settings(encoder) | ({} if crop == "none" else {CROP: crop})
+
+
+def _cache_for(encoders: list[Encoder], root: Path, settings: dict[str, Any], keys: dict[Clip, str]) -> LatentCache:
+    """Versions of av decode to other colours, and versions of an encoder's library may give other layers."""
+    libraries = sorted({"av", *(name for encoder in encoders for name in encoder.libraries)})
+    made_with, clips = {}, {key: clip for clip, key in keys.items()}
+    for name in libraries:
+        with suppress(metadata.PackageNotFoundError):  # the encoder will name the extra
+            made_with[name] = metadata.version(name).partition(".")[0]
+    changed = functools.cache(lambda: any(encoder.differs_from_first_release() for encoder in encoders))
+    return LatentCache(root, settings, made_with, functools.cache(lambda key: changed() or was_misread(clips[key])))
+
+
+def _joined(clips: Sequence[Clip], encoder: JoinedEncoder, cache_dir: Path, skip: bool, crop: str) -> Latents:
+    parts: list[Latents] = []
+    for part in encoder.parts:
+        parts.append(load_latents(clips, part, part.frames, cache_dir, skip, crop))
+        clips, tokens = list(parts[-1].values), [found.shape[0] for found in parts]
+        require(len(set(tokens)) == 1, f"data.encoder: the parts give {listing(tokens)} tokens, and must give as many.")
+    settings, keys = latent_settings(encoder, crop), {clip: clip_key(clip) for clip in clips}
+    cache = _cache_for(encoder.parts, cache_dir, settings, keys)
+    cache.open(keys.values())
+    if todo := {key: clip for clip, key in keys.items() if key not in cache}:
+        _share(cache, todo, lambda clip: np.concatenate([found.values[clip] for found in parts], 1), None)
+    values, checksums = ({clip: held[key] for clip, key in keys.items()} for held in (cache, cache.checksums))
+    return Latents(values, checksums, settings, tuple(found.shape[1] for found in parts))  # type: ignore[arg-type]
+
+
+def _share(cache: LatentCache, todo: dict[str, Clip], read: _Reader, encoder: Encoder | None) -> dict[Clip, str]:
+    """Encode the lots that no other process has taken, and then wait for the rest."""
+    lots: dict[str, dict[str, Clip]] = {}
+    for key, clip in todo.items():
+        lots.setdefault(lot_of(key), {})[key] = clip
+    faults: dict[Clip, str] = {}
+    with progress("Encoding clips", len(todo)) as advance:
+        for timeout in (0, -1):
+            if lots and timeout:
+                say(f"Waiting for another process, which is encoding into {cache.folder}.")
+            for lot in sorted(lots):
+                with suppress(Timeout), cache.lock(lot).acquire(timeout):
+                    cache.open(clips := lots.pop(lot))
+                    missing = {key: clip for key, clip in clips.items() if key not in cache}
+                    advance(len(clips) - len(missing))
+                    faults |= _fill(cache, missing, read, encoder, advance)
+    return faults
+
+
+def _fill(
+    cache: LatentCache, todo: dict[str, Clip], read: _Reader, encoder: Encoder | None, advance: Callable[[int], None]
+) -> dict[Clip, str]:
+    """Encode clips into the cache, and say why any could not be."""
+    faults: dict[Clip, str] = {}
+    pending: dict[str, np.ndarray] = {}
+    written = time.monotonic()
+
+    def write() -> None:
+        nonlocal written
+        for shape in {latent.shape for latent in pending.values()}:
+            cache.add({key: latent for key, latent in pending.items() if latent.shape == shape})
+        pending.clear()
+        written = time.monotonic()
+
+    batch_size = encoder.batch_size if encoder else 64
+    results = _read_ahead(todo, read, batch_size)
+    try:
+        while batch := dict(islice(results, batch_size)):
+            faults |= {todo[key]: result for key, result in batch.items() if isinstance(result, str)}
+            arrays = {key: result for key, result in batch.items() if not isinstance(result, str)}
+            for key, latent in (_encode(encoder, arrays) if encoder and arrays else arrays).items():
+                if np.isfinite(latent).all():
+                    pending[key] = latent
+                else:
+                    faults[todo[key]] = "its features hold NaN or infinity"
+            advance(len(batch))
+            size = len(pending) * next((latent.nbytes for latent in pending.values()), 0)
+            if size > _SHARD_BYTES or time.monotonic() - written > _SHARD_SECONDS:
+                write()
+    finally:
+        write()
+    return faults
+
+
+def _read_ahead(clips: dict[str, Clip], read: _Reader, ahead: int) -> Iterator[tuple[str, np.ndarray | str]]:
+    """Each clip's array, or the reason why it has none, with a bounded number read in advance."""
+
+    def attempt(key: str) -> tuple[str, np.ndarray | str]:
+        try:
+            return key, read(clips[key])
+        except FedCVError as error:
+            return key, str(error)
+
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        running: deque[Future[tuple[str, np.ndarray | str]]] = deque()
+        for key in clips:
+            running.append(pool.submit(attempt, key))
+            if len(running) > ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _encode(encoder: Encoder, frames: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    with torch.no_grad():
+        latents = encoder.encode(torch.from_numpy(np.stack(list(frames.values()))))
+    require(
+        latents.ndim == 3 and len(latents) == len(frames),
+        f"{type(encoder).__name__}.encode must return (clips, tokens, dimensions), not {tuple(latents.shape)}.",
+    )
+    return dict(zip(frames, latents.float().cpu().numpy(), strict=True))
+
+
+def _report(faults: list[str], skip: bool) -> None:
+    shown = faults[:_FAULTS_SHOWN] + [f"and {len(faults) - _FAULTS_SHOWN} more"] * (len(faults) > _FAULTS_SHOWN)
+    text = "\n  ".join([f"({len(faults)}):", *shown])
+    require(skip or not faults, f"Mend these clips, remove them, or set skip_unreadable to true {text}")
+    if faults:
+        say(f"Skipping clips that cannot be read {text}")

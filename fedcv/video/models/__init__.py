@@ -1,0 +1,1 @@
+"""The clients for actions and re-identification, and their networks."""

@@ -1,0 +1,206 @@
+"""The action recognition client."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchmetrics.classification import MulticlassAccuracy
+
+from fedcv import limits, losses
+from fedcv.engine.seeds import derive_seed
+from fedcv.errors import require, require_positive, require_rate
+from fedcv.module import Exportable
+from fedcv.video.models.augment import crop_in_time, mirror_half
+from fedcv.video.models.client import ClipClient
+from fedcv.video.models.kernel import KernelFeatures
+from fedcv.video.serving.evaluation import Scoring, action_scores
+from fedcv.video.serving.exported import exportable
+from fedcv.video.serving.timeline.recordings import Timeline, find_events
+
+Batch = tuple[Tensor, Tensor]
+
+
+class ActionClient(ClipClient):
+    """A Transformer and a linear head on frozen latents. It takes its input shape and classes from the data.
+
+    A labelled clip trains with cross-entropy, and with CV-Align if that callback is there. A clip without a label
+    trains with H²-FedMVC's two terms, on two random crops in time. The contrastive term draws the crops together. The
+    leader term pulls both to the class prototype that is nearest their mean, if that is clearly the nearest. The
+    prototypes are CV-Align's, or else the rows of the head.
+
+    Args:
+        crop: A training clip is a random stretch of at least this share of its length.
+        mirror: Mirror half the training clips. It needs an encoder that can, and classes without a left or a right.
+        temperature: Divides the cosines in the contrastive and leader terms.
+        confidence: The share of the softmax over prototypes that the nearest needs, for the leader term.
+        random_features: How many Fourier features the backbone fixed has. With 0, the model is linear in the latents.
+    """
+
+    terms = ("cross_entropy", "contrastive", "leader")
+    headline_scores = ("unseen/top1", "seen/top1")
+    class_rows = ("head.weight", "head.bias")
+    prototypes: Tensor
+    mirror_order: Tensor
+
+    def __init__(
+        self,
+        *,
+        crop: float = 0.7,
+        mirror: bool = False,
+        temperature: float = 0.2,
+        confidence: float = 0.7,
+        random_features: int = 2048,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require(0 < crop <= 1, f"model: crop must be above 0 and at most 1, not {crop}.")
+        require_positive("model", temperature=temperature)
+        require_rate("model", confidence=confidence)
+        even = random_features >= 0 and random_features % 2 == 0
+        require(even, f"model: random_features must be even and at least 0, not {random_features}.")
+
+    def build(self, data: dict[str, Any]) -> None:
+        require("protocol" not in data, "The data is for re-identification: use --model fedcv.video.ReIDClient.")
+        self.build_backbone(data, ordered=True)
+        require(
+            "mirror_order" in data or not self.hparams["mirror"],
+            "model.mirror needs an encoder with a mirror_order, such as FlowEncoder. Set it to false.",
+        )
+        if self.hparams["backbone"] == "fixed":
+            self._fix_backbone(data)
+        self.head = nn.Linear(self.embedding_dim, self.num_classes)
+        self.register_buffer("mirror_order", torch.tensor(data.get("mirror_order", [0])), persistent=False)
+        self.register_buffer("prototypes", torch.zeros(self.num_classes, self.embedding_dim), persistent=False)
+        self.top1, self.top5 = (
+            MulticlassAccuracy(self.num_classes, top_k=min(k, self.num_classes), average="micro", validate_args=False)
+            for k in (1, 5)
+        )
+
+    def _fix_backbone(self, data: dict[str, Any]) -> None:
+        count, (tokens, dimensions) = self.hparams["random_features"], data["latent_shape"]
+        self.embedding_dim = count + dimensions if count else tokens * dimensions
+        what = "model.random_features and the latents' width, times the classes"
+        limits.HEAD_WEIGHTS.check(what, self.embedding_dim * self.num_classes)
+        order = data["mirror_order"] if self.hparams["mirror"] else None
+        self.backbone = KernelFeatures(data["latent_shape"], count, self.hparams["crop"], order, data.get("parts"))
+
+    def architecture(self) -> tuple[str, ...]:
+        fixed = ("random_features", "crop", "mirror") if self.hparams["backbone"] == "fixed" else ()
+        return (*super().architecture(), *fixed)
+
+    def new_rows(self, name: str, known: Tensor) -> Tensor:
+        """In a regression, zero. Otherwise the known classes' mean, moved in a direction that follows from its name.
+
+        The move is twice as long as theirs are from that mean. Without it, the backbone is slow to give the class room.
+        """
+        mean = known.mean(0).expand(self.num_classes, *known.shape[1:])
+        if self.hparams["backbone"] == "fixed" or known.ndim == 1:
+            return mean * (self.hparams["backbone"] != "fixed")
+        generators = (torch.Generator().manual_seed(derive_seed(label)) for label in self.classes)
+        directions = F.normalize(torch.stack([torch.randn(known.shape[1], generator=g) for g in generators]), dim=1)
+        return mean + 2 * (known - mean[0]).norm(dim=1).mean() * directions
+
+    @property
+    def kernel(self) -> KernelFeatures:
+        """The backbone, if it is fixed."""
+        assert isinstance(self.backbone, KernelFeatures)
+        return self.backbone
+
+    def forward(self, latents: Tensor) -> Tensor:
+        """Logits [B, classes]."""
+        return self.head(self.backbone(self.camera_norm(latents)))
+
+    def embed(self, batch: Batch) -> Batch:
+        return self.backbone(self.camera_norm(batch[0])), batch[1]
+
+    def take_prototypes(self, prototypes: Tensor) -> None:
+        self.prototypes.copy_(prototypes)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        latents, labels = batch
+        # Every client takes the same path, with masks, so that labelled and unlabelled ones can be stacked.
+        copies = 2 if self.description.get("unlabelled") else 1
+        embedding, *second = self.backbone(self._augmented(self.camera_norm(latents).repeat(copies, 1, 1))).chunk(
+            copies
+        )
+        terms = self.loss_terms(batch, embedding, labels)
+        terms |= self._unlabelled_terms(embedding, second[0], labels < 0) if second else {}
+        return {"loss": self.weigh_terms(terms, len(labels)), "embedding": embedding, "labels": labels}
+
+    def loss_terms(self, batch: Batch, embedding: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {"cross_entropy": losses.cross_entropy(self.head(embedding), labels, self.hparams["label_smoothing"])}
+
+    def _augmented(self, latents: Tensor) -> Tensor:
+        latents = crop_in_time(latents, self.hparams["crop"]) if self.hparams["crop"] < 1 else latents
+        return mirror_half(latents, self.mirror_order) if self.hparams["mirror"] else latents
+
+    def _unlabelled_terms(self, one: Tensor, other: Tensor, unlabelled: Tensor) -> dict[str, Tensor]:
+        temperature = self.hparams["temperature"]
+        with torch.no_grad():
+            centres = torch.where(self.prototypes.any(), self.prototypes, self.head.weight)
+            cosines = F.normalize((one + other).float(), dim=1) @ F.normalize(centres, dim=1).T
+            share, nearest = (cosines / temperature).softmax(1).max(1)
+        sure = (unlabelled & (share > self.hparams["confidence"])).float()
+        return {
+            "contrastive": losses.contrastive(one, other, temperature, weights=unlabelled.float()),
+            "leader": losses.leader(torch.cat([one, other]), centres, temperature, nearest.repeat(2), sure.repeat(2)),
+        }
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        logits = self(batch[0]).float()
+        for name, metric in (("top1", self.top1), ("top5", self.top5)):
+            metric.update(logits, batch[1])
+            self.log(name, metric)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def observe(self, batch: Batch) -> dict[str, Tensor]:
+        embedding, labels = self.embed(batch)
+        return {"embedding": embedding, "predicted": self.head(embedding).argmax(1), "labels": labels}
+
+    def predict(
+        self, path: str | os.PathLike, top: int = 1, camera: str | None = None, skip_unreadable: bool = False
+    ) -> dict[str, list[Any]]:
+        """Each clip's ``top`` likeliest labels, a row for each, with their shares of the softmax."""
+        require_positive("predict", top=top)
+        footage, top = self.read(path, camera, skip_unreadable), min(top, self.num_classes)
+        confidence, chosen = self.apply_to(footage, self).softmax(1).topk(top)
+        return {
+            **footage.columns([row for row in range(len(chosen)) for _ in range(top)]),
+            "rank": list(range(1, top + 1)) * len(chosen),
+            "label": [self.classes[number] for number in chosen.flatten().tolist()],
+            "confidence": [round(value, 4) for value in confidence.flatten().tolist()],
+        }
+
+    def timeline(
+        self,
+        path: str | os.PathLike,
+        windows: Sequence[float] | None = None,
+        threshold: float | None = None,
+        camera: str | None = None,
+        frame_rate: float | None = None,
+    ) -> Timeline:
+        """The events in untrimmed recordings. A file that cannot be read is named in the result's ``faults``.
+
+        Args:
+            path: A recording, a folder of them, or a manifest.
+            windows: The windows' lengths in seconds. By default, the usual lengths of the training clips.
+            threshold: The least confidence of a window. By default it comes from the validation clips.
+            camera: The camera of all the recordings, for a calibrated model.
+            frame_rate: Frames a second, for folders of frames.
+        """
+        return find_events(self, Path(path).expanduser(), windows, threshold, camera, frame_rate)
+
+    def evaluate(
+        self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """The scores on labelled clips. The options are those of ``Scoring``."""
+        return action_scores(Scoring(self, path, run_dir, **options))
+
+    def exportable(self, camera: str | None = None, with_encoder: bool | None = None) -> Exportable:
+        return exportable(self, "probabilities", camera, with_encoder)

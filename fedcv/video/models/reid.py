@@ -1,0 +1,176 @@
+"""The person re-identification client."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedcv import limits, losses
+from fedcv.errors import require, require_non_negative, require_positive
+from fedcv.module import Exportable
+from fedcv.video.models.client import ClipClient
+from fedcv.video.retrieval import ReIDScores
+from fedcv.video.serving.evaluation import Scoring, reid_scores
+from fedcv.video.serving.exported import exportable
+
+RANKINGS = ("unseen", "uncalibrated", "seen")
+"""Whose queries are scored. A scoring batch says for each of these whether a clip is a query, and in the gallery."""
+
+_QUERIES_AT_ONCE = 256
+_MOST_DIRECTIONS = 256
+
+
+class ReIDClient(ClipClient):
+    """Embeds a tracklet so that the same person is near, whatever the camera.
+
+    It trains with a cosine classifier over the training identities, which all clients share, and with batch-hard
+    triplets. The softmax covers only the identities in the batch, so a client leaves alone those that it never sees.
+
+    By default the embedding builds on the frozen features, which suits a good encoder and few identities. It is
+    x − A Aᵀ x plus a correction from the Transformer, where x is the features' mean. The correction starts at zero. The
+    term compactness, the variance of x − A Aᵀ x within an identity, turns A to what changes while the person does not.
+
+    With the backbone fixed, the embedding is a linear map of x. It is as wide as x, or has 256 dimensions if there are
+    more training identities than that.
+
+    Args:
+        embedding_dim: Set it to have only the Transformer and a linear head make an embedding of this width.
+        nuisance_rank: The number of columns in A.
+        correction: Scales the Transformer's correction.
+        temperature: Divides the classifier's cosines.
+        margin: The triplet loss's margin, in cosine distance.
+        batch_softmax: False puts all training identities in the softmax, as FedCVU's equation 6 does.
+    """
+
+    terms = ("cross_entropy", "triplet", "compactness")
+    headline_scores = ("unseen/mAP", "seen/mAP")
+    class_rows = ("identities",)
+    centre: Tensor
+
+    def __init__(
+        self,
+        *,
+        embedding_dim: int | None = None,
+        nuisance_rank: int = 64,
+        correction: float = 0.02,
+        temperature: float = 0.1,
+        margin: float = 0.3,
+        batch_softmax: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_positive("model", embedding_dim=embedding_dim, nuisance_rank=nuisance_rank, temperature=temperature)
+        require_non_negative("model", margin=margin, correction=correction)
+
+    def build(self, data: dict[str, Any]) -> None:
+        require("protocol" in data, "ReIDClient needs a ReIDDataModule: start from --config reid.")
+        self.build_backbone(data, ordered=False)
+        self.embedding_dim = width = self.hparams["embedding_dim"] or data["latent_shape"][1]
+        self.nuisance, self._fixed = None, self.hparams["backbone"] == "fixed"
+        if self._fixed:
+            dimensions, many = data["latent_shape"][1], self.num_classes > _MOST_DIRECTIONS
+            limits.SCATTER_WIDTH.check("data.encoder (pool it further, or take fewer layers)", dimensions)
+            self.embedding_dim = width = min(
+                dimensions, self.hparams["embedding_dim"] or (_MOST_DIRECTIONS if many else width)
+            )
+            self.register_buffer("centre", torch.zeros(dimensions))
+        self.head = nn.Linear(dimensions if self._fixed else self.hparams["width"], width, bias=False)
+        if not self.hparams["embedding_dim"] and not self._fixed:
+            nn.init.zeros_(self.head.weight)
+            rank = max(1, min(self.hparams["nuisance_rank"], width // 4))
+            self.nuisance = nn.Parameter(0.1 * torch.randn(width, rank) / width**0.5)
+        self.identities = nn.Parameter(0.01 * torch.randn(self.num_classes, width))
+        self.scores = ReIDScores("trapezoid" if data["protocol"] == "official" else "plain", sets=RANKINGS)
+
+    def architecture(self) -> tuple[str, ...]:
+        return (*super().architecture(), "embedding_dim")
+
+    def forward(self, latents: Tensor) -> Tensor:
+        """Unit embeddings [B, embedding_dim], from any number of tokens."""
+        latents = self.camera_norm(latents)
+        embedding = self.head(latents.mean(1) - self.centre if self._fixed else self.backbone(latents)).float()
+        if self.nuisance is not None:
+            embedding = self._cleaned(latents) + self.hparams["correction"] * embedding
+        return F.normalize(embedding, dim=1)
+
+    def _cleaned(self, latents: Tensor) -> Tensor:
+        assert self.nuisance is not None
+        features = F.normalize(latents.mean(1), dim=1) * self.embedding_dim**0.5
+        return features - features @ self.nuisance @ self.nuisance.T
+
+    def embed(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        return self(batch[0]), batch[1]
+
+    def loss_terms(self, batch: Any, embedding: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        identities: Tensor = self.identities
+        targets = labels
+        if self.hparams["batch_softmax"]:
+            present, targets = labels.unique(return_inverse=True)
+            identities = identities[present]
+        logits = embedding @ F.normalize(identities, dim=1).T / self.hparams["temperature"]
+        terms = {"cross_entropy": losses.cross_entropy(logits, targets, self.hparams["label_smoothing"])}
+        if self.loss_weights.get("triplet", 1):
+            terms["triplet"] = losses.triplet(embedding, labels, self.hparams["margin"])
+        if self.nuisance is not None:
+            terms["compactness"] = losses.compactness(self._cleaned(self.camera_norm(batch[0])), labels)
+        return terms
+
+    def validation_step(self, batch: tuple[Tensor, ...], batch_idx: int) -> None:
+        self.scores.update(self(batch[0]), *batch[1:])
+        self.log("", self.scores)
+
+    def test_step(self, batch: tuple[Tensor, ...], batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def observe(self, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        return {
+            "embedding": self(batch[0]),
+            **dict(zip(("identities", "cameras", "query", "gallery"), batch[1:], strict=True)),
+        }
+
+    def predict(
+        self,
+        path: str | os.PathLike,
+        gallery: str | os.PathLike | None = None,
+        top: int = 10,
+        camera: str | None = None,
+        skip_unreadable: bool = False,
+    ) -> dict[str, list[Any]]:
+        """Each clip's ``top`` nearest clips in ``gallery``, a row for each. A clip is never matched with itself.
+
+        Without a gallery, the clips are searched among themselves. ``camera`` is that of the clips in ``path``.
+        """
+        require_positive("predict", top=top)
+        queries = self.read(path, camera, skip_unreadable)
+        known = queries if gallery is None else self.read(gallery, None, skip_unreadable)
+        asked = self.apply_to(queries, self)
+        held = asked if gallery is None else self.apply_to(known, self)
+        places = {(clip.path.resolve(), clip.start, clip.end): row for row, clip in enumerate(known.clips)}
+        found: list[tuple[int, int, int, float]] = []
+        for start in range(0, len(asked), _QUERIES_AT_ONCE):
+            cosines, rows = (asked[start : start + _QUERIES_AT_ONCE] @ held.T).topk(min(top + 1, len(held)))
+            for query, nearest in enumerate(map(zip, rows.tolist(), cosines.tolist()), start):
+                clip = queries.clips[query]
+                itself = places.get((clip.path.resolve(), clip.start, clip.end))
+                matches = [match for match in nearest if match[0] != itself][:top]
+                found += [(query, place, *match) for place, match in enumerate(matches, 1)]
+        require(found, "There is nothing to match this clip with. Give the clips to search with --gallery.")
+        query_rows, ranks, match_rows, similarity = map(list, zip(*found, strict=True))
+        return {
+            **queries.columns(query_rows),
+            "rank": ranks,
+            **known.columns(match_rows, "match_"),
+            "match_label": [known.clips[row].label for row in match_rows],
+            "similarity": [round(value, 4) for value in similarity],
+        }
+
+    def evaluate(
+        self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """The scores on labelled clips. The options are those of ``Scoring``."""
+        return reid_scores(Scoring(self, path, run_dir, **options), self.scores.average)
+
+    def exportable(self, camera: str | None = None, with_encoder: bool | None = None) -> Exportable:
+        return exportable(self, "embedding", camera, with_encoder)

@@ -1,0 +1,1 @@
+"""A trained model on new footage: labels, scores, timelines and ONNX."""

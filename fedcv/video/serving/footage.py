@@ -1,0 +1,95 @@
+"""New clips for a trained model: finding them, and encoding them as its training clips were."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcv.errors import require
+from fedcv.storage.names import stored_name
+from fedcv.video.encoders.basic import Encoder, FlowEncoder, JoinedEncoder, MotionEncoder
+from fedcv.video.encoders.latents import CROP, latent_settings, load_latents
+from fedcv.video.encoders.pretrained import ImageEncoder, VideoEncoder, VideoVAE
+from fedcv.video.io.cache import default_cache_dir
+from fedcv.video.io.decode import is_features
+from fedcv.video.io.manifest import Clip
+
+_BATCH = 128
+
+
+def restore_encoder(settings: dict[str, Any]) -> Encoder:
+    """One of our encoders, from its stored settings. A file is never trusted to name other code."""
+    require(settings["encoder"], "This model trained on features, so it needs .npy files, not footage.")
+    classes = (FlowEncoder, MotionEncoder, JoinedEncoder, ImageEncoder, VideoEncoder, VideoVAE)
+    ours = {stored_name(cls): cls for cls in classes}
+    require(
+        settings["encoder"] in ours,
+        f"This model was trained with the encoder {settings['encoder']}, which is not fedcv's. From Python, open it "
+        "with fedcv.load_model, and assign that encoder to model.encoder.",
+    )
+    if (cls := ours[settings["encoder"]]) is JoinedEncoder:
+        return JoinedEncoder([restore_encoder(part) for part in settings["parts"]])
+    return cls(**{name: value for name, value in settings.items() if name in inspect.signature(cls).parameters})
+
+
+def _placeless(settings: dict[str, Any]) -> dict[str, Any]:
+    """A folder of weights may have moved since. What it holds is what counts."""
+    if settings["encoder"] == stored_name(JoinedEncoder):
+        return settings | {"parts": [_placeless(part) for part in settings["parts"]]}
+    return settings | {"name": None} if "contents" in settings else settings
+
+
+def differing_settings(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """How two sets of an encoder's settings differ, in words."""
+    then, now = _placeless(then), _placeless(now)
+    names = ["encoder"] if then["encoder"] != now["encoder"] else [n for n in then | now if then.get(n) != now.get(n)]
+    return [f"{name} was {then.get(name) or 'none'}, and is {now.get(name) or 'none'}" for name in names]
+
+
+def crop_of(trained: dict[str, Any]) -> str:
+    return trained["encoder"].get(CROP, "none")
+
+
+def require_same_encoder(trained: dict[str, Any], encoder: Encoder) -> None:
+    changed = differing_settings(trained["encoder"], latent_settings(encoder, crop_of(trained)))
+    require(not changed, f"The encoder is not the one that the model trained on: its {'; '.join(changed)}.")
+
+
+class Footage:
+    """Clips and their latents. ``camera`` replaces whatever the data says of their cameras."""
+
+    def __init__(
+        self, clips: list[Clip], camera: str | None, trained: dict[str, Any], encoder: Callable[[], Encoder], skip: bool
+    ) -> None:
+        settings, features = trained["encoder"], is_features(clips[0])
+        require(not (features and settings["encoder"]), f"This model reads footage, and {clips[0]} holds features.")
+        chosen = Encoder() if features else encoder()
+        if not features:
+            require_same_encoder(trained, chosen)
+        latents = load_latents(clips, chosen, settings["frames"], default_cache_dir(), skip, crop_of(trained))
+        require(
+            list(latents.shape) == trained["latent_shape"],
+            f"{clips[0]}: the model takes {trained['latent_shape'][1]} dimensions, and these have {latents.shape[1]}.",
+        )
+        clips = [clip for clip in clips if clip in latents.values]
+        self._latents = [latents.values[clip] for clip in clips]
+        self.clips = clips if camera is None else [replace(clip, camera=str(camera)) for clip in clips]
+        self.by_camera: dict[str, list[int]] = {}
+        for row, clip in enumerate(self.clips):
+            self.by_camera.setdefault(clip.camera, []).append(row)
+
+    def batches(self, rows: list[int]) -> Iterator[Tensor]:
+        for start in range(0, len(rows), _BATCH):
+            yield torch.from_numpy(np.stack([self._latents[row] for row in rows[start : start + _BATCH]]))
+
+    def columns(self, rows: list[int], prefix: str = "") -> dict[str, list[Any]]:
+        """What tells these clips apart in a table."""
+        columns: dict[str, list[Any]] = {f"{prefix}path": [str(self.clips[row].path) for row in rows]}
+        for name in ("start", "end", "camera"):
+            if any(getattr(clip, name) not in (None, "") for clip in self.clips):
+                columns[prefix + name] = [getattr(self.clips[row], name) for row in rows]
+        return columns
