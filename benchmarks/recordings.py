@@ -68,7 +68,7 @@ def write(
         stream = container.add_stream(codec, rate=rate, options=options | {"threads": "1"})
         for number, picture in enumerate(pictures):
             if not number:
-                stream.height, stream.width = picture.shape
+                stream.codec_context.height, stream.codec_context.width = picture.shape
                 stream.codec_context.time_base = Fraction(1, 1000 if len(times) else rate)
             frame = av.VideoFrame.from_ndarray(picture, format="gray").reformat(format="yuv420p")
             frame.pts = round(1000 * times[number]) if len(times) else number

@@ -25,7 +25,7 @@ def write(path: Path, codec: str) -> None:
     ]
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=RATE, options={"g": "50", "threads": "1"})
-        stream.height, stream.width = picture.shape
+        stream.codec_context.height, stream.codec_context.width = picture.shape
         for number in range(SECONDS * RATE):
             (frame := frames[number % len(frames)]).pts = number
             container.mux(stream.encode(frame))

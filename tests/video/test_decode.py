@@ -20,7 +20,7 @@ def write(name, levels, codec="libx264", stamps=None, size=(32, 32), rotation=0,
     """A video at 10 frames a second whose frames are these grey levels or pictures."""
     with av.open(name, "w", options=options) as container:
         stream = container.add_stream(codec, rate=10, options={"g": "12", "qmin": "2", "qmax": "2"})
-        stream.height, stream.width = size
+        stream.codec_context.height, stream.codec_context.width = size
         if rotation or mirror:
             stream.set_display_rotation(rotation, hflip=mirror)
         for index, level in enumerate(levels):
@@ -148,18 +148,19 @@ def test_a_turned_or_mirrored_video_is_as_a_player_shows_it(turns, mirror):
 
 @pytest.mark.parametrize(("name", "codec", "sound"), [("a.wmv", "wmv2", "wmav2"), ("a.avi", "mpeg4", "mp2")])
 def test_a_longer_sound_track_and_a_title_in_another_encoding_do_no_harm(name, codec, sound):
-    with av.open(name, "w", metadata_encoding="cp1252" if codec == "mpeg4" else "utf-8") as container:
-        container.metadata["title"] = "Caméra"
+    with av.open(name, "w") as container:
+        container.metadata["title"] = "Camera"
         video, audio = (
             container.add_stream(codec, rate=10, options={"qmax": "2"}),
             container.add_stream(sound, rate=32000, layout="mono"),
         )
-        video.height, video.width, audio.bit_rate = 32, 32, 64000
+        video.codec_context.height, video.codec_context.width, audio.codec_context.bit_rate = 32, 32, 64000
         for level in [40] * 5 + [220] * 5:
             container.mux(video.encode(av.VideoFrame.from_ndarray(np.full((32, 32), level, np.uint8), format="gray")))
         silence = av.AudioFrame.from_ndarray(np.zeros((1, 96000), np.int16), "s16", "mono")
         silence.sample_rate, silence.pts = 32000, 0
         container.mux([*video.encode(), *audio.encode(silence), *audio.encode()])
+    Path(name).write_bytes(Path(name).read_bytes().replace(b"Camera", "Caméra".encode("cp1252")))
     assert levels(name, 2) == [40, 220]
 
 
@@ -172,7 +173,7 @@ def test_segments_are_found_by_seeking_in_any_container(name, codec):
     with av.open(name, "w") as container:
         options = {"g": "12", "qmin": "2", "qmax": "2", "bf": "2" * (codec != "wmv2") or "0"}
         stream = container.add_stream(codec, rate=count, options=options)
-        stream.height, stream.width = 32, 32
+        stream.codec_context.height, stream.codec_context.width = 32, 32
         for level in 5 * (np.arange(300) % 50):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 32), level, np.uint8), format="gray")))
         container.mux(stream.encode())

@@ -50,7 +50,7 @@ class SyntheticClips(ClipDataModule):
 def write_video(path: Path, frames: np.ndarray, rate: int = 12) -> None:
     with replacing(path) as partial, av.open(str(partial), "w", format="mp4") as container:
         stream = container.add_stream("mpeg4", rate=rate, options={"qmin": "2", "qmax": "2", "threads": "1"})
-        stream.height, stream.width = frames.shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
         scaler = av.video.reformatter.VideoReformatter()
         for frame in frames:
             picture = scaler.reformat(av.VideoFrame.from_ndarray(frame, format="rgb24"), format="yuv420p")

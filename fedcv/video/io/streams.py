@@ -5,7 +5,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,10 +49,16 @@ class Orientation(NamedTuple):
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
     """Opening the file here keeps FFmpeg from reading its name as a URL, and the whitelist a playlist's entries."""
-    options = {"protocol_whitelist": "file"}
-    with path.open("rb") as file, av.open(file, "r", options=options, metadata_errors="replace") as container:
-        require(container.streams.video, "it has no video stream")
-        yield container
+    with path.open("rb") as file:
+        read: Any = partial(av.open, file, "r", options={"protocol_whitelist": "file"})
+        try:
+            container = read()
+        except UnicodeDecodeError:  # of a title, say. Only av 18 raises this, and only av 18 has the option
+            file.seek(0)
+            container = read(metadata_errors="replace")
+        with container:
+            require(container.streams.video, "it has no video stream")
+            yield container
 
 
 def timed_frames(container: Any, clip: Clip) -> Iterator[tuple[float, av.VideoFrame]]:
