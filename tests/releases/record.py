@@ -1,15 +1,18 @@
-"""Records what this version stores and exports, in a folder named after it. Run it once for each release:
+"""Records what this version stores, in a folder named after it. Run it once for each release:
 
-    python -m tests.releases.record
+    python -m tests.releases.record [NAME]
 
 All data is synthetic. test_releases.py holds every later version to these folders, so they are never edited.
+
+The answers of the run NAME are in NAME.csv, and those of a client's own model in NAME@CLIENT.csv. cut/NAME-N holds the
+folders that a kill after round N would have left, at the paths that they have in the release's folder.
 """
 
 import importlib
 import inspect
-import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +23,8 @@ import fedcv
 from fedcv.cli import main
 from fedcv.cli.commands import FederatedCLI
 from fedcv.run.configs import shipped_configs
-from tests.processes import Command
+from fedcv.run.run import Run
+from tests.processes import Command, after
 
 PACKAGES = (
     *("fedcv", "fedcv.video", "fedcv.video.retrieval", "fedcv.losses", "fedcv.report", "fedcv.testing"),
@@ -36,18 +40,39 @@ PACKAGES = (
     ),
     "fedcv.privacy",
 )
-_CLIPS = "--data.path clips.csv --data.cache_dir cache --data.feature_frames 2 --model.width 4 --model.depth 2"
-_ACTION = f"--config clips {_CLIPS} --data.unseen_cameras 3 --data.test_subjects s2 --trainer.rounds 2"
+RUNS = ("action", "reid", "baselines", "h2_fast", "h2")
+_CLIPS = "--data.path clips.csv --data.cache_dir cache --data.feature_frames 2 --data.unseen_cameras 3"
+_NETWORK = "--model.width 4 --model.depth 2 --trainer.rounds 2"
+_ACTION = f"--config clips {_CLIPS} --data.test_subjects s2 {_NETWORK}"
+_RIDGE = f"--config clips --config method/ridge {_CLIPS} --data.test_subjects s2 --model.random_features 16"
+_REID = f"--config reid {_CLIPS} --data.test_subjects 2-3 --data.batch_size 8"
 _FEDCVU = "--trainer.callbacks.mandatory 0 --trainer.callbacks.sketch_width 8"
-_VIEWS = "--data.path views.npz --data.num_clients 4 --model.hidden [4]"
-RUNS = {
-    "action": f"{_ACTION} --config method/calibrate --config method/fedcvu_plus {_FEDCVU}",
-    "reid": f"--config reid {_CLIPS} --data.unseen_cameras 3 --data.test_subjects 2-3 --data.batch_size 8 "
-    "--trainer.rounds 2 --config method/scaffold --config method/fedopt --trainer.keep_optimizer_state true",
-    "baselines": f"{_ACTION} --config method/feddyn --config method/moon --config method/fedbn",
-    "h2_fast": f"--config multiview {_VIEWS} --trainer.rounds 2",
-    "h2": f"--config multiview --config method/h2 {_VIEWS} --model.width 3 --model.head_width 4 --trainer.rounds 4 "
-    "--trainer.local_epochs 1",
+_VIEWS = "--data.path views.npz --data.num_clients 4"
+_CCA = f"--config multiview {_VIEWS} --model.random_features 8"
+_PRIVATE = "--config method/secure_sum --config method/dp_sample"
+_EACH = (1, 2, 3, 4, 5)
+_RUNS = {  # the options, and the rounds after which it is cut
+    "fedcvu": (f"{_ACTION} --config method/calibrate --config method/fedcvu {_FEDCVU}", [1]),
+    "fedper": (f"{_ACTION} --config method/fedper", [1]),
+    "ditto": (f"{_ACTION} --config method/ditto", [1]),
+    "warm": (f"{_ACTION} --config method/fedper --trainer.init_from fedper", [1]),
+    "private_network": (f"{_ACTION} --trainer.local_steps 1 --config method/dp_sample", [1]),
+    "ridge": (_RIDGE, _EACH),
+    "ridge_direct": (f"{_RIDGE} --trainer.callbacks.solver direct", [1]),
+    "ridge_unlabelled": (f"{_RIDGE} --data.unlabelled_cameras 2", [1, 3]),
+    "ridge_warm": (f"{_RIDGE} --trainer.init_from ridge", [1]),
+    "private_ridge": (f"{_RIDGE} {_PRIVATE}", _EACH[:-1]),
+    "reid_ridge": (f"{_REID} --config method/ridge", [1]),
+    "views_cca": (_CCA, _EACH),
+    "views_auto": (f"{_CCA} --model.num_clusters auto", [3]),
+    "views_private": (f"{_CCA} {_PRIVATE}", [1]),
+    "table": ("--config multiview --data.path tables --data.num_clients 4 --model.random_features 8", [2]),
+}
+_OWN_MODELS = ("fedper", "ditto", "fedcvu")
+_DEPLOYMENTS = {
+    "deployed": ("method/scaffold, method/fedper", "width: 4, depth: 1", "rounds: 2"),
+    "deployed_private": ("method/vs_norm, method/dp_sample", "width: 4, depth: 1", "rounds: 2, local_steps: 1"),
+    "deployed_ridge": ("method/ridge", "random_features: 16", "rounds: 2"),
 }
 
 
@@ -82,15 +107,22 @@ def _commands():
     return {name: sorted(flag for one in p._actions for flag in one.option_strings) for name, p in parsers.items()}
 
 
-def deploy(*options):
-    """Run the folder's deployment of two sites, and return the exit statuses."""
-    shared = ["--insecure", "--config=../deployed.yaml", "--data.path=../clips.csv", "--data.cache_dir=../cache"]
-    server = Command("server", "serve", "--address=127.0.0.1:0", "--sites=a,b", *shared, *options)
+def predict(run, output, *options):
+    """Answer for the data that a run of this name was trained on."""
+    name = Path(run).name
+    data = "views.npz" if name.startswith(("h2", "views")) else "tables" if name == "table" else "clips.csv"
+    assert main(["predict", str(run), data, "-o", output, *options, *["--top=1"] * name.startswith("reid")]) == 0
+
+
+def deploy(*options, name="deployed", prepare=None):
+    """Run one of the folder's deployments of two sites, and return the exit statuses."""
+    shared = ["--insecure", f"--config=../{name}.yaml", "--data.path=../clips.csv", "--data.cache_dir=../cache"]
+    server = Command("server", "serve", "--address=127.0.0.1:0", "--sites=a,b", *shared, *options, prepare=prepare)
     server.until("Listening on ")
     address = server.log.partition("Listening on ")[2].partition(",")[0]
     sites = [
-        Command(name, "join", f"--address={address}", f"--name={name}", *shared, f"--data.only_cameras={own}", *options)
-        for name, own in (("a", "1"), ("b", "2,3"))
+        Command(site, "join", f"--address={address}", f"--name={site}", *shared, f"--data.only_cameras={own}", *options)
+        for site, own in (("a", "1"), ("b", "2,3"))
     ]
     return [command.status() for command in (*sites, server)]
 
@@ -98,33 +130,70 @@ def deploy(*options):
 def _write_data():
     rng, rows = np.random.default_rng(0), ["path,camera,label,subject,start,end"]
     features = []
-    for number, (camera, label, subject) in enumerate(np.ndindex(3, 4, 3)):
-        features.append(np.eye(4)[label] + camera + 0.3 * rng.normal(size=(2, 4)))
+    for number, (camera, label, subject, _) in enumerate(np.ndindex(3, 4, 3, 3)):
+        features.append(np.eye(4)[label] + 0.3 * camera + 0.2 * rng.normal(size=(2, 4)))
         rows.append(f"features.npy,{camera + 1},{label},s{subject},{2 * number},{2 * number + 2}")
     np.save("features.npy", np.concatenate(features).astype(np.float32))
     Path("clips.csv").write_text("\n".join(rows) + "\n")
-    labels = np.arange(60) % 2
-    np.savez("views.npz", y=labels, **{v: 3 * np.eye(2, 3)[labels] + 0.4 * rng.normal(size=(60, 3)) for v in "ab"})
+
+    labels = np.arange(120) % 3
+    views = {name: (3 * np.eye(3, 4)[labels] + 0.4 * rng.normal(size=(120, 4))).astype(np.float32) for name in "ab"}
+    np.savez("views.npz", y=labels, **views)
+    Path("tables").mkdir()
+    colours = np.array(["red", "green", "blue"])[labels]
+    for name, last, values in (("a", "colour", colours), ("b", "z", views["b"][:, 2].round(2))):
+        rows = [
+            f"p{n},{x:.2f},{y:.2f},{value}"
+            for n, ((x, y, *_), value) in enumerate(zip(views[name], values, strict=True))
+        ]
+        Path(f"tables/{name}.csv").write_text("\n".join([f"id,x,y,{last}", *rows]) + "\n")
+    Path("tables/labels.csv").write_text("id,label\n" + "".join(f"p{n},{label}\n" for n, label in enumerate(labels)))
+
     Path("study.yaml").write_text(f"options: {_ACTION}\nmethods: [fedavg, fedprox]\nbaseline: fedavg\n")
-    Path("deployed.yaml").write_text(
-        "include: [clips, method/scaffold]\nmodel: {init_args: {width: 4, depth: 1}}\n"
-        "data: {init_args: {feature_frames: 2, unseen_cameras: 3, test_subjects: s2}}\n"
-        "trainer: {rounds: 1, run_dir: run}\n"
-    )
+    for name, (methods, model, trainer) in _DEPLOYMENTS.items():
+        Path(f"{name}.yaml").write_text(
+            f"include: [clips, {methods}]\nmodel: {{init_args: {{{model}}}}}\n"
+            "data: {init_args: {feature_frames: 2, unseen_cameras: 3, test_subjects: s2}}\n"
+            f"trainer: {{{trainer}, run_dir: {name}}}\n"
+        )
+
+
+def _cutting(name, rounds, *folders):
+    """A ``prepare`` that copies the folders after each of these rounds. In a study, the last run's copy stays."""
+    root = Path.cwd()
+
+    def copy(run, *_):
+        if (done := run.federation.server.round) in rounds:
+            shutil.rmtree(cut := root / f"cut/{name}-{done}", ignore_errors=True)
+            for folder in folders:
+                shutil.copytree(root / folder, cut / folder)
+
+    return after(Run, "_round", copy)
+
+
+def _run(*arguments, prepare):
+    command = Command(".", *arguments, prepare=prepare)
+    assert command.status() == 0, command.log
 
 
 def _record():
     _write_data()
-    for name, options in RUNS.items():
-        assert main(["fit", *options.split(), f"--trainer.run_dir={name}", "--report=false"]) == 0
-        new = "views.npz" if name.startswith("h2") else "clips.csv"
-        assert main(["predict", name, new, "-o", f"{name}.csv", *["--top=1"] * (name == "reid")]) == 0
-    assert main(["calibrate", "action", "clips.csv"]) == 0
-    assert main(["compare", "study.yaml", "--output=study", "--jobs=1"]) == 0
-    assert deploy() == [0] * 3
-    Path("surface.json").write_text(json.dumps(surface(), indent=0) + "\n")
+    for name, (options, cuts) in _RUNS.items():
+        _run("fit", *options.split(), f"--trainer.run_dir={name}", "--report=false", prepare=_cutting(name, cuts, name))
+        predict(name, f"{name}.csv")
+    for name in _OWN_MODELS:
+        predict(name, f"{name}@0.csv", "--client=0")
+    _run("compare", "study.yaml", "--output=study", "--jobs=1", prepare=_cutting("study", [1], "study"))
+    for name in _DEPLOYMENTS:
+        folders = [f"{party}/{name}" for party in ("server", "a", "b")]
+        assert deploy(name=name, prepare=_cutting(name, [1], *folders)) == [0] * 3
+        predict(f"server/{name}", f"{name}.csv")
+    for name in ("deployed", "deployed_private"):
+        predict(next(Path(f"a/{name}").glob("site-a/2*")), f"{name}@0.csv", "--client=0")
+    assert main(["calibrate", "fedcvu", "clips.csv"]) == 0
+    assert main(["export", "ridge", "-o", "ridge.onnx"]) == 0
 
-    for path in [path for pattern in ("report", "log", "fit.log", ".*") for path in Path().rglob(pattern)]:
+    for path in [path for pattern in ("report", "log", "fit.log", ".*lock*") for path in Path().rglob(pattern)]:
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     for path in Path().rglob("*"):  # so that they hold in any checkout
         if path.suffix in (".yaml", ".json", ".csv"):
@@ -133,7 +202,8 @@ def _record():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    folder = Path(__file__).parent / fedcv.__version__
+    folder = Path(__file__).parent / (sys.argv[1] if sys.argv[1:] else fedcv.__version__)
+    print(f"Recording {Path(fedcv.__file__).parent} in {folder}")
     folder.mkdir()
     os.chdir(folder)
     os.environ["FEDCV_CACHE"] = "cache"
