@@ -39,7 +39,9 @@ class Worker:
 
     def work(self, call: Call, jobs: list[Job]) -> list[Outcome]:
         together = self.stacker.train(call, jobs)
-        return [together.get(job.site_id) or self._visit(call, job) for job in jobs]
+        outcomes = [together.get(job.site_id) or self._visit(call, job) for job in jobs]
+        self.stacker.explain()
+        return outcomes
 
     def observe(self, call: Call, job: Job) -> Tensors:
         return self.loop.observe(self._enter(call, job))

@@ -47,7 +47,8 @@ class Passes:
 
         def key() -> Hashable:
             client, model, reads = members.clients[0], self._resident.model, self._workspace.reads
-            places = (rows.start, rows.stop) if isinstance(rows, slice) else None
+            # Rows that are gathered by their numbers are read from the whole stack, whose length a replay keeps.
+            places = (rows.start, rows.stop) if isinstance(rows, slice) else self._stack.count
             step = client.phase, index if reads_index(model) else None, self._trainable
             return step, places, len(members.clients), shares is None, size, signature(batch), answers(client, reads)
 

@@ -46,6 +46,7 @@ class Stacker:
         self.refusals: dict[str, str] = {}
         self.unsuited: dict[str, list[str]] = {}
         self._unreplayed: set[str] = set()
+        self._unsaid: str | None = None
         loaders: dict[int, Any] = {i: site.train for i, site in resident.sites.items() if site.train is not None}
         self._work = {i: (len(loader), resident.sites[i].samples) for i, loader in loaders.items()}
         self._generators = {i: generators_of(loader) for i, loader in loaders.items()}
@@ -60,6 +61,12 @@ class Stacker:
             self._workspace.restore()
         return outcomes
 
+    def explain(self) -> None:
+        """Once the plain step has done the jobs that were given up, say why they were."""
+        if self._unsaid:
+            say(f"Training one client at a time, because {self._unsaid}.")
+        self._unsaid = None
+
     def release(self) -> None:
         self._workspace.release()
 
@@ -73,16 +80,15 @@ class Stacker:
         except Unsuited as error:
             self.unsuited.setdefault(phase, []).append(str(error))
             return False
-        except Unstackable as error:
-            if len(cohort) == 1:
-                self._unreplayed.add(phase)
-            else:
-                if str(error) not in self.refusals.values():
-                    say(f"Training one client at a time, because {error}.")
-                self.refusals[phase] = str(error)
         except torch.OutOfMemoryError:
             self.size = -(-len(cohort) // 2)
             say(f"The device's memory is too small for a stack of {len(cohort)}. Going on with {self.size} at a time.")
+        except Exception as error:  # if the mistake is the module's, the plain step will raise it again
+            if len(cohort) == 1:
+                self._unreplayed.add(phase)
+            else:
+                self._unsaid = None if _reason(error) in self.refusals.values() else _reason(error)
+                self.refusals[phase] = _reason(error)
         self._workspace.release()
         gc.collect()  # the cohort's tensors
         return False
@@ -93,10 +99,16 @@ class Stacker:
         resident.recorder.clear(0)
         resident.recorder.reset_metrics()
         self._workspace.open()
-        check_loaders([self._generators[job.site_id] for job in jobs])
+        check_loaders(generators := [self._generators[job.site_id] for job in jobs])
         turned = resident.model.device.type == "cpu" and resident.unwatched(TRAIN)
         turned &= TURNED not in self.unsuited.get(self._phase(call), ())
-        return Cohort(resident, self._loop, call, jobs, self._workspace, turned).train()
+        drawn = {each: each.get_state() for own in generators for each in own if isinstance(each, torch.Generator)}
+        try:
+            return Cohort(resident, self._loop, call, jobs, self._workspace, turned).train()
+        except Exception:
+            for generator, state in drawn.items():  # the next try must get the same batches
+                generator.set_state(state)
+            raise
 
     def _cohorts(self, jobs: list[Job], phase: str) -> Iterator[list[Job]]:
         """Clients with the same local work, and the same part of the model to train and upload."""
@@ -127,6 +139,13 @@ class Stacker:
 
     def _phase(self, call: Call) -> str:
         return self._resident.plan.locate(call.round)[0].name
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unstackable):
+        return str(error)
+    text = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"a stacked step failed ({type(error).__name__}: {text})"
 
 
 def _orders(job: Job) -> tuple[Any, ...]:
