@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor
 
+from fedcv.data.policy import SitePolicy
 from fedcv.data.tables import natural_key, spelling_key, warn_of_twins
 from fedcv.errors import require
 
@@ -46,6 +47,12 @@ class FederatedDataModule(LightningDataModule):
 
     exports: ClassVar[dict[str, str]] = {}
     """The files that ``export`` writes, each with how it starts. Another file with such a name stops the run."""
+
+    policy = SitePolicy()
+    """The site's own. What it offers the server must keep to it, and so must what a simulation puts in its model."""
+
+    private = False
+    """Whether the run is differentially private. The run sets this and ``policy`` before it reads any data."""
 
     def sites(self) -> list[Site]:
         """The sites, in a fixed order. Called after ``setup``."""

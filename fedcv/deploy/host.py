@@ -16,6 +16,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from fedcv.data.partition import central_site, loader_of
 from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.deploy.envelope import Envelope
+from fedcv.deploy.identity import InRun, Unverified
 from fedcv.deploy.roster import Holding
 from fedcv.deploy.versions import Versions
 from fedcv.engine.callback import Callback
@@ -46,16 +47,6 @@ class Refusal(FedCVError):
     """Why a site cannot take part. Unlike other errors, which may name its files, it is told to the server."""
 
 
-class _Unverified:
-    """The identity of a site on a plain connection, where anyone may pose as a site."""
-
-    def sign(self, content: bytes) -> bytes:
-        return b""
-
-    def verify(self, proof: bytes, content: bytes) -> bool:
-        return True
-
-
 class Host:
     """Reads its data when it is made, and builds its model once the server has told it what all have agreed.
 
@@ -76,7 +67,7 @@ class Host:
         folder: Path,
         identity: Identity | None = None,
     ) -> None:
-        self._identity, self._vault = identity or _Unverified(), Vault()
+        self._identity, self._vault = identity or Unverified(name), Vault()
         self._name, self._fabric, self._settings, self._root = name, fabric, settings, folder
         unbuilt = copy_of(model := uncompiled(model))
         self._set_up_again = lambda: Setup(copy_of(unbuilt), data, callbacks, plan)
@@ -175,7 +166,7 @@ class Host:
         self._start_module()
         self._inherit(request["origin"], request["frozen"].keys())
         self._worker = self._setup.worker(self._fabric, {request["ids"][site.name]: site for site in self._sites})
-        self._worker.loop.identity = self._identity
+        self._worker.loop.identity = InRun(self._identity, request["run"])
         self._vault.open(self._root, {site.name: site.samples for site in self._sites if site.train is not None})
         self._worker.resident.set_frozen(request["frozen"])
         self._key = request["key"]

@@ -115,12 +115,12 @@ class SiteIdentity:
         require(len(proof) <= 128, "A secure sum needs a site's key to have at most 384 bits.")
         return proof
 
-    def verify(self, proof: bytes, content: bytes) -> bool:
+    def verify(self, proof: bytes, content: bytes) -> bytes | None:
         try:
             self._peers[proof[:8]].verify(proof[9 : 9 + proof[8]], content, ec.ECDSA(hashes.SHA384()))
         except (KeyError, IndexError, InvalidSignature):
-            return False
-        return True
+            return None
+        return proof[:8]
 
 
 def _short_hash(key: ec.EllipticCurvePublicKey) -> bytes:

@@ -151,6 +151,7 @@ class Deployment(Federation):
         remote.origin = setup.origin.for_others() if setup.origin else None
         sites = [holding.without_data() for holding in roster.holdings]
         super().__init__(setup, model, sites, remote, client_states, description, remote.absent)
+        self.server.sites.update({i: roster.owners[i] for i in self.server.samples})
 
     def start(self) -> None:
         super().start()
@@ -204,6 +205,3 @@ class _Described(FederatedDataModule):
 
     def describe(self) -> dict[str, Any]:
         return self._description
-
-
-RemoteSites = RemoteLink  # its name in fedcv 0.1.0

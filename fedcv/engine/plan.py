@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from fedcv.data.policy import SitePolicy
 from fedcv.errors import require_positive
 
 
@@ -71,6 +72,8 @@ class Plan:
     replay: bool = True
     summed: bool = False
     """Whether a ``Summation`` hides single replies."""
+    policy: SitePolicy | None = None
+    """The rules of the run's sites. A simulation has none, unless it is given some."""
     inherits: bool = False
     """At the server: whether the run starts from a stored model."""
 

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from fedcv.data.loaders import with_a_batch
+from fedcv.data.policy import SitePolicy
 from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.engine.callback import Callback, needs_cpu
 from fedcv.engine.client.lightning_api import TrainerStandIn, check_layers, check_supported
@@ -53,6 +54,8 @@ class Setup:
             plan = replace(plan, inherits=True)
             if isinstance(data, FederatedDataModule):
                 data.inherit(origin.about["data"])
+        if isinstance(data, FederatedDataModule):
+            data.policy, data.private = plan.policy or SitePolicy(), find_privacy(callbacks) is not None
         check_supported(model, data, plan.trains)
         _check_loss_weights(model, callbacks)
         self.model, self.data, self.callbacks, self.plan = model, data, callbacks, plan

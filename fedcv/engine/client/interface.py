@@ -25,10 +25,10 @@ class Identity(Protocol):
     """A real site's key, and its knowledge of the other sites' keys."""
 
     def sign(self, content: bytes) -> bytes:
-        """A proof of at most 128 bytes."""
+        """A proof of at most 128 bytes, which holds only in this run."""
 
-    def verify(self, proof: bytes, content: bytes) -> bool:
-        """Whether one of the sites has signed the content. The proof may be padded with zeros."""
+    def verify(self, proof: bytes, content: bytes) -> bytes | None:
+        """Which site has signed the content, as a tag, or ``None`` if none has. The proof may be padded with zeros."""
 
 
 class Loop(Protocol):

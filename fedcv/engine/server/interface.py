@@ -36,6 +36,7 @@ class Server:
         weights: The global parameters and buffers, in full precision. Only a round's step and ``put`` change them.
         parameters: The parameters among ``weights``.
         samples: Every client's number of training samples, by client id.
+        sites: By client id, the name of the real site that holds it. A simulated client is a site by itself.
         device: Where its tensors are: on the CPU, unless every callback says ``any_device``.
         plan: The trainer's settings, such as ``rounds``, ``seed``, ``participation`` and ``wire``.
     """
@@ -44,7 +45,7 @@ class Server:
         self._state, self._engine, self._versions = state, engine, state.versions
         self.model, self.plan, self.callbacks, self.traffic = state.model, state.plan, state.callbacks, state.traffic
         self.weights, self.parameters, self.samples = state.versions.weights, state.versions.parameters, state.samples
-        self.device = state.model.device
+        self.sites, self.device = state.sites, state.model.device
         self._warned: set[str] = set()
 
     @property

@@ -49,6 +49,7 @@ class ServerState:
 
     Attributes:
         factors: Those of ``Training`` that were given while clients were sampled.
+        sites: By client, the name of the real site that holds it. A simulated client is a site by itself.
         caller: The callback whose hook is running.
         exchanged: By callback and kind, the totals of its latest exchanges in this round.
     """
@@ -60,6 +61,7 @@ class ServerState:
     traffic: Traffic
     round: int = 0
     samples: dict[int, int] = field(default_factory=dict)
+    sites: dict[int, str] = field(default_factory=dict)
     local: set[str] = field(default_factory=set)
     excluded: set[int] = field(default_factory=set)
     local_work: dict[int, Tensors] = field(default_factory=dict)

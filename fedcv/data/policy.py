@@ -1,0 +1,44 @@
+"""What a site lets out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fedcv.errors import require, require_choice
+
+MINIMUM = 5
+SINGLE_REPLIES, SAMPLES = PERMISSIONS = "single_replies", "samples"
+
+
+@dataclass(frozen=True)
+class SitePolicy:
+    """The rules that a site holds its replies to, whatever the server asks.
+
+    Args:
+        minimum: The fewest samples behind any row of a total that the server can read.
+        allow: With single_replies, replies may travel without a secure sum. With samples, what describes single
+            samples may leave, and so no minimum holds.
+    """
+
+    minimum: int = MINIMUM
+    allow: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require(
+            self.minimum >= MINIMUM,
+            f"A site's minimum count must be at least {MINIMUM}, not {self.minimum}. To lift it, allow {SAMPLES}.",
+        )
+        for permission in self.allow:
+            require_choice("A site's policy", "allow", permission, PERMISSIONS)
+        object.__setattr__(self, "allow", tuple(sorted(set(self.allow))))
+
+    @property
+    def fewest(self) -> int:
+        """The minimum that is in force."""
+        return 1 if SAMPLES in self.allow else self.minimum
+
+
+def strictest(policies: Iterable[SitePolicy]) -> SitePolicy:
+    """The policy of a run, which breaks no site's own."""
+    policies = list(policies)
+    allowed = tuple(name for name in PERMISSIONS if all(name in policy.allow for policy in policies))
+    return SitePolicy(max(MINIMUM, *(policy.fewest for policy in policies)), allowed)
