@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from jsonargparse import Namespace
 
 from fedcv.cli import options, outline
+from fedcv.cli.commands import FederatedCLI
 from fedcv.cli.usage import screen
-from tests.releases.record import surface
 
 WITHOUT_TORCH = """
 import sys
@@ -36,7 +37,15 @@ def test_help_and_mistakes_of_usage_do_not_import_torch():
 
 
 def test_every_real_option_is_let_through_and_every_listed_one_is_real():
-    real = surface()["commands"]
+    class Idle(FederatedCLI):
+        def parse_arguments(self, parser, args):
+            self.config = Namespace(subcommand="keys")
+
+        def _run_subcommand(self, subcommand):
+            pass
+
+    parsers = Idle(list(options.TRAINING_COMMANDS)).parser._subcommands_action.choices
+    real = {name: [flag for one in p._actions for flag in one.option_strings] for name, p in parsers.items()}
     for command in options.TRAINING_COMMANDS:
         for flag in set(real[command]) - {"-h", "--help"}:
             screen([command, flag, "demo"])

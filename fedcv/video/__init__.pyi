@@ -1,0 +1,14 @@
+from .data.batches import each_clip as each_clip
+from .data.clips import ClipDataModule as ClipDataModule
+from .data.synthetic import SyntheticClips as SyntheticClips
+from .data.tracklets import ReIDDataModule as ReIDDataModule
+from .encoders.basic import Encoder as Encoder
+from .encoders.basic import FlowEncoder as FlowEncoder
+from .encoders.basic import JoinedEncoder as JoinedEncoder
+from .encoders.basic import MotionEncoder as MotionEncoder
+from .encoders.pretrained import ImageEncoder as ImageEncoder
+from .encoders.pretrained import VideoEncoder as VideoEncoder
+from .encoders.pretrained import VideoVAE as VideoVAE
+from .io.decode import sample_frames as sample_frames
+from .models.action import ActionClient as ActionClient
+from .models.reid import ReIDClient as ReIDClient
