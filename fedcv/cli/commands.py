@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import shutil
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -31,6 +30,7 @@ from fedcv.errors import FedCVError, listing, require
 from fedcv.report import write_report
 from fedcv.run.configs import load_yaml
 from fedcv.run.trainer import Trainer
+from fedcv.storage.files import remove_if_empty
 from fedcv.storage.run_folder import REPORT, RunFolder
 from fedcv.system.console import format_bytes, say, score_table
 
@@ -154,12 +154,13 @@ class FederatedCLI(LightningCLI):
             else:
                 summary = trainer.fit(self._made.model, self._made.get("data"), self._options.ckpt_path)
         except FedCVError:
-            if self._picks_folder and trainer.run_dir and not RunFolder(trainer.run_dir).holds_results():
-                shutil.rmtree(trainer.run_dir)  # it was made a moment ago, for a run that never started
+            if self._picks_folder and trainer.run_dir:  # they were made a moment ago
+                remove_if_empty(trainer.run_dir, trainer.run_dir.parent)
             raise
         except (KeyboardInterrupt, OSError):
-            if trainer.run_dir is not None and (config := RunFolder(trainer.run_dir).config).exists():
-                again = f"fedcv fit --config {shlex.quote(str(config))} --ckpt_path last"
+            folder = trainer.run_dir and RunFolder(trainer.run_dir)
+            if folder and folder.config.exists() and not folder.summary.exists():
+                again = f"fedcv fit --config {shlex.quote(str(folder.config))} --ckpt_path last"
                 if serves:
                     again = f"the same command, with --trainer.run_dir {shlex.quote(str(trainer.run_dir))}"
                     again += " and without --trainer.overwrite" * self._options.trainer.overwrite

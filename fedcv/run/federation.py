@@ -83,7 +83,8 @@ class Federation:
         return weights, self._evaluate(TEST, weights) | self._evaluate(VALIDATE, weights)
 
     def score_variants(self, weights: Tensors) -> dict[str, float]:
-        """After the last ``score``: the further scores that callbacks ask for."""
+        """The further scores that callbacks ask for. ``client_scores`` is about these from now on."""
+        self._evaluations = []
         variants = dict.fromkeys(variant for callback in self.server.callbacks for variant in callback.variants)
         found = (self._evaluate(exchange, weights, variant) for variant in variants for exchange in (TEST, VALIDATE))
         return {name: value for scores in found for name, value in scores.items()}
@@ -107,8 +108,12 @@ class Federation:
                 for _ in self.server.samples:
                     self.server.traffic.count(JOIN, "down", {"first_model": self.setup.origin.tensors})
 
-    def keep_ledgers(self, folder: Path, anew: bool) -> None:
+    def keep_ledgers(self, folder: Path) -> None:
         """Have simulated clients keep their ledgers in the run's folder. Real sites have their own."""
+
+    def can_rewind(self) -> bool:
+        """After ``score``: whether the run could return to this round. Real sites keep only their latest state."""
+        return not self.server.local and not any(each.personal for each in self._evaluations)
 
     def finish(self, weights: Tensors) -> None:
         """Put the final global model in the server's module."""

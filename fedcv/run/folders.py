@@ -26,12 +26,11 @@ def claim(
     checkpoint: Path | None,
     resuming: bool,
     overwrite: bool,
-    config: str | None,
-    exports: Mapping[str, str] | None = None,
+    exports: Mapping[str, str],
 ) -> bool:
     """Check that a run may use the folder, and say whether it continues the run there."""
     continues = checkpoint is not None and checkpoint.resolve().parent == folder.checkpoints.resolve()
-    foreign = [path for path in folder.foreign(exports or {}) if not (continues and path == folder.config)]
+    foreign = [path for path in folder.foreign(exports) if not (continues and path == folder.config)]
     require(
         not foreign,
         f"The run would replace your {listing(foreign)}, which no run here wrote. "
@@ -46,7 +45,6 @@ def claim(
     stopped_before_checkpoint = resuming and folder.metrics.exists() and not folder.model.exists()
     if not overwrite and not stopped_before_checkpoint:
         folder.require_unused()
-        folder.write_config(config)  # at once, so that a run killed while it encodes can be resumed
     if resuming:
         say(f"{folder.path} has no checkpoint yet: starting from round 1.")
     return False

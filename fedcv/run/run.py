@@ -12,10 +12,11 @@ from lightning.fabric.loggers import Logger
 from fedcv.engine.message import Tensors
 from fedcv.errors import require
 from fedcv.privacy.history import add_to_summary
+from fedcv.run.best import BestRound, EarlyStopping
 from fedcv.run.federation import Federation
 from fedcv.run.folders import recorded_options
-from fedcv.run.history import EarlyStopping, History
-from fedcv.storage.checkpoint import load_checkpoint, remove_checkpoints, save_checkpoint
+from fedcv.run.history import History
+from fedcv.storage.checkpoint import BEST, load_checkpoint, remove_checkpoints, save_checkpoint
 from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
 from fedcv.system.console import format_bytes, progress
 
@@ -34,7 +35,9 @@ class Run:
     keep_checkpoints: int
     show_progress: bool
     history: History = field(default_factory=History)
+    best: BestRound | None = None
     _shown: float = 0.0
+    _ended: int = 0
 
     def restore(self, checkpoint: Path) -> None:
         state = load_checkpoint(checkpoint, self.federation.identity, self.federation.client_states)
@@ -47,6 +50,8 @@ class Run:
             )
         self.federation.load_state_dict(state)
         self.history = History(**state["history"])
+        if self.best:
+            self.best.adopt(checkpoint)
 
     def finish(self) -> dict[str, Any]:
         """Run the rounds that are left, leave the global model in the module, and return the summary."""
@@ -58,7 +63,10 @@ class Run:
 
         # A run that was resumed after its last round may have to ask for the model again. That is not its cost.
         cost = {"bytes_per_client": server.traffic.bytes_per_client, "bytes_by_kind": server.traffic.by_kind}
-        federation.finish(weights := weights or server.global_model())
+        weights = self.final_model(weights)
+        if self._best_is_earlier():
+            self._score_variants(weights)
+        federation.finish(weights)
         federation.take_notes()
         if self.folder is not None:
             self.history.write(self.folder.metrics)
@@ -79,6 +87,11 @@ class Run:
         }
         if diverged := sum(row.get("diverged_replies", 0) for row in self.history.rows):
             summary["remarks"]["diverged"] = f"{diverged:.0f} of the clients' replies were not finite, and were dropped"
+        if self.stopping and self.best and self.best.path:
+            summary["best_round"] = self.best.round
+            summary["remarks"]["model"] = (
+                f"it and its scores are those of the round with the best {self.stopping.monitor}"
+            )
         for callback in server.callbacks:
             callback.on_summary(server, summary)
         if origin := federation.setup.origin:
@@ -87,6 +100,18 @@ class Run:
         if self.folder is not None:
             self.folder.write_summary(summary)
         return summary
+
+    def final_model(self, last: Tensors | None = None) -> Tensors:
+        """The global model of the last round; or that of the best, to which the run then returns."""
+        if not (self.best and self._best_is_earlier()):
+            return last or self.federation.server.global_model()
+        weights, then = self.best.rewind()
+        self.history.scores, self.history.clients = then.scores, then.clients
+        return weights
+
+    def has_progress(self, since: int, trained: bool) -> bool:
+        """Whether a round has ended after so many; with ``trained``, one in which the model took a step."""
+        return any(row.get("replies") or not trained for row in self.history.rows[since : self._ended])
 
     def is_over(self) -> bool:
         server = self.federation.server
@@ -106,21 +131,42 @@ class Run:
         seconds = round(time.perf_counter() - started, 4)
         row = {"round": server.round, "seconds": seconds, "bytes_per_client": server.traffic.bytes_per_client}
         self.history.rows.append(row | scores | logs)
-        if weights is not None and self.is_over():
-            scores |= self.federation.score_variants(weights)
-            self.history.rows[-1], self.history.clients = row | scores | logs, self.federation.client_scores()
+        over = self.is_over()
+        if weights is not None and self.best:
+            self.history.clients = self.federation.client_scores()
+            self.best.offer(weights, self._state())
+        if weights is not None and over and not self._best_is_earlier():
+            self.history.clients = self.federation.client_scores()
+            self._score_variants(weights)
+            self.history.rows[-1] = row | scores | logs
 
         if self.folder is not None:
-            if server.round % self.checkpoint_every == 0 or self.is_over():
-                state = {"identity": self.federation.identity, "history": asdict(self.history)}
-                state |= self.federation.state_dict() | {"fixed": self.federation.fixed_options()}
-                save_checkpoint(self.folder.checkpoints, server.round, state, self.federation.client_states)
-                remove_checkpoints(self.folder.checkpoints, keep=self.keep_checkpoints)
+            if server.round % self.checkpoint_every == 0 or over:
+                self._save(self.folder.checkpoints)
             self.history.write(self.folder.metrics)
+        self._ended = len(self.history.rows)
         for logger in self.loggers:
             logger.log_metrics(self.history.rows[-1], step=server.round)
             logger.save()
         return weights
+
+    def _best_is_earlier(self) -> bool:
+        return bool(self.best and self.best.path and self.best.round < self.federation.server.round)
+
+    def _score_variants(self, weights: Tensors) -> None:
+        self.history.scores |= self.federation.score_variants(weights)
+        self.history.clients["by_client"] |= self.federation.client_scores()["by_client"]
+
+    def _state(self) -> dict[str, Any]:
+        state = {"identity": self.federation.identity, "history": asdict(self.history)}
+        return state | self.federation.state_dict() | {"fixed": self.federation.fixed_options()}
+
+    def _save(self, folder: Path) -> None:
+        federation, best = self.federation, self.best and self.best.path
+        saved = save_checkpoint(folder, federation.server.round, self._state(), federation.client_states, best)
+        if self.best and best:
+            self.best.path = saved / BEST  # its earlier place may be a checkpoint that goes now
+        remove_checkpoints(folder, keep=self.keep_checkpoints)
 
     def _require_progress(self, replies: list[float], last: bool) -> None:
         """``replies`` has the number of accepted ones for each round in which any client was asked to train."""

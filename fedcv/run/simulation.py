@@ -25,7 +25,6 @@ from fedcv.module import ClientModule
 from fedcv.run.federation import Federation
 from fedcv.run.origin import first_states
 from fedcv.run.setup import Setup
-from fedcv.storage import vault
 from fedcv.storage.client_states import RESULTS, ClientStates
 from fedcv.storage.run_folder import RunFolder
 
@@ -72,10 +71,11 @@ class Simulation(Federation):
             for name, state in states.items():
                 self.client_states.put(ids[name], state)
 
-    def keep_ledgers(self, folder: Path, anew: bool) -> None:
-        if anew:
-            (folder / vault.FILE).unlink(missing_ok=True)
+    def keep_ledgers(self, folder: Path) -> None:
         self._local.vault.open(folder, {str(i): samples for i, samples in self.server.samples.items()})
+
+    def can_rewind(self) -> bool:
+        return True
 
     def finish(self, weights: Tensors) -> None:
         super().finish(weights)

@@ -23,14 +23,16 @@ from fedcv.engine.processes.group import Processes, launch
 from fedcv.engine.processes.ranks import dismiss, from_first, serve
 from fedcv.engine.processes.worker import InProcessLink
 from fedcv.errors import FedCVError, require, require_choice, require_non_negative, require_positive, warn_unused
+from fedcv.run.attempt import Attempt
+from fedcv.run.best import BestRound, EarlyStopping
 from fedcv.run.federation import Federation
 from fedcv.run.folders import claim, leave_finished, starting_checkpoint
-from fedcv.run.history import EarlyStopping
 from fedcv.run.loggers import check_loggers, make_logger
 from fedcv.run.origin import Origin, find_origin, refuse_overlap
 from fedcv.run.run import Run
 from fedcv.run.setup import Setup
 from fedcv.run.simulation import Simulation
+from fedcv.storage.checkpoint import of_the_model
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.run_folder import RunFolder
 from fedcv.system.allocator import keep_freed_memory
@@ -61,7 +63,8 @@ class Trainer:
         keep_optimizer_state: Keep each client's optimiser state from round to round.
         wire: The type of the floats in messages. The server's own weights are never rounded.
         evaluate_every: Rounds between scorings. The last round is always scored.
-        monitor: A validation score, such as val/unseen/top1. Training stops when it no longer improves.
+        monitor: A validation score, such as val/unseen/top1. Training stops when it no longer improves, and the
+            run's model is that of its best round.
         patience: Scorings without improvement before training stops.
         monitor_mode: Whether a higher or a lower score is better.
         accelerator: cpu, cuda, mps, or auto for the best one present.
@@ -71,7 +74,7 @@ class Trainer:
             auto chooses from the model's shapes, and config.yaml records the choice.
         precision: The precision of training and scoring. auto is bf16-mixed where the hardware has BF16, else 32-true.
         run_dir: The run folder. The command picks a new one under runs/; from Python, none means nothing is written.
-        overwrite: Replace the run that run_dir holds.
+        overwrite: Replace the run that run_dir holds. That is kept until the new one has finished.
         checkpoint_every: Rounds between checkpoints.
         keep_checkpoints: How many of the newest checkpoints to keep.
         state_memory_mb: Client state beyond this many megabytes of the host's memory is kept on disk.
@@ -215,14 +218,13 @@ class Trainer:
                 stack.enter_context(folder.locked())
             checkpoint = starting_checkpoint(ckpt_path, self.run_dir)
             origin = find_origin(self.init_from, checkpoint)
-            continues = folder is not None and claim(
-                folder,
-                checkpoint,
-                ckpt_path == "last",
-                self.overwrite,
-                self.config_text(),
-                getattr(datamodule, "exports", {}),
-            )
+            continues, resuming, exports = False, ckpt_path == "last", getattr(datamodule, "exports", {})
+            if folder is not None:
+                continues = claim(folder, checkpoint, resuming, self.overwrite, exports)
+                attempt = stack.enter_context(Attempt(folder, continues, exports, not continues and not resuming))
+                if not folder.holds_results():  # at once, so that a run killed while it encodes can be resumed
+                    attempt.begin()
+                    folder.write_config(self.config_text())
             how = origin, folder, checkpoint, federate
             run = stack.enter_context(self._run(processes, model, datamodule, True, *how))
             require(
@@ -234,20 +236,18 @@ class Trainer:
                 "trainer.monitor needs validation data, and there is none. For video, set data.val_subjects.",
             )
             if folder is not None and continues and folder.summary.exists() and run.is_over():
-                run.federation.finish(run.federation.server.global_model())
+                run.federation.finish(run.final_model())
                 summary, self.history = leave_finished(folder, self.config_text()), run.history.rows
                 dismiss(run.federation.link, processes, [run.federation.final_weights, [summary, self.history]])
                 return summary
             run.loggers = [make_logger(logger, folder.logs if folder else Path()) for logger in self._loggers]
-            # Only now, with every check passed, may anything that the folder held be lost.
             if folder is not None:
-                if not continues:
-                    folder.clear()
-                    if origin is not None:
-                        origin.save(folder)
-                elif done < self.plan.rounds:
-                    folder.summary.unlink(missing_ok=True)
-                run.federation.keep_ledgers(folder.path, anew=not continues and ckpt_path != "last")
+                attempt.begin()
+                # Rounds that trained nothing are quickly repeated, but real sites cannot go back.
+                attempt.has_progress = partial(run.has_progress, len(run.history.rows), trained=federate is None)
+                if origin is not None and not continues:
+                    origin.save(folder)
+                run.federation.keep_ledgers(folder.path)
                 folder.write_config(self.config_text(stack_clients=run.federation.stack_size))
             self.history, status = run.history.rows, "failed"
             try:
@@ -270,6 +270,7 @@ class Trainer:
             model: The module. It ends with the global model's weights.
             datamodule: The data. Its training part must be the run's; what it holds out may differ.
             ckpt_path: "last" (the newest checkpoint in the run folder), a run folder, or a checkpoint's folder.
+                If the run had a ``monitor``, the first two mean its best round.
 
         Returns:
             The test and validation scores.
@@ -280,6 +281,8 @@ class Trainer:
             checkpoint = starting_checkpoint(ckpt_path, self.run_dir)
             require(checkpoint, f"There is no checkpoint to test in {self.run_dir}.")
             origin = find_origin(self.init_from, checkpoint)
+            if checkpoint is not None and checkpoint != Path(ckpt_path).expanduser():
+                checkpoint = of_the_model(checkpoint)
             with self._run(processes, model, datamodule, False, origin, None, checkpoint) as run:
                 weights, scores = run.federation.score()
                 scores |= run.federation.score_variants(weights)
@@ -330,6 +333,7 @@ class Trainer:
             else:
                 federation = federate(setup, states, checkpoint)
             run = Run(federation, folder, [], self._stopping, *self._cadence)
+            run.best = self._stopping and BestRound(self._stopping, federation, spill / "best")
             if checkpoint is not None:
                 run.restore(checkpoint)
             federation.start()

@@ -10,10 +10,12 @@ from typing import Any
 
 from fedcv.errors import FedCVError, require
 from fedcv.storage.client_states import ClientStates
-from fedcv.storage.files import PARTIAL, flush
+from fedcv.storage.files import PARTIAL, flush, link_copy
 from fedcv.storage.tensors import load_tree, save_tree
 
 FORMAT_VERSION = 1
+BEST = "best"
+"""Under ``trainer.monitor``, a checkpoint holds that of the best round so far, in a folder of this name."""
 _SERVER = "server.safetensors"
 
 
@@ -34,6 +36,11 @@ def find_checkpoint(path: Path) -> Path:
     return found[-1]
 
 
+def of_the_model(checkpoint: Path) -> Path:
+    """The checkpoint of the round that a run's model is from, if this is its last."""
+    return checkpoint / BEST if (checkpoint / BEST).is_dir() else checkpoint
+
+
 def remove_checkpoints(folder: Path, keep: int = 0) -> None:
     found = list_checkpoints(folder)
     for path in found[: max(0, len(found) - keep)]:
@@ -43,18 +50,24 @@ def remove_checkpoints(folder: Path, keep: int = 0) -> None:
         shutil.rmtree(path)
 
 
-def save_checkpoint(folder: Path, round: int, state: dict[str, Any], clients: ClientStates) -> None:
+def save_checkpoint(
+    folder: Path, round: int, state: dict[str, Any], clients: ClientStates, best: Path | None = None
+) -> Path:
     path = folder / f"round-{round:05d}"
     partial = path.with_suffix(PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         save_tree(partial / _SERVER, {"format_version": FORMAT_VERSION, "clients": clients.export(partial), **state})
+        if best is not None:
+            link_copy(best, partial / BEST)
+            flush(partial / BEST)
         flush(partial)
         partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     flush(folder)
+    return path
 
 
 def read_server_state(path: Path) -> dict[str, Any]:

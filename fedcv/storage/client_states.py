@@ -1,11 +1,11 @@
 """What clients keep between rounds: on their GPU and in the host's memory up to a limit for each, and then on disk."""
 
-import os
-import shutil
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 
 from torch import Tensor
 
+from fedcv.storage.files import link_copy
 from fedcv.storage.tensors import load_tree, save_tree
 
 State = dict[str, dict[str, Tensor]]
@@ -58,7 +58,7 @@ class ClientStates:
         for client_id in self._in_memory.keys() - self._on_disk:
             self._write(client_id, self._in_memory[client_id])
         for client_id in self._on_disk:
-            _link(_file(self._folder, client_id), _file(folder, client_id))
+            link_copy(_file(self._folder, client_id), _file(folder, client_id))
         return sorted(self._on_disk)
 
     def adopt(self, folder: Path, client_ids: list[int]) -> None:
@@ -69,6 +69,16 @@ class ClientStates:
     def _write(self, client_id: int, state: State) -> None:
         save_tree(_file(self._folder, client_id), state)
         self._on_disk.add(client_id)
+
+
+def own_names(
+    local: Iterable[str], kept: Mapping[str, int], versions: Mapping[str, int], trained: Container[str]
+) -> set[str]:
+    """The tensors of ``OWN`` that make a client's model its own. One that it only reads does not.
+
+    They are those that are never shared, and those that it trains and has ``kept`` since the global ``versions``.
+    """
+    return {*local, *(name for name, version in kept.items() if version == versions[name] and name in trained)}
 
 
 def read_state(folder: Path, client_id: int) -> State:
@@ -82,10 +92,3 @@ def _file(folder: Path, client_id: int) -> Path:
 
 def _size(state: State) -> int:
     return sum(tensor.nbytes for tensors in state.values() for tensor in tensors.values())
-
-
-def _link(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # a file system without hard links
-        shutil.copyfile(source, target)

@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,34 @@ def replacing(path: Path) -> Iterator[Path]:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def link_copy(source: Path, target: Path) -> None:
+    """Copy a file or a folder whose files are replaced and never edited, by hard links where there are any."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        for entry in source.iterdir():
+            link_copy(entry, target / entry.name)
+        return
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def free_path(folder: Path, start: str = "") -> Path:
+    """The first name in a folder, of those that end in a number, which is not taken."""
+    return next(path for number in count(1) if not os.path.lexists(path := folder / f"{start}{number}"))
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def remove_if_empty(*folders: Path) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def starts_with(path: Path, pattern: str) -> bool:

@@ -1,4 +1,4 @@
-"""What a finished run's folder says of its clients, from its last checkpoint."""
+"""What a finished run's folder says of its clients, from the checkpoint of its model."""
 
 import os
 from collections.abc import Container
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fedcv.errors import FedCVError, listing, require, suggestion
-from fedcv.storage.checkpoint import list_checkpoints, read_server_state
-from fedcv.storage.client_states import OWN, PERSONAL, State, read_state
+from fedcv.storage.checkpoint import list_checkpoints, of_the_model, read_server_state
+from fedcv.storage.client_states import OWN, PERSONAL, State, own_names, read_state
 from fedcv.storage.files import read_json, require_format
 from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
 from fedcv.storage.tensors import load_tree, save_tree
@@ -43,7 +43,7 @@ class FinishedRun:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self._checkpoint = next(reversed(list_checkpoints(folder.checkpoints)), None)
+        self._checkpoint = next(map(of_the_model, reversed(list_checkpoints(folder.checkpoints))), None)
 
     @classmethod
     def of(cls, path: str | os.PathLike) -> "FinishedRun":
@@ -102,17 +102,13 @@ class FinishedRun:
         """Whether its clients have tensors of their own, on other machines."""
         if "roster" not in self._state:
             return False
-        return bool(self.summary.get("personal") or self._state["server"]["local"]) or any(
-            self._state["server"]["catalogue"]["kept"].values()
-        )
+        return bool(self.summary.get("personal")) or any(map(self._own_names, self.clients.values()))
 
     def own_tensors(self, client: str) -> Tensors:
         """Those in which a client's model differs from the global one."""
         if self._at_site:
             return self._at_site["models"][client]
-        server, number = self._state["server"], self.clients[client]
-        kept, versions = server["catalogue"]["kept"].get(number, {}), server["catalogue"]["versions"]
-        return own_model(self._state_of(number), {*server["local"], *(n for n in kept if kept[n] == versions[n])})
+        return own_model(self._state_of(number := self.clients[client]), self._own_names(number))
 
     def local_tensors(self) -> dict[str, Tensors]:
         """By client, the tensors that it never shared."""
@@ -127,6 +123,12 @@ class FinishedRun:
         versions = self._state["versions"]
         states = {name: [number, versions[number]] for name, number in self.clients.items() if number in versions}
         return {"run": self._state["roster"]["run"], "states": states, "local": local}
+
+    def _own_names(self, number: int) -> set[str]:
+        server = self._state["server"]
+        catalogue = server["catalogue"]
+        trained = catalogue["parts"][number][0] if number in catalogue["parts"] else catalogue["versions"]
+        return own_names(server["local"], catalogue["kept"].get(number, {}), catalogue["versions"], trained)
 
     def _state_of(self, number: int) -> State:
         return read_state(self._checkpoint, number) if self._checkpoint and number in self._state["clients"] else {}

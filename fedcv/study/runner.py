@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from fedcv.errors import FedCVError, NotApplicableError, require
 from fedcv.storage.checkpoint import list_checkpoints
-from fedcv.storage.files import OUR_JSON, starts_with
+from fedcv.storage.files import OUR_JSON, starts_with, write_text
 from fedcv.storage.run_folder import RunFolder
 from fedcv.study import tuning
 from fedcv.study.cases import STUDY_FILE, Case, Design
@@ -49,6 +49,8 @@ class Runner:
         self._seconds: dict[str, list[float]] = defaultdict(list)
         self._running: dict[Any, tuple[Any, Case, float]] = {}
         self._waiting: list[Case] = []
+        self._replaced: list[tuple[RunFolder, Path]] = []
+        self._has_news = False
 
     def run(self, jobs: int, threads: int, only: Container[str] | None = None) -> list[Case]:
         """Run what is not finished, and return the cases that failed. A trial that fails is merely not chosen.
@@ -64,7 +66,7 @@ class Runner:
         )
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
-            with FileLock(self._folder / ".study-lock", timeout=0):
+            with FileLock(self._folder / ".study-lock", timeout=0), self._undone_if_in_vain():
                 wanted = {case.folder: case.row for case in self._design.cases if only is None or case.folder in only}
                 untuned = self._tune(set(wanted.values()), jobs, threads) if self._design.trials else []
                 self._plan(cases := [case for case in self._design.cases if case not in untuned])
@@ -77,10 +79,38 @@ class Runner:
                 return untuned + self._run_waiting(len(cases), "runs", jobs, threads)
         except Timeout:
             raise FedCVError(f"Another study is using {self._folder}. Give this one its own --output.") from None
+
+    @contextmanager
+    def _undone_if_in_vain(self) -> Iterator[None]:
+        """Finished runs return, with the study that describes them, if nothing has come of repeating them."""
+        record, refusal = self._folder / STUDY_FILE, None
+        before = record.read_bytes().decode() if record.exists() else None
+        try:
+            yield
+        except FedCVError as error:
+            refusal = error
         finally:
             for process, _, _ in self._running.values():
                 process.terminate()
                 process.join()
+        if self._replaced and not self._has_news and not any(run.holds_results() for run, _ in self._replaced):
+            for run, aside in self._replaced:
+                run.put_back(aside)
+            record.unlink(missing_ok=True) if before is None else write_text(record, before)
+            raise refusal or FedCVError(f"No new run came to an end, so {self._folder} keeps its earlier ones.")
+        for run, aside in self._replaced:
+            if aside.exists():
+                say(f"The earlier run stays in {aside} until the one in {run.path} has finished.")
+        if refusal:
+            raise refusal
+
+    def _set_aside(self, run: RunFolder) -> None:
+        """Its config stays, and marks the data module's files as a run's."""
+        own = [run.path / RECORD, run.path / LOG] * (run.path / RECORD).exists()
+        files = run.files([run.ledger, *own])
+        held, foreign = run.holds_results(), run.foreign({})
+        aside = run.set_aside([path for path in files if path not in foreign])
+        self._replaced += [(run, aside)] * (held and aside.exists())
 
     def _plan(self, cases: list[Case]) -> None:
         self._waiting = [case for case in cases if not self._finished(case)]
@@ -104,7 +134,7 @@ class Runner:
                 f"Every trial of {case.row} has failed, but it has finished runs. Mend it, or add --overwrite.",
             )
             (run := RunFolder(self._folder / case.folder)).path.mkdir(parents=True, exist_ok=True)
-            run.clear()
+            self._set_aside(run)
             first = outcome_of(RunFolder(self._folder / lost[case.row].folder), design.tuned_on)
             write_record(run.path, error=f"no trial came to a good end. The first {first.status}: {first.reason}")
         return untuned
@@ -153,6 +183,7 @@ class Runner:
                 text = self._conclude(case, process.exitcode, time.monotonic() - started)
                 outcome = outcome_of(RunFolder(self._folder / case.folder))
                 failed += [case] * (bool(process.exitcode) and outcome.status != NOT_APPLICABLE)
+                self._has_news |= case not in failed
                 done = total - len(self._waiting) - len(self._running)
                 tried = as_flags(case.settings) * (kind == "tuning runs")
                 say(f"[{done}/{total}] {' '.join([case.row, *tried])} ({case.repeat}) {text}{self._time_left(jobs)}")
@@ -169,7 +200,7 @@ class Runner:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):  # a run of a study that was killed may need a moment to end
             if read_record(folder).get("identity") != identity["identity"]:
-                RunFolder(folder).clear()
+                self._set_aside(RunFolder(folder))
         write_record(folder, **identity)
         own = [f"--config={RunFolder(folder).config}"] if case.folder in self._design.outdated else case.arguments
         arguments = ["fit", *own, f"--trainer.run_dir={folder}", "--ckpt_path=last", "--report=false"]

@@ -6,6 +6,7 @@ import yaml
 from fedcv.run.configs import shipped_configs
 from fedcv.study.design import design_study
 from tests.cli.test_command import run
+from tests.engine.test_refusals import disk
 from tests.processes import Command
 from tests.report.test_page import table
 
@@ -102,3 +103,15 @@ def test_a_killed_study_resumes_without_repeating_and_a_failure_is_recorded(mani
     Path("mine.yaml").write_text("include: method/moon")
     assert run(command) == 2
     assert "with other options or configs" in capsys.readouterr().err
+
+
+def test_a_study_keeps_its_runs_until_those_that_repeat_them_have_finished(manifest, capsys):
+    def compare(options):
+        Path("study.yaml").write_text(f"{STUDY.splitlines()[1]} --trainer.rounds 1 {options}")
+        return run("compare study.yaml --data.path clips --overwrite")
+
+    assert compare("") == 0
+    before = disk("runs")
+    assert compare("--data.num_clients 900") == 2 and disk("runs") == before
+    assert "only 54 training clips" in capsys.readouterr().err
+    assert compare("--model.lr 0.1") == 0 and not list(Path().rglob(".replaced"))
