@@ -16,11 +16,8 @@ Variables = dict[str, Any]
 
 
 def read_variables(path: Path) -> Variables:
-    import h5py
-
-    reader = _read_npz if path.suffix.lower() == ".npz" else _read_hdf5 if h5py.is_hdf5(path) else _read_mat
     try:
-        found = reader(path)
+        found = (_read_npz if path.suffix.lower() == ".npz" else _read_hdf5 if _is_hdf5(path) else _read_mat)(path)
     except FedCVError:
         raise
     except Exception as error:  # the three libraries raise a dozen types for a damaged file
@@ -29,6 +26,13 @@ def read_variables(path: Path) -> Variables:
             "with save -v7 or -v7.3, or in Python with numpy.savez."
         ) from error
     return _flatten(found)
+
+
+def _is_hdf5(path: Path) -> bool:
+    """MATLAB puts a header of 512 bytes before the signature, and Octave puts none."""
+    with path.open("rb") as stream:
+        start = stream.read(520)
+    return b"\x89HDF\r\n\x1a\n" in (start[:8], start[512:])
 
 
 def _flatten(found: Variables, prefix: str = "") -> Variables:
@@ -81,7 +85,10 @@ def _cell(items: list[Any]) -> Any:
 
 def _read_hdf5(path: Path) -> Variables:
     """MATLAB 7.3, which stores every array with its axes reversed."""
-    import h5py
+    try:
+        import h5py
+    except ImportError:
+        raise FedCVError(f"Reading {path} needs h5py: pip install h5py, or save it in MATLAB with save -v7.") from None
 
     total = 0
 
