@@ -1,15 +1,43 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The Pythons of `make versions` and `make demos`. Each is a version, or the name or path of an interpreter.
+OLDEST ?= 3.11
+NEWEST ?= 3.14
+ENVS ?= .venv/versions
+UV := $(ENVS)/uv/bin/uv
+PYTEST := pytest -n 2 --dist worksteal
+QUICK := -m "not slow"
 # The test dependencies are installed without bytecode, so each process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cuda benchmark-cuda lint
+.PHONY: demo demos test quick versions oldest newest test-cuda benchmark-cuda lint
 
 demo: .venv/installed
 	$(BIN)/fedcv fit --config demo --config method/fedcvu
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/$(PYTEST)
+
+quick: .venv/installed-dev
+	$(BIN)/$(PYTEST) $(QUICK)
+
+# The quick tests with the lower bounds of pyproject.toml, and with the newest releases that it allows.
+versions: oldest newest
+
+oldest: $(UV)
+	$(call environment,$(OLDEST),--resolution lowest-direct -e '.[dev]')
+	$(ENVS)/$@/bin/$(PYTEST) $(QUICK)
+
+newest: $(UV)
+	$(call environment,$(NEWEST),--upgrade -e '.[dev]')
+	$(ENVS)/$@/bin/$(PYTEST) $(QUICK)
+
+# Both demos as a new user gets them: from a wheel, with the newest releases, outside the checkout, with an empty cache.
+demos: $(UV)
+	$(call environment,$(NEWEST),--upgrade --reinstall-package fedcv .)
+	. $(ENVS)/$@/bin/activate && unset PYTHONPATH && export FEDCV_CACHE=cache && \
+	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && cd "$$folder" && \
+	fedcv fit --config demo --config method/fedcvu && fedcv fit --config demo_cluster
 
 test-cuda: .venv/installed-dev
 	$(BIN)/pytest --cuda tests/cuda
@@ -34,3 +62,17 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --no-compile -c constraints.txt -e '.[dev]'
 	touch $@ .venv/installed
+
+$(UV):
+	$(PYTHON) -m venv $(ENVS)/uv
+	$(ENVS)/uv/bin/pip install uv
+
+# Makes the target's environment anew, from a Python and what to install. A Python that is not on this machine comes from
+# conda-forge if there is micromamba, and otherwise uv downloads it.
+define environment
+	python="$(1)" && if ! $(UV) python find "$$python" >/dev/null 2>&1 && command -v micromamba >/dev/null; then \
+	  python="$(ENVS)/python-$(1)"; \
+	  test -x "$$python/bin/python" || micromamba create --quiet --yes --prefix "$$python" --channel conda-forge python=$(1); \
+	fi && $(UV) venv --clear --python "$$python" $(ENVS)/$@
+	$(UV) pip install --python $(ENVS)/$@ $(2)
+endef
