@@ -1,13 +1,38 @@
-"""A callback as users wrote them for fedcv 0.1.0. Run as a script with that release, it prints what to expect."""
+"""A program that follows the docs of fedcv 0.1.0. Run as a script with that release, it prints what to expect."""
 
 import json
 
+import lightning
 import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
-from fedcv.engine.totals import RunningMean
-from fedcv.engine.weights import model_tensors
-from fedcv.testing.toy import ToyData, ToyModel
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.1))
+        self.head = nn.Linear(4, 2)
+
+    def embed(self, batch):
+        return self.stem(batch[0]), batch[1]
+
+    def training_step(self, batch, batch_idx):
+        return nn.functional.cross_entropy(self.head(self.stem(batch[0])), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Data(lightning.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.samples = TensorDataset(torch.randn(60, 3), torch.arange(60) % 2)
+
+    def train_dataloader(self):
+        return DataLoader(self.samples, batch_size=4, shuffle=True)
 
 
 class Everything(fedcv.Callback):
@@ -18,7 +43,7 @@ class Everything(fedcv.Callback):
         self.pull = torch.ones(())
 
     def on_round_start(self, server):
-        self.norms = RunningMean()
+        self.norms = []
         server.withhold(["stem.1.weight"], always=True)
         server.withhold(["head.weight"] * (server.round == 2))
         server.damp(["head.bias"], 0.5)
@@ -40,12 +65,12 @@ class Everything(fedcv.Callback):
         client.send("norm", {"value": client.update["head.bias"].norm()})
 
     def on_reply(self, server, client_id, reply):
-        self.norms.add(reply["norm"])
+        self.norms.append(reply["norm"]["value"])
         reply["update"]["stem.0.weight"] = reply["update"]["stem.0.weight"].clamp(-0.01, 0.01)
         server.weigh(1 + client_id + torch.rand(()).item())
 
     def on_server_update(self, server, update):
-        self.pull = self.pull * 0.9 + self.norms.result()["value"] + server.mean("norm")["value"]
+        self.pull = self.pull * 0.9 + torch.stack(self.norms).mean() + server.mean("norm")["value"]
         update["head.bias"] *= 2
 
     def on_round_end(self, server):
@@ -53,15 +78,17 @@ class Everything(fedcv.Callback):
             server.put({"stem.1.bias": server.weights["stem.1.bias"] + 0.01 * reply["scale"]["value"]})
 
     def on_request(self, client):
-        client.send("scale", {"value": model_tensors(client.model)["stem.1.weight"]})
+        client.send("scale", {"value": fedcv.model_tensors(client.model)["stem.1.weight"]})
 
 
 def train():
+    torch.manual_seed(0)
     options = {"rounds": 3, "participation": 0.8, "wire": "fp32", "lr_schedule": "cosine", "accumulate_grad_batches": 2}
-    trainer = fedcv.Trainer(callbacks=[Everything()], seed=0, accelerator="cpu", enable_progress_bar=False, **options)
-    summary = trainer.fit(model := ToyModel(), ToyData())
-    tensors = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("blocks")}
-    return {name: tensor.flatten()[:8].tolist() for name, tensor in tensors.items()}, summary["bytes_by_kind"]
+    options |= {"partitioner": fedcv.IID(5), "seed": 0, "accelerator": "cpu", "enable_progress_bar": False}
+    model, data = Classifier(), Data()
+    traffic = fedcv.Trainer(callbacks=[Everything()], **options).fit(model, data)["bytes_by_kind"]
+    weights = {name: tensor.flatten().tolist() for name, tensor in model.state_dict().items()}
+    return weights, {kind: traffic[kind] for kind in ("down/pull", "up/norm", "up/scale", "up/update")}
 
 
 if __name__ == "__main__":

@@ -8,8 +8,6 @@ The answers of the run NAME are in NAME.csv, and those of a client's own model i
 folders that a kill after round N would have left, at the paths that they have in the release's folder.
 """
 
-import importlib
-import inspect
 import os
 import shutil
 import sys
@@ -17,30 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from jsonargparse import Namespace
 
 import fedcv
 from fedcv.cli import main
-from fedcv.cli.commands import FederatedCLI
-from fedcv.run.configs import shipped_configs
 from fedcv.run.run import Run
 from tests.processes import Command, after
 
-PACKAGES = (
-    *("fedcv", "fedcv.video", "fedcv.video.retrieval", "fedcv.losses", "fedcv.report", "fedcv.testing"),
-    *("fedcv.errors", "fedcv.video.camera_norm", "fedclust", "fedclust.h2", "fedclust.kmeans", "fedclust.metrics"),
-    *(
-        "callbacks",
-        "callbacks.fedopt",
-        "callbacks.support",
-        "fedcv.limits",
-        "fedcv.data.matrices",
-        "fedclust.cca",
-        "fedclust.comparison",
-    ),
-    "fedcv.privacy",
-)
-RUNS = ("action", "reid", "baselines", "h2_fast", "h2")
 _CLIPS = "--data.path clips.csv --data.cache_dir cache --data.feature_frames 2 --data.unseen_cameras 3"
 _NETWORK = "--model.width 4 --model.depth 2 --trainer.rounds 2"
 _ACTION = f"--config clips {_CLIPS} --data.test_subjects s2 {_NETWORK}"
@@ -53,6 +33,7 @@ _PRIVATE = "--config method/secure_sum --config method/dp_sample"
 _EACH = (1, 2, 3, 4, 5)
 _RUNS = {  # the options, and the rounds after which it is cut
     "fedcvu": (f"{_ACTION} --config method/calibrate --config method/fedcvu {_FEDCVU}", [1]),
+    "baselines": (f"{_ACTION} --config method/feddyn --config method/moon --config method/fedbn", []),
     "fedper": (f"{_ACTION} --config method/fedper", [1]),
     "ditto": (f"{_ACTION} --config method/ditto", [1]),
     "warm": (f"{_ACTION} --config method/fedper --trainer.init_from fedper", [1]),
@@ -62,7 +43,9 @@ _RUNS = {  # the options, and the rounds after which it is cut
     "ridge_unlabelled": (f"{_RIDGE} --data.unlabelled_cameras 2", [1, 3]),
     "ridge_warm": (f"{_RIDGE} --trainer.init_from ridge", [1]),
     "private_ridge": (f"{_RIDGE} {_PRIVATE}", _EACH[:-1]),
+    "reid": (f"{_REID} {_NETWORK} --config method/scaffold --config method/fedopt", []),
     "reid_ridge": (f"{_REID} --config method/ridge", [1]),
+    "h2_fast": (f"--config multiview --config method/h2_fast {_VIEWS} --model.hidden [4] --trainer.rounds 2", []),
     "views_cca": (_CCA, _EACH),
     "views_auto": (f"{_CCA} --model.num_clusters auto", [3]),
     "views_private": (f"{_CCA} {_PRIVATE}", [1]),
@@ -74,37 +57,6 @@ _DEPLOYMENTS = {
     "deployed_private": ("method/vs_norm, method/dp_sample", "width: 4, depth: 1", "rounds: 2, local_steps: 1"),
     "deployed_ridge": ("method/ridge", "random_features: 16", "rounds: 2"),
 }
-
-
-def surface():
-    """The public names with their arguments, the commands with their options, and the shipped configs."""
-    names = {}
-    for package in PACKAGES:
-        module = importlib.import_module(package)
-        for name in module.__all__:
-            found = getattr(module, name)
-            made_by_users = callable(found) and name not in (
-                "Client",
-                "FedCVError",
-                "Message",
-                "Server",
-                "Stage",
-                "Tensors",
-            )
-            names[f"{package}.{name}"] = list(inspect.signature(found).parameters) if made_by_users else []
-    return {"names": names, "commands": _commands(), "configs": [*shipped_configs(), *shipped_configs(studies=True)]}
-
-
-def _commands():
-    class Idle(FederatedCLI):
-        def parse_arguments(self, parser, args):
-            self.config = Namespace(subcommand="keys")
-
-        def _run_subcommand(self, subcommand):
-            pass
-
-    parsers = Idle(["fit", "test", "serve", "join"]).parser._subcommands_action.choices
-    return {name: sorted(flag for one in p._actions for flag in one.option_strings) for name, p in parsers.items()}
 
 
 def predict(run, output, *options):

@@ -175,7 +175,7 @@ def test_a_spent_budget_is_carried_forward(manifest, capsys, caplog):
     assert [summary("more")["privacy"][name] for name in ("epsilon", "delta")] == [4, 2e-5]
 
 
-@pytest.mark.parametrize("name", record.RUNS)
+@pytest.mark.parametrize("name", ["action", "reid", "baselines", "h2_fast", "h2"])
 def test_a_run_of_the_first_release_can_be_started_from(name):
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
     options = f"--config={name}/config.yaml", f"--trainer.init_from={name}", "--trainer.run_dir=next"
