@@ -13,11 +13,11 @@ class SecureSum(MaskedSum):
     """The server learns the totals of the replies, and no single one. Callbacks that need only totals run unchanged.
 
     Each pair of clients agrees on a key, and adds opposite masks from it, which cancel in the total. Each client adds a
-    mask of its own too, and shares both secrets among the others. The server may recover one of the two for each
+    mask of its own too, and shares both secrets among the sites. The server may recover one of the two for each
     client, and so completes the sum if some drop out. Every sum takes three more exchanges, with new keys.
 
     Args:
-        threshold: The share of the clients asked that must stay to the end. With fewer, the round fails.
+        threshold: The share of the sites asked that must stay to the end, at least two. With fewer, the round fails.
         reveal: The kinds that travel unmasked, for callbacks that read them from each client. The default is which
             views a client has, and how many of its clips have a label.
         narrow: The kinds that travel in 32 bits a value. Others take 128, and lose nothing of FP32's precision.
@@ -56,5 +56,5 @@ class SecureSum(MaskedSum):
         seen += ["scores"] * bool(summary["metrics"])
         but = f", but for each site's {listing(seen)}" if seen else ""
         summary["remarks"]["secure sum"] = (
-            f"the server saw only totals over {self.threshold:.0%} of those asked or more{but}"
+            f"the server saw only totals over {self.threshold:.0%} of the sites asked or more{but}"
         )

@@ -72,6 +72,8 @@ class Plan:
     replay: bool = True
     summed: bool = False
     """Whether a ``Summation`` hides single replies."""
+    private: bool = False
+    """Whether the run is differentially private."""
     policy: SitePolicy | None = None
     """The rules of the run's sites. A simulation has none, unless it is given some."""
     inherits: bool = False

@@ -1,6 +1,9 @@
-"""X25519, HKDF and AES from cryptography, and Shamir's sharing from pycryptodome, as the secure sum uses them."""
+"""X25519, HKDF and AES from cryptography, and Shamir's sharing, as the secure sum uses them."""
 
+import math
+import secrets
 from collections.abc import Iterable, Mapping
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,13 +17,13 @@ SEED, KEY, PROOF = 16, 32, 128
 BOX = 2 * SEED + 16
 """The bytes of a secret or a share of one, of a public key, of a signature, and of two encrypted shares."""
 
+_PRIME = 2**128 - 159  # the largest that a share's bytes hold; a random seed is below it, but for a chance of 2⁻¹²⁰
 _WORDS_AT_ONCE = 2**15  # so that a mask never leaves the processor's cache
 _ZEROS = memoryview(bytes(8 * _WORDS_AT_ONCE))
 
 
 def check_installed() -> None:
-    _crypto("hashes")
-    _shamir()
+    library("cryptography")
 
 
 class KeyPair:
@@ -52,12 +55,24 @@ def unlock(key: bytes, box: bytes) -> bytes | None:
 
 
 def split(seed: bytes, threshold: int, count: int) -> list[bytes]:
-    return [share for _, share in _shamir().split(threshold, count, seed)]
+    """The values at 1, 2, … of a random polynomial of degree threshold − 1, which has the seed at 0."""
+    points, values = np.arange(1, count + 1, dtype=object), np.zeros(count, dtype=object)
+    for coefficient in (*(secrets.randbelow(_PRIME) for _ in range(threshold - 1)), int.from_bytes(seed)):
+        values = values * points + coefficient
+    return [(value % _PRIME).to_bytes(SEED) for value in values]
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
     """The seed, from as many shares as the threshold, by their places in ``split``'s list."""
-    return _shamir().combine([(place + 1, share) for place, share in shares.items()])
+    terms = zip(_lagrange_weights(tuple(place + 1 for place in shares)), shares.values(), strict=True)
+    return (sum(weight * int.from_bytes(share) for weight, share in terms) % _PRIME).to_bytes(SEED)
+
+
+@lru_cache(1)
+def _lagrange_weights(points: tuple[int, ...]) -> list[int]:
+    """What a polynomial's values at these points count in its value at 0."""
+    whole = math.prod(points)
+    return [whole // x * pow(math.prod(y - x for y in points if y != x), -1, _PRIME) % _PRIME for x in points]
 
 
 def add_masks(vectors: Iterable[tuple[Narrow, np.ndarray]], keys: Mapping[bytes, bool]) -> None:
@@ -84,9 +99,6 @@ def as_bytes(tensor: Tensor) -> bytes:
     return tensor.cpu().numpy().tobytes()
 
 
+@cache
 def _crypto(name: str) -> Any:
     return library(f"cryptography.hazmat.primitives.{name}")
-
-
-def _shamir() -> Any:
-    return library("Crypto.Protocol.SecretSharing").Shamir

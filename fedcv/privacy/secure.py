@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 from collections.abc import Collection
 from typing import Any
 
@@ -57,13 +58,20 @@ class MaskedSum(Summation):
 
     # The server half
 
+    def on_sample(self, server: Server) -> None:
+        """If chance has drawn all clients from one site, the last makes way for one from another."""
+        drawn = {server.sites[client_id] for client_id in server.sampled}
+        others = [client_id for client_id in server.eligible if server.sites[client_id] not in drawn]
+        if len(server.sampled) > len(drawn) == 1 and others:
+            server.sampled = sorted([*server.sampled[:-1], random.choice(others)])
+
     def add_up(self, server: Server, tally: Tally) -> tuple[Message, Message]:
         wanted = {"sum": tally.sums, "mean": tally.means}
         if tally.exchange == TRAIN:
             wanted["sum"] = tally.sums | {SCORES: {_LOSS: torch.zeros(2)}}
         described = _describe(wanted)
         layout = _read(described)
-        meeting = Meeting(server, tally.exchange, tally.weights, self.fewest(len(tally.weights)))
+        meeting = Meeting(server, tally.exchange, tally.weights, self.fewest)
         whole = sum(tally.weights[i] for i in meeting.headers)
         shares = {i: tally.weights[i] / whole for i in meeting.headers}
         additions = {
@@ -106,15 +114,15 @@ class MaskedSum(Summation):
     def on_request(self, client: Client) -> None:
         given = client.received.get(PROTOCOL, {})
         if client.exchange == ANNOUNCE:
-            client.send(PROTOCOL, secure_site.announce(client))
+            client.send(PROTOCOL, secure_site.announce(client, given))
         elif client.exchange == SHARE:
-            client.send(PROTOCOL, secure_site.share(client, given, self.fewest(len(given["ids"]))))
+            client.send(PROTOCOL, secure_site.share(client, given, self.fewest))
         elif client.exchange == UNMASK:
             client.send(PROTOCOL, secure_site.unmask(client, given))
 
     def hidden_among(self, client: Client, kind: str) -> int:
         hides = kind not in self.revealed and secure_site.at(client, secure_site.SHARED)
-        return int(client.secrets["threshold"]) if hides else 1
+        return secure_site.noise_shares(client) if hides else 1
 
     def on_send(self, client: Client, reply: Message) -> None:
         """Whatever the server asks, a kind that is not revealed leaves masked, or not at all."""
@@ -132,7 +140,8 @@ class MaskedSum(Summation):
             vectors = self._encode(client, hidden, layout)
         except _UnfitError as error:
             text, code = error.args
-            client.secrets.clear()
+            if secure_site.at(client, secure_site.SHARED):  # its site's other clients may need the shares that it holds
+                secure_site.mask(client, client.received[PROTOCOL], [])
             reply[_FAULT] = {text: torch.tensor(code)}
             return
         secure_site.mask(client, client.received[PROTOCOL], list(vectors.values()))

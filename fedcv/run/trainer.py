@@ -23,6 +23,7 @@ from fedcv.engine.processes.group import Processes, launch
 from fedcv.engine.processes.ranks import dismiss, from_first, serve
 from fedcv.engine.processes.worker import InProcessLink
 from fedcv.errors import FedCVError, require, require_choice, require_non_negative, require_positive, warn_unused
+from fedcv.privacy import find_privacy
 from fedcv.run.attempt import Attempt
 from fedcv.run.best import BestRound, EarlyStopping
 from fedcv.run.federation import Federation
@@ -165,11 +166,17 @@ class Trainer:
             pooled=pooled,
             replay=replay,
             summed=find_summation(self.callbacks) is not None,
+            private=(privacy := find_privacy(self.callbacks)) is not None,
             stack_clients=None if stack_clients == "auto" else stack_clients,
         )
         self._loggers: list[Any] = logger if isinstance(logger, list) else [logger] if logger else []
         check_loggers(self._loggers, has_folder=run_dir is not None)
         self._partitioner, self.overwrite, self._state_bytes = partitioner, overwrite, state_memory_mb * 1e6
+        require(
+            monitor is None or privacy is None or privacy.public_scores,
+            f"trainer.monitor would choose the model by scores that have no noise, which {type(privacy).__name__}'s "
+            "epsilon does not cover. Remove it; or, if the validation data is public, set public_scores.",
+        )
         self._stopping = None if monitor is None else EarlyStopping(monitor, patience, monitor_mode)
         self._cadence = (evaluate_every, checkpoint_every, keep_checkpoints, enable_progress_bar)
         self.config_text: Callable[..., str | None] = lambda **_: None

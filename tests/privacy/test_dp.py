@@ -69,7 +69,7 @@ def noise_of(*stack, model=None, **options):
 
 
 def test_the_noise_has_the_size_that_is_accounted_for_and_clients_share_it_only_where_that_is_sound(seeded_noise):
-    z, own, shared = noise_for(2, 1e-5), 6**0.5, (6 / 4) ** 0.5
+    z, own, shared = noise_for(2, 1e-5), 6**0.5, (6 / 3) ** 0.5
     cases = [
         (noise_of(ClientDP(2, clip=0.5)), 0.5 * z * own / 6),
         (noise_of(ClientDP(2, clip=0.5), SecureSum()), 0.5 * z * shared / 6),

@@ -1,6 +1,7 @@
 """A secure sum gives the plain totals, and shows the server nothing else."""
 
 from fractions import Fraction
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import callbacks
 import fedcv
 from callbacks import SLA, CVAlign, FedAdam, FedDyn, Scaffold, SecureSum, VSNorm
 from fedcv import Callback, FedCVError, Phase
+from fedcv.privacy import primitives
 from fedcv.privacy.rings import Narrow, Wide
 from fedcv.testing import check_callback
 from tests.cli.test_command import run, summary
@@ -52,6 +54,15 @@ def test_masks_cancel_in_a_ring_and_leave_the_exact_sum(ring, size, step):
     np.testing.assert_allclose(ring.decode(total), exact, rtol=1e-15, atol=7 * step)
 
 
+def test_any_threshold_of_shares_gives_the_seed_and_fewer_do_not():
+    line = {0: (7 + 3 * 1).to_bytes(16), 3: (7 + 3 * 4).to_bytes(16)}
+    assert primitives.combine(line) == (7).to_bytes(16)
+    for seed in (bytes(16), bytes(range(240, 256))):
+        shares = list(enumerate(primitives.split(seed, 4, 6)))
+        assert {primitives.combine(dict(some)) for some in combinations(shares, 4)} == {seed}
+        assert seed not in {primitives.combine(dict(some)) for some in combinations(shares, 3)}
+
+
 @pytest.mark.parametrize("lost", [{}, *({1: stage, 4: stage} for stage in STAGES), {0: STAGES[2], 5: STAGES[3]}])
 def test_the_mean_is_that_of_the_clients_whose_replies_came(lost):
     came = [i for i in range(6) if lost.get(i, STAGES[3]) == STAGES[3]]
@@ -62,7 +73,7 @@ def test_the_mean_is_that_of_the_clients_whose_replies_came(lost):
 @pytest.mark.parametrize("stage", STAGES)
 def test_below_the_threshold_the_round_fails_before_enough_shares_are_out(stage):
     trainer = Losing(dict.fromkeys((0, 2, 4), stage))
-    with pytest.raises(FedCVError, match=r"only 3 of 6 clients are left .* needs 4"):
+    with pytest.raises(FedCVError, match=r"only 3 of 6 sites are left .* needs 4"):
         trainer.fit(Quadratic((0.0, 0.0)), Quadratics(TARGETS))
     assert sum(sent.exchange == STAGES[3] for sent in trainer.sent) < 4
 
@@ -93,7 +104,7 @@ def test_a_client_gives_up_one_secret_of_each_other_once_and_only_for_enough_of_
         def deliver(self, call, messages):
             if call.exchange == STAGES[3]:
                 messages = list(messages)
-                with pytest.raises(FedCVError, match="too few clients"):
+                with pytest.raises(FedCVError, match="too few sites"):
                     list(super().deliver(call, [(0, {"secure_sum": {"ids": torch.tensor([0, 1, 2])}})]))
             yield from super().deliver(call, messages)
             if call.exchange == STAGES[3]:
@@ -162,7 +173,7 @@ def test_what_needs_single_replies_is_refused_with_the_reason(name):
 
 
 def test_a_lone_client_is_refused():
-    with pytest.raises(FedCVError, match="only 1 of the clients"):
+    with pytest.raises(FedCVError, match="only 1 of the sites"):
         fit(callbacks=[SecureSum()], participation=0.2)
 
 
