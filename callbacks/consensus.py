@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from callbacks.support import require_autoencoders, views_held, views_of
 from fedclust import AutoencoderClient
 from fedclust.h2 import CONTRAST, LEADER, PRETRAIN
+from fedclust.h2.experts import require_autoencoders, views_held, views_of
 from fedcv import Callback, Client, Message, Server, Stage, losses
 from fedcv.errors import require_choice, require_positive
 

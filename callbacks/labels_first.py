@@ -37,12 +37,8 @@ class LabelsFirst(Callback):
         unknown, like = server.samples.keys() - self.labelled.keys(), {"labelled": {"count": torch.tensor(0)}}
         for client_id, reply in server.exchange("labelled", like, unknown) if unknown else ():
             self.labelled[client_id] = min(max(int(reply["labelled"]["count"]), 0), server.samples[client_id])
-        without = [client_id for client_id, count in self.labelled.items() if not count]
         if server.round <= self.start * server.plan.rounds:
-            server.exclude(without)
-            return
-        for client_id in without:  # a checkpoint of fedcv 0.1.0 holds them back with an empty part
-            server.assign(client_id, server.weights)
+            server.exclude([client_id for client_id, count in self.labelled.items() if not count])
 
     def on_round_start(self, server: Server) -> None:
         for client_id, samples in server.samples.items():

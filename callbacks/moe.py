@@ -7,9 +7,9 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from callbacks.support import EXPERT, expert_like, own_parameters, require_autoencoders, views_held, views_of
 from fedclust import AutoencoderClient
 from fedclust.h2 import CONTRAST, EXPERTS, GATE, LEADER
+from fedclust.h2.experts import EXPERT, expert_like, own_parameters, require_autoencoders, views_held, views_of
 from fedcv import Callback, Client, Server, Tensors, losses
 from fedcv.errors import require, require_positive
 

@@ -1,4 +1,4 @@
-"""The simplest rivals of a federated method: training alone, and fine-tuning the global model."""
+"""The simplest baselines for a federated method: training alone, and fine-tuning the global model."""
 
 from typing import Any
 

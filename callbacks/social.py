@@ -4,9 +4,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.nn import functional as F
 
-from callbacks.support import EXPERT, expert_like, own_parameters, require_autoencoders, views_held
 from fedclust import AutoencoderClient, kmeans, metrics
 from fedclust.h2 import LEADER
+from fedclust.h2.experts import EXPERT, expert_like, own_parameters, require_autoencoders, views_held
 from fedcv import Callback, Client, Message, Server, Tensors
 from fedcv.errors import require
 
@@ -17,7 +17,7 @@ class SocialLearning(Callback):
     A client sends its cluster centres and a score. Two clients are as similar as the cosine of their centres
     [K · d], with zeros for the clusters that one lacks. If α's most similar client γ has the better score,
     w_α += rate · (w_γ − w_α), in the layers that both train. The score is the silhouette, which needs no labels;
-    in the supervised mode it is accuracy. The global models go on being the weighted means of the clients' models.
+    in the supervised mode it is accuracy. The global models remain the weighted means of the clients' models.
 
     Args:
         rate: The paper's ℓ.

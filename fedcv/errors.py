@@ -22,7 +22,7 @@ class FedCVError(ValueError):
 
 
 class NotApplicableError(FedCVError):
-    """A method cannot run on this data at all. A study shows that in its place, and goes on."""
+    """A method cannot run on this data at all. A study shows that in its place, and continues."""
 
     START = "Not applicable: "
 

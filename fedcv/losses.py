@@ -44,9 +44,9 @@ def contrastive(
     if len(logits) < 2:
         return logits.sum() * 0
     own = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
-    rivals = logits if include_positive else logits.masked_fill(own, -torch.inf)
-    rivals = rivals if among is None else rivals.masked_fill(~among, -_ABSENT)
-    terms = rivals.logsumexp(1) - logits.diagonal()
+    candidates = logits if include_positive else logits.masked_fill(own, -torch.inf)
+    candidates = candidates if among is None else candidates.masked_fill(~among, -_ABSENT)
+    terms = candidates.logsumexp(1) - logits.diagonal()
     terms = terms if weights is None else terms * weights
     return terms.mean() if among is None else (terms * (among & (among.sum() > 1))).sum() / among.sum().clamp(min=1)
 

@@ -1,7 +1,6 @@
 """What several callbacks share. A copy of one of them may import it too."""
 
 from callbacks.support.blocks import find_blocks, tensors_of
-from callbacks.support.experts import EXPERT, expert_like, own_parameters, require_autoencoders, views_held, views_of
 from callbacks.support.moments import send_moments, standardisation
 from callbacks.support.packing import Packing
 from callbacks.support.phases import solving_round
@@ -11,7 +10,6 @@ from callbacks.support.signatures import BlockAgreement, CountSketch, signature
 from callbacks.support.solvers import next_directions, orthonormal, residual_of, solve_in
 
 __all__ = [
-    "EXPERT",
     "MARGIN_BINS",
     "SHARPNESSES",
     "BlockAgreement",
@@ -20,12 +18,9 @@ __all__ = [
     "PrivateHead",
     "answer_privately",
     "answer_ridge",
-    "expert_like",
     "find_blocks",
     "next_directions",
     "orthonormal",
-    "own_parameters",
-    "require_autoencoders",
     "residual_of",
     "send_moments",
     "signature",
@@ -33,6 +28,4 @@ __all__ = [
     "solving_round",
     "standardisation",
     "tensors_of",
-    "views_held",
-    "views_of",
 ]

@@ -1,4 +1,4 @@
-# The rival without federation: each client trains by itself.
+# The baseline without federation: each client trains by itself.
 trainer:
   callbacks+:
     - class_path: callbacks.rivals.TrainAlone

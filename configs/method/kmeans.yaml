@@ -1,4 +1,4 @@
-# The simplest rival for clustering: k-means on the joined views. It is given the pooled data.
+# The simplest baseline for clustering: k-means on the joined views. It is given the pooled data.
 model:
   class_path: fedclust.JoinedClient
   prior_init_args: keep

@@ -1,4 +1,4 @@
-# A simple rival for clustering: linear generalised CCA, and then k-means.
+# A simple baseline for clustering: linear generalised CCA, and then k-means.
 include: method/cca
 model:
   init_args: {random_features: 0}

@@ -1,5 +1,5 @@
 # The default clustering recipe, by the ratio of multi-view to single-view clients, and under skew.
-# Its rivals, k-means and linear CCA, run at 1:1.
+# Its baselines, k-means and linear CCA, run at 1:1.
 # Give --root, the folder with MNIST_USPS.mat, BDGP.mat and Fashion_rebuilt.mat.
 title: Clustering by ratio and skew
 options: --trainer.evaluate_every 20 --trainer.checkpoint_every 60

@@ -1,4 +1,4 @@
-# The default clustering recipe beside its two simplest rivals. Give --root, the folder with the .mat files.
+# The default clustering recipe beside its two simplest baselines. Give --root, the folder with the .mat files.
 title: Clustering on eleven data sets
 options: --config multiview --data.num_clients 12
 methods:

@@ -1,4 +1,4 @@
-"""The simplest rival: k-means on the views side by side."""
+"""The simplest baseline: k-means on the views side by side."""
 
 from collections.abc import Collection
 from typing import Any

@@ -14,7 +14,6 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fedcv import video
 from fedcv.cli import comparison, deployment, evaluation, export, inspection, prediction
-from fedcv.cli.former import parse_either_way
 from fedcv.cli.options import (
     NO_MODEL,
     OWN_OPTIONS,
@@ -22,6 +21,7 @@ from fedcv.cli.options import (
     PROGRAM,
     SITE_OPTIONS,
     TRAINING_COMMANDS,
+    split_fit_options,
 )
 from fedcv.cli.parser import Parser, add_run_options, as_mistake
 from fedcv.cli.unused import warn_of_unused
@@ -95,8 +95,8 @@ class FederatedCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         compares = self._arguments[0] == "compare"
-        arguments, passed = comparison.split_fit_options(self._arguments) if compares else (self._arguments, [])
-        self.config = parse_either_way(parser, self._subcommand_parsers.get(arguments[0]), arguments)
+        arguments, passed = split_fit_options(self._arguments) if compares else (self._arguments, [])
+        self.config = parser.parse_args(arguments)
         if compares:
             self.config.compare.fit_options = passed
 

@@ -9,16 +9,13 @@ from typing import Any
 from jsonargparse import Namespace
 
 from fedcv.cli.inspector import ParserInspector
-from fedcv.cli.options import FIT_OPTIONS as FIT_OPTIONS
 from fedcv.cli.options import MOST_JOBS
-from fedcv.cli.options import compare_parser as compare_parser
-from fedcv.cli.options import report_parser as report_parser
-from fedcv.cli.options import split_fit_options as split_fit_options
 from fedcv.errors import FedCVError, require, require_positive
 from fedcv.report.build import CONVERGED_WITHIN, build_report
 from fedcv.report.formats import as_text
 from fedcv.run.configs import find_config, read_config
-from fedcv.study.design import STUDY_FILE, Design, design_study
+from fedcv.study.cases import STUDY_FILE, Design
+from fedcv.study.design import design_study
 from fedcv.study.runner import Runner
 from fedcv.study.tuning import edge_warnings
 from fedcv.system.console import say

@@ -5,14 +5,9 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from fedcv.cli.options import SITE_OPTIONS, TRAINING_COMMANDS
-from fedcv.cli.options import keys_parser as keys_parser
 from fedcv.deploy import parties
 from fedcv.deploy.settings import shared_settings
 from fedcv.errors import require
-
-OPTIONS = SITE_OPTIONS
-DESCRIPTIONS = {name: TRAINING_COMMANDS[name]["description"] for name in OPTIONS}
 
 
 def make_keys(options: Namespace) -> None:

@@ -10,15 +10,13 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from fedcv.cli.options import LAYOUT_OPTIONS, inspect_parser
-from fedcv.cli.options import add_options as add_options
+from fedcv.cli.options import LAYOUT_OPTIONS
 from fedcv.data.tables import HEADER_WITHIN, find_tables, read_text
 from fedcv.errors import listing, require
 from fedcv.video.io.decode import is_features, is_frames
 from fedcv.video.io.layouts import survey
 from fedcv.video.io.manifest import distinct, require_sources
 
-parser = inspect_parser
 _MULTI_VIEW = (".mat", ".npz", ".xlsx", ".xlsm", ".parquet", ".pq")
 
 

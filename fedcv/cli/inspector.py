@@ -9,6 +9,7 @@ from jsonargparse import Namespace
 
 from fedcv.cli.parser import Parser, add_run_options, options_of
 from fedcv.errors import FedCVError
+from fedcv.storage.names import with_current_paths
 
 
 class ParserInspector:
@@ -19,18 +20,14 @@ class ParserInspector:
 
     def has(self, words: list[str], option: str, value: str) -> bool:
         """If the words have some other fault, it is for their run to report that."""
-        for self._parser.former_defaults in (False, True):
-            try:
-                self._parser.parse_args([*words, f"--{option}={value}"])
-                return True
-            except FedCVError as error:
-                named = str(error).removeprefix("There is no option ").split()[0].rstrip(".:")
-                if not str(error).startswith("There is no option") or named.rpartition(".")[2] not in option.split("."):
-                    return True
-        return False
+        try:
+            self._parser.parse_args([*map(with_current_paths, words), f"--{option}={value}"])
+        except FedCVError as error:
+            named = str(error).removeprefix("There is no option ").split()[0].rstrip(".:")
+            return not str(error).startswith("There is no option") or named.rpartition(".")[2] not in option.split(".")
+        return True
 
     def names(self, words: list[str]) -> list[str]:
-        self._parser.former_defaults = False
         with suppress(FedCVError):
             return [name for name in _names(self._parser.parse_args(words), "") if "." in name]
         return []

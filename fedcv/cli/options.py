@@ -218,7 +218,7 @@ SITE_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
         "address": {"type": str | None, "help": "Where to listen, such as 0.0.0.0:9092."},
         "keys": {"type": str | None, "help": _KEYS},
         "timeout": {"type": float, "default": 300.0, "help": "Seconds to wait for a site's answer."},
-        "quorum": {"type": float, "default": 0.5, "help": "The share of training sites needed to go on after that."},
+        "quorum": {"type": float, "default": 0.5, "help": "The share of training sites needed to continue after that."},
         "send_embeddings": {"action": "store_true", "help": _EMBEDDINGS},
         "insecure": {"action": "store_true", "help": _INSECURE},
         "sites": {"type": str | None, "help": "With --insecure: the sites' names, joined by commas."},

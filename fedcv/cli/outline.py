@@ -73,7 +73,7 @@ def described(name: str, files: list[str]) -> dict[str, str]:
 
 def option_names(command: str) -> dict[str, str]:
     """Every shipped option's whole name, by its last part."""
-    files = sorted((_ROOT / "callbacks").glob("*.py"))
+    files = sorted((_ROOT / "callbacks").rglob("*.py"))
     arguments = [argument.arg for file in files for node in _classes(file) for argument, _ in _parameters(node)]
     flags = [flag[2:] for name in ("fit", command) for flag in parser(name)._option_string_actions if flag[1] == "-"]
     whole = [*(f"trainer.callbacks.{argument}" for argument in arguments), *reversed(flags)]

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pkgutil
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -14,9 +15,10 @@ from fedcv.cli.options import config_help, no_such_option
 from fedcv.cli.plain import own_error, shortened, unknown_option
 from fedcv.data.partition import Partitioner
 from fedcv.engine.callback import Callback
-from fedcv.errors import FedCVError, require
+from fedcv.errors import FedCVError, listing, require
 from fedcv.run.configs import find_config, read_configs
 from fedcv.run.trainer import Trainer
+from fedcv.storage.names import with_current_paths
 from fedcv.storage.run_folder import RunFolder
 from fedcv.video import Encoder
 
@@ -34,8 +36,6 @@ _OWNERS: dict[str, type] = {
 class Parser(LightningArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"parser_mode": "fedcv", **kwargs})
-        self.former_defaults = False
-        """Whether a config for data brings the recipe that it brought in fedcv 0.1.0."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise as_mistake(message, ex)
@@ -50,7 +50,7 @@ class ConfigAction(ActionConfigFile):
     """``--config``, by path or by the name of a shipped config."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        for path, content in list(read_configs(find_config(values), former=parser.former_defaults)):
+        for path, content in list(read_configs(find_config(values))):
             folder = RunFolder(path.parent)
             if path == folder.config and folder.holds_run_config():
                 # A run's own config means that run, wherever its folder has been moved.
@@ -61,7 +61,8 @@ class ConfigAction(ActionConfigFile):
             before = _protections(namespace)
             try:
                 for options in ({"trainer": cleared}, content) if cleared else (content,):
-                    self.apply_config(parser, namespace, self.dest, json.dumps(options, ensure_ascii=False))
+                    text = with_current_paths(json.dumps(options, ensure_ascii=False))
+                    self.apply_config(parser, namespace, self.dest, text)
             except (FedCVError, TypeError) as error:
                 raise FedCVError(f"{path}: {error}") from None
             if lost := before - _protections(namespace):
@@ -116,27 +117,31 @@ def options_of(spec: Any) -> list[str]:
     return names
 
 
-def protection(callback: Any) -> str | None:
+def _protection(callback: Any) -> str | None:
     """The name of a callback in a config, if it is one that the sites' privacy rests on."""
     name = str(callback.get("class_path")).rpartition(".")[2] if hasattr(callback, "get") else ""
     return name if name in ("SampleDP", "ClientDP", "SecureSum") else None
 
 
 def _protections(namespace: Any) -> set[str]:
-    return set(filter(None, map(protection, namespace.get("trainer.callbacks") or ())))
+    return set(filter(None, map(_protection, namespace.get("trainer.callbacks") or ())))
 
 
 def _reword(message: str) -> str:
     if (unknown := unknown_option(message)) is None:
         return shortened(message)
     options = {name: name for name in ("config", "ckpt_path", "seed_everything", "print_config", *_OWNERS)}
+    classes: dict[str, set[str]] = defaultdict(set)
     for key, base in reversed(_OWNERS.items()):
-        options |= {name: f"{key}.{name}" for cls in _family(base) for name in inspect.signature(cls).parameters}
-    if unknown not in options:
+        for cls in _family(base):
+            for name in inspect.signature(cls).parameters:
+                options[name] = f"{key}.{name}"
+                classes[name].add(cls.__name__)
+    if unknown not in classes:
         return no_such_option(unknown, options)
     return (
-        f"There is no option {unknown}. It belongs to another class, or comes before the --config that chooses its "
-        "class."
+        f"There is no option {unknown}. It belongs to another class ({listing(sorted(classes[unknown]))}), or comes "
+        "before the --config that chooses its class."
     )
 
 

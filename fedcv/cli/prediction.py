@@ -10,8 +10,14 @@ from typing import Any
 from jsonargparse import Namespace
 
 from fedcv.cli.inspection import given_options
-from fedcv.cli.options import ANSWER_OPTIONS, CALIBRATED, CLIP_OPTIONS, LAYOUT_OPTIONS, TIMELINE_OPTIONS, predict_parser
-from fedcv.cli.options import calibrate_parser as calibrate_parser
+from fedcv.cli.options import (
+    ANSWER_OPTIONS,
+    CALIBRATED,
+    CLIP_OPTIONS,
+    LAYOUT_OPTIONS,
+    TIMELINE_OPTIONS,
+    predict_parser,
+)
 from fedcv.cli.outputs import check_output
 from fedcv.data.tables import print_table, read_number, write_table
 from fedcv.errors import require

@@ -12,6 +12,7 @@ from fedcv.data.tables import as_text_cell, read_text
 from fedcv.errors import FedCVError, listing, require
 from fedcv.storage.files import read_json
 from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
+from fedcv.storage.upgrades import personal_groups
 from fedcv.study.cases import STUDY_FILE, Case, Comparison, Design
 from fedcv.study.outcomes import FINISHED, UNFINISHED, outcome_of
 from fedcv.study.tuning import trial_score
@@ -29,8 +30,8 @@ class Result:
         return metrics.get(name) if name in metrics or self.is_personal(usual) else metrics.get(usual)
 
     def is_personal(self, score: str) -> bool:
-        """Whether clients' own models made a score. A run of fedcv 0.1.0 shows it only by having withheld tensors."""
-        groups = self.summary.get("personal", ["seen"] * ("down/mask" in self.summary["bytes_by_kind"]))
+        """Whether clients' own models made a score."""
+        groups = personal_groups(self.summary)
         group = score.removeprefix("val/").rpartition("/")[0]
         ranks = group == "seen" and "" in groups  # in re-identification, the metric itself names the group
         return ranks or group in groups or group.startswith(("finetuned", "alone"))

@@ -12,7 +12,6 @@ from fedcv import limits
 from fedcv.data.tables import read_text
 from fedcv.errors import FedCVError, listing, require, suggestion
 
-FORMER_DEFAULTS = {"method/cca": "method/h2_fast"}
 _DEEPEST, _MOST_REPEATED, _MOST_INCLUDED = 40, 20_000, 200
 
 
@@ -41,20 +40,19 @@ def find_config(name: str, studies: bool = False) -> Path:
 
 
 def read_configs(
-    path: Path, including: tuple[Path, ...] = (), stop_at: Container[Path] = (), former: bool = False
+    path: Path, including: tuple[Path, ...] = (), stop_at: Container[Path] = ()
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     """A config's options in the order in which they apply. Those of an ``include`` come where that key stands.
 
-    The files in ``stop_at`` are not read, and have no options. With ``former``, a shipped config for data includes
-    the recipe that was its default in fedcv 0.1.0.
+    The files in ``stop_at`` are not read, and have no options.
     """
-    for count, part in enumerate(_included(path, including, stop_at, former)):
+    for count, part in enumerate(_included(path, including, stop_at)):
         require(count <= 2 * _MOST_INCLUDED, f"{path} includes more than {_MOST_INCLUDED} configs, with those in them.")
         yield part
 
 
 def _included(
-    path: Path, including: tuple[Path, ...], stop_at: Container[Path], former: bool
+    path: Path, including: tuple[Path, ...], stop_at: Container[Path]
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     require(path.resolve() not in including, f"{path} includes itself.")
     options: dict[str, Any] = {}
@@ -65,11 +63,9 @@ def _included(
         yield path, options
         options = {}
         for name in map(str, value if isinstance(value, list) else [value]):
-            if former and path.parent == shipped_configs()["multiview"].parent:
-                name = FORMER_DEFAULTS.get(name, name)
             beside = path.parent / name
             yield from _included(
-                beside if beside.is_file() else find_config(name), (*including, path.resolve()), stop_at, former
+                beside if beside.is_file() else find_config(name), (*including, path.resolve()), stop_at
             )
     yield path, options
 

@@ -13,7 +13,7 @@ from fedcv.errors import FedCVError, listing, require
 from fedcv.module import ClientModule
 from fedcv.storage.finished import FinishedRun, find_model
 from fedcv.storage.model_file import ONLY_CLIENTS, load_model_file, save_model_file
-from fedcv.storage.names import home_of
+from fedcv.storage.names import with_current_paths
 from fedcv.system.console import say
 
 _OUR_PACKAGES = ("fedcv", "fedclust")
@@ -100,7 +100,7 @@ def _put_together(run: FinishedRun, model: ClientModule) -> dict[str, torch.Tens
 
 
 def _our_class(name: str, path: Path) -> type[ClientModule]:
-    module, attribute = home_of(name)
+    module, _, attribute = with_current_paths(name).rpartition(".")
     if module.partition(".")[0] in _OUR_PACKAGES and "._" not in module:
         found = getattr(importlib.import_module(module), attribute, None)
         if isinstance(found, type) and issubclass(found, ClientModule):

@@ -12,6 +12,7 @@ from fedcv.errors import FedCVError, require
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.files import PARTIAL, flush, link_copy
 from fedcv.storage.tensors import load_tree, save_tree
+from fedcv.storage.upgrades import upgrade_checkpoint
 
 FORMAT_VERSION = 1
 BEST = "best"
@@ -77,7 +78,7 @@ def read_server_state(path: Path) -> dict[str, Any]:
         version == FORMAT_VERSION,
         f"{path} has checkpoint format {version}; this fedcv reads format {FORMAT_VERSION}. Upgrade fedcv to open it.",
     )
-    return state
+    return upgrade_checkpoint(state)
 
 
 def load_checkpoint(path: Path, identity: dict[str, Any], clients: ClientStates) -> dict[str, Any]:

@@ -1,26 +1,47 @@
-"""The names under which classes are stored.
+"""The paths under which classes are stored, in models, configs and the keys of cached latents.
 
-Models, and the keys of cached latents, name a class by its module path. A class keeps the name that it was first stored
-under, wherever its code lives now.
+A class is stored under the path of its module. When it moves, that path gets a row here, and it keeps being stored so.
 """
 
-_HOMES = {
-    "fedclust.joined": "fedclust.models.joined",
-    "fedclust.spectral": "fedclust.models.spectral",
-    "fedcv.video.action": "fedcv.video.models.action",
-    "fedcv.video.encoders": "fedcv.video.encoders.basic",
-    "fedcv.video.pretrained": "fedcv.video.encoders.pretrained",
-    "fedcv.video.reid": "fedcv.video.models.reid",
+import re
+
+_EXPORTED_BY = {
+    "fedclust.cca.model.CCAClient": "fedclust",
+    "fedclust.data.Digits": "fedclust",
+    "fedclust.data.MultiViewDataModule": "fedclust",
+    "fedclust.h2.AutoencoderClient": "fedclust",
+    "fedclust.joined.JoinedClient": "fedclust",
+    "fedclust.spectral.SpectralClient": "fedclust",
+    "fedcv.engine.partition.ByGroup": "fedcv",
+    "fedcv.engine.partition.Dirichlet": "fedcv",
+    "fedcv.engine.partition.IID": "fedcv",
+    "fedcv.video.action.ActionClient": "fedcv.video",
+    "fedcv.video.data.ClipDataModule": "fedcv.video",
+    "fedcv.video.encoders.FlowEncoder": "fedcv.video",
+    "fedcv.video.encoders.JoinedEncoder": "fedcv.video",
+    "fedcv.video.encoders.MotionEncoder": "fedcv.video",
+    "fedcv.video.pretrained.ImageEncoder": "fedcv.video",
+    "fedcv.video.pretrained.VideoEncoder": "fedcv.video",
+    "fedcv.video.pretrained.VideoVAE": "fedcv.video",
+    "fedcv.video.reid.ReIDClient": "fedcv.video",
+    "fedcv.video.reid_data.ReIDDataModule": "fedcv.video",
+    "fedcv.video.synthetic.SyntheticClips": "fedcv.video",
 }
-"""Each stored module path that differs from today's."""
-_STORED = {home: stored for stored, home in _HOMES.items()}
+"""By stored path, the package that exports the class. So a further move within that package needs no change here."""
 
 
 def stored_name(cls: type) -> str:
-    return f"{_STORED.get(cls.__module__, cls.__module__)}.{cls.__qualname__}"
+    for path, package in _EXPORTED_BY.items():
+        if path.endswith(f".{cls.__qualname__}") and cls.__module__.startswith(f"{package}."):
+            return path
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def home_of(name: str) -> tuple[str, str]:
-    """The module that holds a stored class today, and the class's name in it."""
-    module, _, attribute = name.rpartition(".")
-    return _HOMES.get(module, module), attribute
+def with_current_paths(text: str) -> str:
+    """A stored path, or a config's text, with each class under a path that imports."""
+
+    def current(found: re.Match[str]) -> str:
+        package = _EXPORTED_BY.get(found[0])
+        return f"{package}.{found[0].rpartition('.')[2]}" if package else found[0]
+
+    return re.sub(r"[\w.]+", current, text)

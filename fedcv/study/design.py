@@ -10,12 +10,7 @@ from typing import Any
 
 from fedcv.errors import FedCVError, listing, require
 from fedcv.study import tuning
-from fedcv.study.cases import FORMAT_VERSION as FORMAT_VERSION
-from fedcv.study.cases import STUDY_FILE as STUDY_FILE
-from fedcv.study.cases import Case as Case
-from fedcv.study.cases import Comparison as Comparison
-from fedcv.study.cases import Design as Design
-from fedcv.study.cases import Trial
+from fedcv.study.cases import Case, Comparison, Design, Trial
 from fedcv.study.options import Inspector, chooses_classes, flags, is_for_a_callback, overrides, plain_name
 from fedcv.study.words import (
     as_flags,

@@ -1,6 +1,5 @@
 """What a study's run depends on, so that a finished one is never mistaken for another."""
 
-import json
 from collections.abc import Iterator
 from enum import Enum, auto
 from functools import cache
@@ -11,10 +10,8 @@ from typing import Any
 from fedcv.errors import FedCVError
 from fedcv.run.configs import find_config, read_configs, shipped_configs
 from fedcv.storage.digests import digest
+from fedcv.storage.upgrades import first_config_parts
 from fedcv.study.cases import Case
-
-_FIRST_CONFIGS = Path(__file__).with_name("configs-0.1.0.json")
-"""The shipped configs of fedcv 0.1.0. Its records do not tell the user's part of a config from the shipped part."""
 
 
 class Match(Enum):
@@ -61,7 +58,7 @@ class Identities:
             own = list(self._own_parts(path))
         except FedCVError:  # the run will fail, and say why
             return dict.fromkeys(("whole", "own", "first", "shipped"))
-        first = [text for part in own for text in (_first_texts(part) if isinstance(part, str) else [repr(part)])]
+        first = [repr(one) for part in own for one in (first_config_parts(part) if isinstance(part, str) else [part])]
         return {
             "whole": digest(whole),
             "own": digest(list(map(repr, own))),
@@ -73,22 +70,3 @@ class Identities:
         """The options in the user's files, in order, with the name of each shipped config where it is included."""
         for place, options in read_configs(path, stop_at=self._shipped):
             yield self._shipped.get(place.resolve(), options)
-
-
-@cache
-def _first_configs() -> dict[str, dict[str, Any]]:
-    return json.loads(_FIRST_CONFIGS.read_text(encoding="utf-8"))
-
-
-def _first_texts(name: str) -> Iterator[str]:
-    """What ``read_configs`` gave for a shipped config in fedcv 0.1.0."""
-    options: dict[str, Any] = {}
-    for key, value in _first_configs().get(name, {}).items():
-        if key != "include":
-            options[key] = value
-            continue
-        yield repr(options)
-        options = {}
-        for included in value if isinstance(value, list) else [value]:
-            yield from _first_texts(included)
-    yield repr(options)

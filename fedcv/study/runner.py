@@ -22,14 +22,12 @@ from filelock import FileLock, Timeout
 from fedcv.errors import FedCVError, NotApplicableError, require
 from fedcv.storage.checkpoint import list_checkpoints
 from fedcv.storage.files import OUR_JSON, starts_with, write_text
+from fedcv.storage.names import with_current_paths
 from fedcv.storage.run_folder import RunFolder
 from fedcv.study import tuning
 from fedcv.study.cases import STUDY_FILE, Case, Design
 from fedcv.study.identity import Identities, Match
-from fedcv.study.outcomes import FINISHED, NOT_APPLICABLE, outcome_of, write_record
-from fedcv.study.outcomes import LOG as LOG
-from fedcv.study.outcomes import RECORD as RECORD
-from fedcv.study.outcomes import read_record as read_record
+from fedcv.study.outcomes import FINISHED, LOG, NOT_APPLICABLE, RECORD, outcome_of, read_record, write_record
 from fedcv.study.words import as_flags
 from fedcv.system.console import format_duration, say
 
@@ -203,7 +201,13 @@ class Runner:
                 self._set_aside(RunFolder(folder))
         write_record(folder, **identity)
         own = [f"--config={RunFolder(folder).config}"] if case.folder in self._design.outdated else case.arguments
-        arguments = ["fit", *own, f"--trainer.run_dir={folder}", "--ckpt_path=last", "--report=false"]
+        arguments = [
+            "fit",
+            *map(with_current_paths, own),
+            f"--trainer.run_dir={folder}",
+            "--ckpt_path=last",
+            "--report=false",
+        ]
         process = context.Process(target=_fit, args=(arguments, folder / LOG, threads))
         process.start()
         self._running[process.sentinel] = process, case, time.monotonic()

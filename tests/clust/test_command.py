@@ -32,8 +32,8 @@ def test_the_default_is_cca_and_an_overlay_replaces_it(capsys):
     assert config("") == config("--config method/cca") != config("--config method/h2_fast")
     for recipe in ("--config method/cca", "--config method/h2_fast"):  # neither changes a precision set before it
         assert config(f"--config method/h2 {recipe}") == config(f"--trainer.precision auto {recipe}")
-    for released in ("--model.hidden [8]", "--trainer.callbacks.lr 0.1", "--config method/quantize"):
-        assert config(released) == config(f"--config method/h2_fast {released}")
+    assert run("fit --config bdgp --model.hidden [8]") == 2  # an option never chooses the method
+    assert "SpectralClient" in capsys.readouterr().err
     h2 = config("--config method/h2")
     assert [h2["model"]["init_args"][name] for name in ("num_clusters", "hidden", "lr")] == [7, [500, 500, 2000], 1e-4]
     assert (h2["data"]["init_args"]["num_clients"], len(h2["trainer"]["callbacks"])) == (12, 5)

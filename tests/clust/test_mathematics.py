@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from callbacks import MixtureOfExperts, SocialLearning
 from fedclust import kmeans, metrics
-from fedclust.models.mixture import Mixture
+from fedclust.h2.mixture import Mixture
 from fedcv import losses
 
 

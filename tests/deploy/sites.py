@@ -19,7 +19,7 @@ CASES = {
     "reid": f"--config reid {VIDEO} --data.test_subjects 4-7 --data.batch_size 8 {FEDCVU}",
     "scaffold": "--config clips --config method/scaffold --model.width 8 --model.depth 1 --data.feature_frames 4 "
     "--data.test_subjects s2 --trainer.rounds 5 --trainer.evaluate_every 5",
-    "clustering": "--config multiview --model.hidden [8] --trainer.rounds 3",
+    "clustering": "--config multiview --config method/h2_fast --model.hidden [8] --trainer.rounds 3",
 }
 
 

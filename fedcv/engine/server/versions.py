@@ -85,5 +85,5 @@ class TensorVersions:
         for name, tensor in self.weights.items():
             tensor.copy_(state["weights"][name])
         self._versions, self._kept, self._packed = state["versions"], state["kept"], None
-        self.frozen = set(state.get("frozen", ()))  # a run of fedcv 0.1.0 goes on as it began, and sends all
+        self.frozen = set(state["frozen"])
         self._parts = {client_id: (set(trained), set(held)) for client_id, (trained, held) in state["parts"].items()}

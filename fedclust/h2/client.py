@@ -8,13 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fedclust.data.batches import Batch
+from fedclust.h2.mixture import Mixture
 from fedclust.models.autoencoders import ViewModel
 from fedclust.models.client import ClusterClient
-from fedclust.models.mixture import Mixture
 from fedcv import Tensors, losses
 from fedcv.errors import require, require_choice, require_positive
-
-__all__ = ["CONTRAST", "EXPERTS", "GATE", "LEADER", "PRETRAIN", "AutoencoderClient"]
 
 PRETRAIN, CONTRAST, LEADER, GATE = PHASES = ("pretrain", "contrast", "leader", "gate")
 EXPERTS = "experts."

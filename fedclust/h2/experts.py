@@ -3,7 +3,7 @@
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedclust import AutoencoderClient
+from fedclust.h2.client import AutoencoderClient
 from fedcv import Client, Server, Tensors
 from fedcv.errors import require
 
