@@ -3,10 +3,22 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fedcv.errors import require, require_choice
+from fedcv.errors import FedCVError, require, require_choice
 
 MINIMUM = 5
 SINGLE_REPLIES, SAMPLES = PERMISSIONS = "single_replies", "samples"
+
+
+class Refusal(FedCVError):
+    """What a site's policy does not let it do. The text is told to the server, and ends the run for everyone."""
+
+    @classmethod
+    def of(cls, reason: str, *permissions: str) -> "Refusal":
+        names = ",".join(name for name in PERMISSIONS if name in permissions)
+        return cls(
+            f"{reason}. To permit that, every site must join with --allow {names}. In a simulation, set "
+            f"trainer.site_policy.allow to [{names}]."
+        )
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,14 @@ class SitePolicy:
     def fewest(self) -> int:
         """The minimum that is in force."""
         return 1 if SAMPLES in self.allow else self.minimum
+
+    def refuse_unless_allowed(self, reason: str, *needed: str) -> None:
+        if not set(needed) <= set(self.allow):
+            raise Refusal.of(reason, *needed, *self.allow)
+
+    def __str__(self) -> str:
+        replies = "single replies" if SINGLE_REPLIES in self.allow else "a secure sum"
+        return f"{replies} and " + ("no minimum count" if self.fewest == 1 else f"a minimum count of {self.minimum}")
 
 
 def strictest(policies: Iterable[SitePolicy]) -> SitePolicy:
