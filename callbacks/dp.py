@@ -8,7 +8,10 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from fedcv import Aggregator, Callback, Client, Message, Phase, Server, Stage, Summation
+from fedcv import Aggregator, Callback, Client, Message, Phase, Server, Stage, Tensors
+from fedcv.engine.callback import find_summation, having
+from fedcv.engine.client.batchless import has_hook
+from fedcv.engine.message import to_wire
 from fedcv.errors import listing, require, require_positive
 from fedcv.privacy import DifferentialPrivacy, noise_for
 
@@ -20,6 +23,7 @@ class SampleDP(DifferentialPrivacy):
 
     A network trains by DP-SGD at each client. A step takes each sample with chance q, clips each one's gradient to C,
     and uses (Σ gradients + N(0, z²C²)) / (q n). z follows from the budget and the client's steps in the whole run.
+    No batch is ever loaded, and whatever a sample's pass changes in the module is put back before the next.
     Under a secure sum, with one local step of plain SGD a round, each client adds only its share of the variance.
 
     Args:
@@ -34,7 +38,7 @@ class SampleDP(DifferentialPrivacy):
     single_replies = ("budget",)
     means = ()
     any_device = True
-    order = Stage.SITES - 10  # every other callback must see the private gradient, and no other
+    order = Stage.SITES - 10
 
     def __init__(
         self,
@@ -56,38 +60,29 @@ class SampleDP(DifferentialPrivacy):
             not mixing, f"SampleDP cannot cover {listing(mixing)}, which mixes samples. Use LayerNorm or GroupNorm."
         )
         for hook in ("on_train_batch_start", "on_train_batch_end"):
-            reads = getattr(type(model), hook) is not getattr(LightningModule, hook)
-            require(not reads, f"SampleDP cannot cover {type(model).__name__}.{hook}, which is given whole batches.")
+            require(
+                not has_hook(model, hook),
+                f"SampleDP cannot cover {type(model).__name__}.{hook}, which is given whole batches.",
+            )
 
     def terms_of(self, client: Client) -> tuple[float, ...]:
         return (*super().terms_of(client), *(self._schedule(client) if client.plan.trains else ()))
 
     def on_train_start(self, client: Client) -> None:
         require(client.plan.trains, "The server has asked for training, and this run has none.")
-        client.scratch["buffers"] = {name: buffer.clone() for name, buffer in client.model.named_buffers()}
 
-    def on_gradients(self, client: Client) -> None:
-        """The step's own pass has seen a whole batch, so nothing of it may remain."""
-        for name, buffer in client.model.named_buffers():
-            buffer.copy_(client.scratch["buffers"][name])
+    def step_gradients(self, client: Client) -> Tensors:
         (rate, steps), samples = self._schedule(client), client.site.samples
-        if self.spend(client, 1 / steps):
-            rows = (self.uniform(client, samples) < rate).nonzero().flatten().tolist()
-            among = self.hidden_among(client, "update") if self._can_share(client) else 1
-            deviation = self.clip * noise_for(self.epsilon, self.delta, rate, steps) / among**0.5
-            sums = self.noised(client, client.clipped_gradients(rows, self.clip), deviation)
-        else:
-            sums = client.clipped_gradients((), self.clip)
-        for name, total in sums.items():
-            parameter = client.model.get_parameter(name)
-            if parameter.grad is None or parameter.grad.is_sparse:
-                parameter.grad = torch.zeros_like(parameter)
-            parameter.grad.copy_(total / (rate * samples))
+        if not self.spend(client, 1 / steps):
+            return client.clipped_gradients((), self.clip)
+        rows = (self.uniform(client, samples) < rate).nonzero().flatten().tolist()
+        among = self.hidden_among(client, "update") if self._can_share(client) else 1
+        deviation = self.clip * noise_for(self.epsilon, self.delta, rate, steps) / among**0.5
+        sums = self.noised(client, client.clipped_gradients(rows, self.clip), deviation)
+        return {name: total / (rate * samples) for name, total in sums.items()}
 
     def on_send(self, client: Client, reply: Message) -> None:
         if client.exchange == "train":
-            whole = "local_work" in client.received or client.steps == self._steps(client, client.phase)
-            require(whole, "SampleDP cannot cover a training_step that skips batches: the count of steps would show.")
             # Shares of noise add up to a Gaussian only if they are not rounded first.
             self.cover(client, "update", dict(client.update) if client.plan.summed else reply["update"])
         super().on_send(client, reply)
@@ -116,15 +111,18 @@ class SampleDP(DifferentialPrivacy):
 
     def _can_share(self, client: Client) -> bool:
         """Whether the update is a fixed multiple of the noisy sum, and the client keeps nothing of it."""
-        plan, others = client.plan, [c for c in client.callbacks if c is not self and not isinstance(c, Summation)]
-        hooked = (getattr(type(c), hook) is not getattr(Callback, hook) for c in others for hook in _TRAINING_HOOKS)
+        plan, optimizer = client.plan, client.model.trainer.optimizers[0]
+        others = [other for other in client.callbacks if other is not self]
         return (
             _one_summed_step(client)
-            and type(client.model.trainer.optimizers[0]) is torch.optim.SGD
+            and type(optimizer) is torch.optim.SGD
+            and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+            and not has_hook(client.model, "on_before_optimizer_step")
             and not (
                 plan.gradient_clip_val or plan.keep_optimizer_state or {"mask", "local_work"} & client.received.keys()
             )
-            and not (any(hooked) or any(isinstance(other, Aggregator) for other in others))
+            and not any(having(hook, others) for hook in _TRAINING_HOOKS)
+            and not any(isinstance(other, Aggregator) for other in others)
         )
 
 
@@ -134,6 +132,7 @@ class ClientDP(DifferentialPrivacy):
     A client clips its whole update to C, and adds N(0, z²C²), or under a secure sum its share of that variance. Clients
     count equally, and each trains in a round with chance trainer.participation. The server knows who trained, so that
     sampling does not lower z, which follows from the budget and the rounds that a client may train in.
+    Beside FedDyn, whose state follows the noisy update, each client adds all of the noise.
     It takes hundreds of clients for the mean to rise above the noise.
 
     Args:
@@ -174,21 +173,28 @@ class ClientDP(DifferentialPrivacy):
 
     def on_train_end(self, client: Client) -> None:
         update, turns = {n: t for n, t in client.update.items() if n not in client.frozen}, self.turns(client.plan)
-        norm = math.hypot(*(float(change.double().norm()) for change in update.values()))
+        norm = math.hypot(*(float(change.abs().double().norm()) for change in update.values()))
         paid = self.spend(client, 1 / turns)
         if paid and norm < math.inf:
             update = {name: change * (self.clip / max(norm, self.clip)) for name, change in update.items()}
         else:
             update = {name: torch.zeros_like(change) for name, change in update.items()}
-        noise = noise_for(self.epsilon, self.delta, 1.0, turns) / self.hidden_among(client, "update") ** 0.5
+        among = 1 if self._sees_noise(client.callbacks) else self.hidden_among(client, "update")
+        noise = noise_for(self.epsilon, self.delta, 1.0, turns) / among**0.5
         update = self.noised(client, update, self.clip * noise)
         client.update.update({name: change.clone() for name, change in update.items()})
         wire = torch.float32 if client.plan.summed else client.plan.wire
-        self.cover(client, "update", {name: change.to(wire) for name, change in update.items()})
+        self.cover(client, "update", to_wire(update, wire))
+
+    def _sees_noise(self, callbacks: list[Callback]) -> bool:
+        """Whether a callback is shown the noisy update. If it kept a share of noise, a later update could reveal it."""
+        later = callbacks[callbacks.index(self) + 1 :]
+        return bool(having("on_update_sent", callbacks) or having("on_train_end", later))
 
 
 def _one_summed_step(client: Client) -> bool:
-    return client.plan.summed and all(phase.local_steps == 1 for phase in client.plan.phases if phase.train)
+    shared = getattr(find_summation(client.callbacks), "shares_noise", client.plan.summed)
+    return shared and all(phase.local_steps == 1 for phase in client.plan.phases if phase.train)
 
 
 def _batch_statistics(model: nn.Module) -> list[str]:

@@ -18,7 +18,15 @@ SERVER_HOOKS = (
     *("on_eligibility", "on_sample", "on_round_start", "on_reply", "on_server_update", "on_round_end"),
     "on_global_model",
 )
-TRAINING_HOOKS = ("on_train_start", "loss_terms", "on_gradients", "on_train_end", "on_update_sent", "on_send")
+TRAINING_HOOKS = (
+    "on_train_start",
+    "loss_terms",
+    "step_gradients",
+    "on_gradients",
+    "on_train_end",
+    "on_update_sent",
+    "on_send",
+)
 CLIENT_HOOKS = (*TRAINING_HOOKS, "on_request", "on_score_start")
 _CLAIMED_HOOKS = (
     *(*SERVER_HOOKS, "setup", "aggregate"),
@@ -159,6 +167,10 @@ class Callback:
         """Named terms to add to this batch's loss."""
         return {}
 
+    def step_gradients(self, client: Client) -> Tensors:
+        """Return an optimiser step's gradients, in place of a pass over a batch. No batch is then loaded."""
+        raise NotImplementedError
+
     def on_gradients(self, client: Client) -> None:
         """Edit gradients, once an optimiser step: after accumulation, before clipping. Autograd is off."""
 
@@ -291,6 +303,8 @@ def arrange(callbacks: Iterable[Callback]) -> list[Callback]:
         shared = [c.__name__.lower() for c in _ONE_EACH if isinstance(one, c) and isinstance(other, c)]
         if reason := one.conflict(other) or (shared and f"a run has one {shared[0]}"):
             raise FedCVError(f"{names[0]} cannot be combined with {names[1]}: {reason}.")
+    sources = [type(callback).__name__ for callback in having("step_gradients", callbacks)]
+    require(len(sources) < 2, f"Only one callback can give a step's gradients, and {' and '.join(sources)} do.")
     return sorted(callbacks, key=lambda callback: callback.order)
 
 

@@ -172,10 +172,13 @@ class DifferentialPrivacy(Callback):
 
     def noised(self, client: Client, tensors: Tensors, deviation: float) -> Tensors:
         """Each tensor plus secret Gaussian noise."""
-        noises = {
-            name: torch.special.ndtri(self.uniform(client, t.numel())).view(t.shape) for name, t in tensors.items()
-        }
-        return {name: t + (deviation * noises[name]).to(t) for name, t in tensors.items()}
+
+        def noise(like: Tensor) -> Tensor:
+            """A complex value has two parts, and each gets the whole deviation."""
+            draws = torch.special.ndtri(self.uniform(client, like.numel() * (1 + like.is_complex())))
+            return (draws.view(torch.complex128) if like.is_complex() else draws).view(like.shape)
+
+        return {name: t + (deviation * noise(t)).to(t) for name, t in tensors.items()}
 
     def hidden_among(self, client: Client, kind: str) -> int:
         """How many clients at least add their noise to this kind before anyone sees it."""

@@ -15,7 +15,19 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import callbacks
 import fedcv
-from callbacks import SLA, CCAClustering, ClientDP, FedAdam, FedProx, Ridge, SampleDP, Scaffold, SecureSum, VSNorm
+from callbacks import (
+    SLA,
+    CCAClustering,
+    ClientDP,
+    FedAdam,
+    FedDyn,
+    FedProx,
+    Ridge,
+    SampleDP,
+    Scaffold,
+    SecureSum,
+    VSNorm,
+)
 from fedclust import CCAClient, MultiViewDataModule
 from fedcv import Callback, FedCVError, Phase
 from fedcv.privacy import epsilon_of, noise_for
@@ -61,6 +73,11 @@ def test_gaussian_noise_meets_the_closed_form_of_delta(epsilon, steps):
     assert 0.8e-5 < delta <= 1e-5
 
 
+class Hooked(Quadratic):
+    def on_before_optimizer_step(self, optimizer):
+        """It could bend a gradient that has only a share of the noise."""
+
+
 def noise_of(*stack, model=None, **options):
     """Six clients at their optimum, where the update is all noise. A step's rate is 0.1."""
     data = Quadratics(torch.zeros(6, 20_000), sizes=[2, 2, 2, 4, 4, 4])
@@ -73,6 +90,8 @@ def test_the_noise_has_the_size_that_is_accounted_for_and_clients_share_it_only_
     cases = [
         (noise_of(ClientDP(2, clip=0.5)), 0.5 * z * own / 6),
         (noise_of(ClientDP(2, clip=0.5), SecureSum()), 0.5 * z * shared / 6),
+        (noise_of(ClientDP(2, clip=0.5), SecureSum(), FedDyn()), 2 * 0.5 * z * own / 6),  # its first step is doubled
+        (noise_of(SampleDP(2, clip=3), SecureSum(), model=Hooked((0.0,) * 20_000)), 0.1 * 3 * z * own / 18),
         (noise_of(SampleDP(2, clip=3)), 0.1 * 3 * z * own / 18),
         (noise_of(SampleDP(2, clip=3), SecureSum()), 0.1 * 3 * z * shared / 18),
         (noise_of(SampleDP(2, clip=3), SecureSum(), FedProx()), 0.1 * 3 * z * own / 18),
@@ -241,6 +260,13 @@ def test_other_ways_past_the_noise_are_closed():
             fit(callbacks=[unit()])
 
 
+@pytest.mark.parametrize("unit", [SampleDP, ClientDP])
+def test_exact_scores_choose_the_model_only_if_they_are_public(unit):
+    with pytest.raises(FedCVError, match="monitor would choose the model by scores that have no noise"):
+        fedcv.Trainer(callbacks=[unit()], monitor="val/top1")
+    assert fedcv.Trainer(callbacks=[unit(public_scores=True)], monitor="val/top1").plan.private
+
+
 # Whole runs
 
 
@@ -258,9 +284,12 @@ def test_a_network_learns(stack, seeded_noise):
 
 
 @pytest.mark.parametrize("unit", [SampleDP, ClientDP])
-def test_it_passes_check_callback_and_stacks(unit):
+def test_it_passes_check_callback(unit):
     check_callback(unit(), FedAdam(), model=Model(), datamodule=ToyData((2, 3)), rounds=2, evaluate_every=2)
-    trainer = fedcv.Trainer(rounds=1, callbacks=[unit(clip=1e-3)], stack_clients=4, accelerator="cpu")
+
+
+def test_private_clients_stack():
+    trainer = fedcv.Trainer(rounds=1, callbacks=[ClientDP(clip=1e-3)], stack_clients=4, accelerator="cpu")
     assert not trainer.fit(model := Quadratic(), Quadratics([100] * 4))["unstacked"] and 0 < abs(model.w) < 0.01
 
 

@@ -184,7 +184,7 @@ class Client:
         """The sum of some training samples' gradients, each from a pass of its own, and at most ``limit`` long.
 
         ``rows`` are places in the data set of the site's DataLoader. The loss includes the callbacks' terms, and a
-        gradient that is not finite counts as zero. Like ``recompute_gradients``, it leaves no trace.
+        pass that fails, or whose gradient is not finite, counts as zero. No pass leaves a trace, even for the next.
         """
         return self._loop.clipped_gradients(self, list(rows), limit)
 

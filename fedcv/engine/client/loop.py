@@ -17,10 +17,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fedcv.data.loaders import DeviceData, fast_loader
+from fedcv.engine.client.batchless import BatchlessClient, clipped_gradients, hooks_that_only_read
 from fedcv.engine.client.interface import Client, GradientEdit, Identity, dense_gradients
 from fedcv.engine.client.lightning_api import TRANSFER_HOOKS, batch_length, read_optimizers, step_of
 from fedcv.engine.client.resident import Resident
-from fedcv.engine.client.single import Replay, SingleClient, clipped_gradients, recompute_gradients, without_trace
+from fedcv.engine.client.single import Replay, SingleClient, recompute_gradients, without_trace
 from fedcv.engine.client.step import Step, Trainee, optimised
 from fedcv.engine.message import LOCAL_WORK, SCORING, STALLED, TEST, VALIDATE, Tensors, from_wire, to_wire
 from fedcv.engine.seeds import generator_from, reseed
@@ -54,6 +55,10 @@ class ClientLoop:
 
     def train(self, client: Client) -> None:
         self._recorder.reset_metrics()
+        if self.step.sources:
+            with hooks_that_only_read(self._resident, client):
+                self.run_round(BatchlessClient(self._resident, self.step, client, self.edit_gradients))
+            return
         edit = self.edit_gradients if self.step.editors else None
         self.run_round(SingleClient(self._resident, self.step, client, self.loader(client), edit))
 
@@ -75,7 +80,7 @@ class ClientLoop:
         if self._plan.keep_optimizer_state:
             client.state[_OPTIMIZER] = _flatten_optimizer(optimizer)
 
-    def edit_gradients(self, client: Client, replay: Replay) -> None:
+    def edit_gradients(self, client: Client, replay: Replay | None) -> None:
         self._replay = replay
         try:
             for callback in self.step.editors:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from fedcv.engine.client.interface import Client, dense_gradients
 from fedcv.engine.client.lightning_api import batch_length
@@ -17,7 +16,7 @@ from fedcv.engine.client.snapshot import Snapshot
 from fedcv.engine.client.state import Draft
 from fedcv.engine.client.step import Step, Window, optimised
 from fedcv.engine.message import Tensors
-from fedcv.engine.seeds import RandomState, reseed
+from fedcv.engine.seeds import RandomState
 from fedcv.errors import listing, require
 
 
@@ -103,30 +102,6 @@ def recompute_gradients(
             if (loss := step.loss(client, batch, index)) is not None:
                 step.backward(loss * (size / sum(sizes)))
         return dense_gradients(resident.parameters)
-
-
-def clipped_gradients(resident: Resident, step: Step, client: Client, rows: list[int], limit: float) -> Tensors:
-    loader = client.site.train
-    require(isinstance(loader, DataLoader), f"client.clipped_gradients: {client.site.name} has no DataLoader.")
-    assert isinstance(loader, DataLoader)
-    trainable = {name: own for name, own in resident.parameters.items() if own.requires_grad}
-    total = {name: torch.zeros_like(own, requires_grad=False) for name, own in trainable.items()}
-    with without_trace(resident, client, {}):
-        buffers = [(m._buffers, k, b.clone()) for m in resident.model.modules() for k, b in m.named_buffers("", False)]
-        for batch in DataLoader(loader.dataset, batch_sampler=[[row] for row in rows], collate_fn=loader.collate_fn):
-            # A sample's gradient must not depend on those before it: not through a buffer, nor through its draws.
-            for owner, key, buffer in buffers:
-                owner[key] = buffer.clone()
-            reseed(client.secret_bytes(8), device=resident.model.device)
-            if (loss := step.loss(client, resident.to_device(batch), 0)) is None or not loss.requires_grad:
-                continue
-            step.backward(loss)
-            gradients = list(dense_gradients(trainable).values())
-            if (norm := float(torch.stack(torch._foreach_norm(gradients)).norm())) < float("inf"):
-                torch._foreach_add_(list(total.values()), gradients, alpha=limit / max(norm, limit))
-            for own in trainable.values():
-                own.grad = None
-    return total
 
 
 @contextmanager

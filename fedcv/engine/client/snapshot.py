@@ -22,9 +22,7 @@ _PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _CONTAINERS, _DATA = (dict, list, tuple, set, deque), (DataLoader, Dataset, LightningDataModule)
 _NOT_STATE = (type, ModuleType, logging.Logger, *_DATA, TrainerStandIn, Recorder)
 _HIDDEN_STATE = (Iterator, torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_LIBRARIES = {"builtins", "abc", "torch", "lightning", "torchmetrics", "fedcv", "fedclust", "numpy"}
-# Anything larger is taken for data: it is neither searched nor copied.
-_MOST_ITEMS, _MOST_VALUES = 10_000, 2**22
+LIBRARIES = {"builtins", "abc", "torch", "lightning", "torchmetrics", "fedcv", "fedclust", "numpy"}
 
 
 class Snapshot:
@@ -40,6 +38,9 @@ class Snapshot:
         opaque: Whether it met data, or a container too large to search, whose changes it would miss.
         hidden: The name of something with a state that it cannot read, such as an iterator, if there is one.
     """
+
+    # Anything larger is taken for data: it is neither searched nor copied.
+    most_items, most_values = 10_000, 2**22
 
     def __init__(
         self, roots: Iterable[tuple[str, Any]], with_code: bool = True, apart_from: Iterable[Any] = ()
@@ -93,23 +94,23 @@ class Snapshot:
 
     def _record(self, name: str, value: Any) -> Iterable[tuple[str, Any]]:
         """Note what an object holds, and return the objects that it leads to."""
-        if isinstance(value, _DATA) or (isinstance(value, _CONTAINERS) and len(value) > _MOST_ITEMS):
+        if isinstance(value, _DATA) or (isinstance(value, _CONTAINERS) and len(value) > self.most_items):
             self.opaque = True
         if isinstance(value, dict):
             self._containers.append((name, value, dict(value)))
             if name.endswith("."):
                 return [(f"{name}{key}", item) for key, item in value.items()]
-            return [(name, item) for item in value.values()] if 0 < len(value) <= _MOST_ITEMS else ()
+            return [(name, item) for item in value.values()] if 0 < len(value) <= self.most_items else ()
         if isinstance(value, list | tuple | set | deque):
             if not isinstance(value, tuple):
                 self._containers.append((name, value, list(value)))
-            return [(name, item) for item in value] if len(value) <= _MOST_ITEMS else ()
+            return [(name, item) for item in value] if len(value) <= self.most_items else ()
         if isinstance(value, Tensor):
             self._record_tensor(name, value)
         elif isinstance(value, np.ndarray):
-            if value.size <= _MOST_VALUES and value.flags.writeable:
+            if value.size <= self.most_values and value.flags.writeable:
                 self._arrays.append((name, value, value.copy()))
-            self.opaque |= value.size > _MOST_VALUES
+            self.opaque |= value.size > self.most_values
         elif isinstance(value, MethodType):
             return [(name, value.__self__), (name, value.__func__)]
         elif isinstance(value, partial):
@@ -128,7 +129,7 @@ class Snapshot:
         if not isinstance(tensor, nn.Parameter) and not tensor.is_inference():
             self.tensors.append(tensor)
             copied = tensor.layout == torch.strided and 0 not in tensor.stride() and tensor.is_leaf
-            copied = copied and (tensor.numel() <= _MOST_VALUES or name.endswith("._buffers"))
+            copied = copied and (tensor.numel() <= self.most_values or name.endswith("._buffers"))
             self._values.append((name, tensor, tensor._version, tensor.data, tensor.data.clone() if copied else None))
 
     def _record_variables(self, variables: Iterable[tuple[str, Any, str]]) -> list[tuple[str, Any]]:
@@ -140,11 +141,12 @@ class Snapshot:
 def _same(container: Any, held: Any) -> bool:
     if len(container) != len(held):
         return False
-    return all(map(is_, container.values(), held.values()) if isinstance(held, dict) else map(is_, container, held))
+    same = all(map(is_, container, held))
+    return same and (not isinstance(held, dict) or all(map(is_, container.values(), held.values())))
 
 
 def _is_a_librarys(code: type | FunctionType) -> bool:
-    return (code.__module__ or "").partition(".")[0] in _LIBRARIES
+    return (code.__module__ or "").partition(".")[0] in LIBRARIES
 
 
 @cache
@@ -175,7 +177,7 @@ def _variables_of(function: FunctionType) -> list[tuple[str, Any, str]]:
     settings = [
         (f"{owner}.{name}", module, name)
         for owner, module in named.items()
-        if isinstance(module, ModuleType) and module.__name__.partition(".")[0] not in _LIBRARIES
+        if isinstance(module, ModuleType) and module.__name__.partition(".")[0] not in LIBRARIES
         for name in names
         if name in vars(module) and (type(value := vars(module)[name]) in _PLAIN or isinstance(value, Tensor))
     ]

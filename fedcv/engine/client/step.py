@@ -71,6 +71,7 @@ class Step:
         self.reached = False
         self._training_step = step_of(model, "training_step")
         self.adders, self.editors = having("loss_terms", callbacks), having("on_gradients", callbacks)
+        self.sources = having("step_gradients", callbacks)
         self._loss_weights: Mapping[str, float] = getattr(model, "loss_weights", {})
 
     def run(self, trainee: Trainee, optimizer: Optimizer, window: Window, after_update: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """The clients' side of every exchange, for the sites in this process."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import islice
 
 import torch
@@ -10,6 +11,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from fedcv.data.sites import Site
 from fedcv.engine.callback import Callback, having
 from fedcv.engine.client.interface import Client
+from fedcv.engine.client.isolation import Isolation
 from fedcv.engine.client.loop import ClientLoop
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.link import Call, Job, Outcome
@@ -60,6 +62,13 @@ class Worker:
         if call.exchange == JOIN:
             return Outcome({ROSTER: {"samples": torch.tensor(resident.sites[job.site_id].samples)}}, {})
         client = self._enter(call, job)
+        # All clients share the module, and a private one must not pass on what it has seen, even in scoring.
+        isolated = resident.plan.private and resident.plan.trains and call.exchange in (TRAIN, *SCORING)
+        with Isolation(resident, client.site) if isolated else nullcontext():
+            return self._turn(call, client)
+
+    def _turn(self, call: Call, client: Client) -> Outcome:
+        resident = self.resident
         if call.exchange in SCORING:
             self.loop.score(client)
         elif call.exchange == TRAIN:

@@ -41,7 +41,7 @@ class Stacker:
 
     def __init__(self, resident: Resident, loop: ClientLoop) -> None:
         self._resident, self._loop, self._workspace = resident, loop, Workspace(resident)
-        self.size = resident.plan.stack_clients or _suitable_size(resident)
+        self.size = 1 if loop.step.sources else resident.plan.stack_clients or _suitable_size(resident)
         self.graphs = self._workspace.graphs
         self.refusals: dict[str, str] = {}
         self.unsuited: dict[str, list[str]] = {}
