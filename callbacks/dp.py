@@ -31,7 +31,8 @@ class SampleDP(DifferentialPrivacy):
         delta: δ. Keep it well below one over the number of samples.
         clip: C, for a network.
         sample_rate: q. By default a batch's share of the client's samples; or 1 where the noise can be shared.
-        public_scores: Let real sites send their scores, which have no noise. A simulation always shows them.
+        public_scores: Treat results that have no noise as public. Real sites then send their scores, trainer.monitor
+            may use them, and a simulation writes details.json and assignments.csv. It always shows its scores.
     """
 
     unit = "sample"
@@ -139,7 +140,8 @@ class ClientDP(DifferentialPrivacy):
         epsilon: The budget ε for the whole run.
         delta: δ. Keep it well below one over the number of clients.
         clip: C, for a network.
-        public_scores: Let real sites send their scores, which have no noise. A simulation always shows them.
+        public_scores: Treat results that have no noise as public. Real sites then send their scores, trainer.monitor
+            may use them, and a simulation writes details.json and assignments.csv. It always shows its scores.
     """
 
     unit = "client"

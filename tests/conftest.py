@@ -32,6 +32,7 @@ def isolated(tmp_path, monkeypatch, request):
         monkeypatch.setattr("fedcv.cli.commands.write_report", lambda folder: folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEDCV_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         monkeypatch.setenv(name, "0")

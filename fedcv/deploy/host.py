@@ -39,7 +39,7 @@ from fedcv.storage.files import write_text
 from fedcv.storage.finished import own_model, save_client_models
 from fedcv.storage.model_file import save_model_file
 from fedcv.storage.run_folder import RunFolder
-from fedcv.storage.vault import Vault
+from fedcv.storage.vault import SiteVault
 from fedcv.system.console import say
 
 
@@ -52,7 +52,8 @@ class Host:
 
     Args:
         settings: All options that must equal the server's.
-        folder: It gets a folder for each run, and the ledger that all runs share.
+        folder: It gets a folder for each run.
+        ledgers: The folder of the ledger that all runs with this site's key share. By default ``folder``.
     """
 
     def __init__(
@@ -66,8 +67,9 @@ class Host:
         settings: dict[str, Any],
         folder: Path,
         identity: Identity | None = None,
+        ledgers: Path | None = None,
     ) -> None:
-        self._identity, self._vault = identity or Unverified(name), Vault()
+        self._identity, self._vault = identity or Unverified(name), SiteVault(ledgers or folder, folder)
         self._name, self._fabric, self._settings, self._root = name, fabric, settings, folder
         unbuilt = copy_of(model := uncompiled(model))
         self._set_up_again = lambda: Setup(copy_of(unbuilt), data, callbacks, plan)
@@ -106,6 +108,7 @@ class Host:
         return self._work(Call(*request["call"]), request["jobs"])
 
     def close(self) -> None:
+        self._vault.close()
         for setup in {self._first, self._setup}:
             setup.close()
 
@@ -167,7 +170,7 @@ class Host:
         self._inherit(request["origin"], request["frozen"].keys())
         self._worker = self._setup.worker(self._fabric, {request["ids"][site.name]: site for site in self._sites})
         self._worker.loop.identity = InRun(self._identity, request["run"])
-        self._vault.open(self._root, {site.name: site.samples for site in self._sites if site.train is not None})
+        self._vault.open_for(self._sites, self._setup.plan.seed)
         self._worker.resident.set_frozen(request["frozen"])
         self._key = request["key"]
         say(f"Joined the run. This site's state is in {self.folder}.")

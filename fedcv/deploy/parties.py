@@ -17,6 +17,7 @@ from fedcv.deploy.remote import Deployment
 from fedcv.errors import FedCVError, listing, require, require_positive
 from fedcv.run.trainer import Trainer
 from fedcv.storage.run_folder import RunFolder
+from fedcv.storage.vault import folder_without_keys
 from fedcv.system.allocator import keep_freed_memory
 from fedcv.system.console import say
 
@@ -106,10 +107,11 @@ def join(
     home, authority = (trainer.run_dir or Path("runs")) / f"site-{name}", folder and folder / keys.AUTHORITY
     identity = keys.SiteIdentity(key, folder) if folder and trainer.plan.summed else None
     parts = model, data, trainer.callbacks, trainer.plan, trainer.fabric
+    ledgers = folder or folder_without_keys(name, getattr(data, "path", None))
     keep_freed_memory()
     with RunFolder(home).locked(), closing(SuperNode(str(connection.address), key, authority, home / ".node")) as node:
         node.connect()  # now, so that a wrong key shows before the clips are encoded
-        with closing(Host(name, *parts, settings, home, identity)) as host:
+        with closing(Host(name, *parts, settings, home, identity, ledgers)) as host:
             last = answer = b""
             for sealed in node.requests():
                 try:

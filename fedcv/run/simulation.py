@@ -22,6 +22,7 @@ from fedcv.engine.seeds import derive_seed
 from fedcv.engine.server.evaluation import scoring_messages
 from fedcv.errors import require
 from fedcv.module import ClientModule
+from fedcv.privacy import find_privacy
 from fedcv.run.federation import Federation
 from fedcv.run.origin import first_states
 from fedcv.run.setup import Setup
@@ -61,6 +62,8 @@ class Simulation(Federation):
         super().__init__(setup, model, sites, link, client_states, description, before_hooks=hold)
         setup.weights = self.server.weights
         compare_identities(processes, self.identity)
+        if setup.plan.private:  # with a hash of the data, whoever has a checkpoint could test any guess at a sample
+            del self.identity["training data"]
 
     def start(self) -> None:
         super().start()
@@ -87,6 +90,11 @@ class Simulation(Federation):
         self.setup.note_data(self.server.model)
 
     def export(self, weights: Tensors, folder: RunFolder) -> None:
+        """What describes single samples has no noise, and a run's folder gets passed on."""
+        privacy = find_privacy(self.server.callbacks)
+        if privacy and not privacy.public_scores:
+            super().export(weights, folder)
+            return
         if self._data:
             if is_overridden("take_results", self._data, FederatedDataModule):
                 states = ((self.sites[i].name, self.client_states.get(i)) for i in self.server.samples)

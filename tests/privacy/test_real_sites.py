@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -60,7 +61,13 @@ def private(epsilon=8.0, sites=((0, 1), (2,)), **options):
     def stack():
         return {"callbacks": [ClientDP(epsilon, **options), SecureSum()], "rounds": 2}
 
-    return deploy(Model, {name: Part(*numbers) for name, numbers in zip("ab", sites, strict=True)}, stack)
+    hosts = []
+    with patch("tests.deploy.test_protocol.Host", lambda *parts: hosts.append(Host(*parts)) or hosts[-1]):
+        try:
+            return deploy(Model, {name: Part(*numbers) for name, numbers in zip("ab", sites, strict=True)}, stack)
+        finally:
+            for host in hosts:
+                host.close()
 
 
 def test_a_sites_budget_outlasts_the_run_and_its_scores_stay_with_it():
@@ -74,7 +81,7 @@ def test_a_sites_budget_outlasts_the_run_and_its_scores_stay_with_it():
         private()
     with pytest.raises(FedCVError, match="under other terms"):
         private(epsilon=9.0)
-    with pytest.raises(FedCVError, match="spent with other data, or other clients"):
+    with pytest.raises(FedCVError, match="spent its privacy budget before round 1"):
         private(sites=((0, 3), (4,)))
     for site in "ab":
         Path(site, "ledger.json").unlink()

@@ -158,5 +158,5 @@ if __name__ == "__main__":
     print(f"Recording {Path(fedcv.__file__).parent} in {folder}")
     folder.mkdir()
     os.chdir(folder)
-    os.environ["FEDCV_CACHE"] = "cache"
+    os.environ |= {"FEDCV_CACHE": "cache", "XDG_STATE_HOME": str(folder / "state")}
     _record()

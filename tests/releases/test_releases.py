@@ -151,6 +151,7 @@ def test_a_deployment_that_was_cut_short_ends_as_the_unbroken_one(stored):
     run, site = Path("server", stored), Path("a", stored)
     summary, unbroken = read(run / "summary.json"), read("server/unbroken/summary.json")
     assert summary["rounds"] == unbroken["rounds"] and summary.get("privacy") == unbroken.get("privacy")
-    assert len(list(site.glob("site-a/2*"))) == 1 and spent(site) == pytest.approx(spent(Path("a/unbroken")))
+    assert len(list(site.glob("site-a/2*"))) == 1
+    assert not spent(site) and spent(Path("state"))[:1] == pytest.approx(spent(Path("a/unbroken")))
     if "privacy" not in unbroken:
         assert_answers(run, f"{stored}.csv", within=0.05 if solved(run) else 2e-3)
