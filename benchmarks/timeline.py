@@ -25,7 +25,7 @@ import fedcv
 from fedcv.video.io.decode import each_frame
 from fedcv.video.io.layouts import read_clips
 from fedcv.video.io.manifest import Clip
-from fedcv.video.serving.timeline.search import Watcher
+from fedcv.video.io.motion import Watcher
 
 SCENES = {
     "still stretches, noise 4": Scene(),

@@ -71,7 +71,7 @@ def inspect_parser() -> PlainParser:
 CALIBRATED = "calibrated.safetensors"
 CLIP_OPTIONS: dict[str, tuple[Any, str]] = {
     "camera": (str | None, "The camera of all these clips, if the data does not say."),
-    "skip_unreadable": (bool | None, "Leave out clips that cannot be read, instead of stopping."),
+    "skip_unreadable": (bool | None, "true leaves out all missing or damaged clips, and false stops at any."),
 }
 ANSWER_OPTIONS: dict[str, tuple[Any, str]] = {
     "gallery": (str | None, "For re-identification: the clips to search. By default, the new clips themselves."),

@@ -61,7 +61,8 @@ def save_model(model: ClientModule, path: str | os.PathLike) -> None:
 
 @contextmanager
 def as_scored(model: ClientModule, run: FinishedRun | None, client: str | None) -> Iterator[bool]:
-    """Inside, the model is what a site of its run scored: rounded as it travelled, and with a client's own layers.
+    """Inside, the model is what a site of its run scored: rounded as it travelled, with a client's own layers,
+    and in the run's precision.
 
     It yields whether the client has any. Without a run, the model stays as it is.
     """
@@ -74,7 +75,9 @@ def as_scored(model: ClientModule, run: FinishedRun | None, client: str | None) 
     try:
         for name, value in (wanted | own).items():
             tensors[name].data = value.to(before[name])
-        yield bool(own)
+        mixed = run is not None and run.summary.get("precision") == "bf16-mixed"
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
+            yield bool(own)
     finally:
         for name, value in before.items():
             tensors[name].data = value

@@ -91,7 +91,7 @@ def test_running_out_of_memory_is_explained(manifest, monkeypatch, capsys):
 def test_bad_clips_are_named_and_can_be_skipped(manifest, capsys):
     np.save("clips/0000.npy", np.full((4, 6), np.nan))
     halve(Path("clips/0001.npy"))
-    error = refused(CLIPS, capsys)
+    error = refused(f"{CLIPS} --data.skip_unreadable=false", capsys)
     assert "0000.npy (line 2): its features hold NaN" in error and "0001.npy (line 3): it is not a whole" in error
     assert main([*CLIPS.split(), "--data.skip_unreadable=true"]) == 0
 
@@ -101,6 +101,7 @@ def test_a_truncated_video_is_named(capsys):
     for number, clip in enumerate(frames):
         write_video(Path(f"{number}.mp4"), clip)
     halve(Path("2.mp4"))
+    halve(Path("3.mp4"))
     Path("clips.csv").write_text("path,camera,label\n" + "".join(f"{n}.mp4,1,{n % 2}\n" for n in range(4)))
     assert "2.mp4 (line 4): it cannot be decoded" in refused(f"{CLIPS} --data.path clips.csv", capsys)
 

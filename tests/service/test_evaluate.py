@@ -29,7 +29,7 @@ def assert_the_runs_scores(scores, run):
     [
         "--config=method/ridge --model.random_features=64",
         "--config=method/calibrate --config=method/fedcvu_plus --model.norm=batch --model.depth=3 "
-        "--trainer.callbacks.mandatory=0",
+        "--trainer.callbacks.mandatory=0 --trainer.precision=bf16-mixed",
     ],
 )
 def test_a_runs_own_test_clips_give_its_own_scores(options, capsys):
@@ -78,8 +78,11 @@ def test_labels_are_matched_by_name_and_nothing_is_dropped_silently(trained, cap
     rows = ["shake00.mp4,Shake", "down00.mp4,down", "right00.mp4,=jump", "right01.mp4,", "broken.mp4,down"]
     Path("clips/new.csv").write_text("\n".join(["path,label", *rows]))
     run = str(trained / "ridge")
-    assert main(["evaluate", run, "clips/new.csv"]) == 2 and "broken.mp4" in capsys.readouterr().err
-    scores = evaluate(capsys, run, "clips/new.csv", "--skip_unreadable=true")
+    assert (
+        main(["evaluate", run, "clips/new.csv", "--skip_unreadable=false"]) == 2
+        and "broken.mp4" in capsys.readouterr().err
+    )
+    scores = evaluate(capsys, run, "clips/new.csv")
     assert scores["top1"] == scores["top5"] == pytest.approx(2 / 3) and scores["known/top1"] == 1
     assert (scores["unknown_labels"], scores["unlabelled"], scores["unreadable"]) == ({"=jump": 1}, 1, 1)
     assert main(["evaluate", run, "clips/new.csv", "--skip_unreadable=true"]) == 0

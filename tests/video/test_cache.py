@@ -27,7 +27,7 @@ def decoded(monkeypatch):
 
 
 def load(clips, encoder=None):
-    return latents.load_latents(clips, encoder or MotionEncoder(), 4, Path("cache"))
+    return latents.load_latents(clips, encoder or MotionEncoder(), 4, Path("cache"), skip_unreadable=False)
 
 
 def test_each_clip_is_decoded_once_for_each_encoder_setting(clips, decoded):

@@ -12,15 +12,20 @@ from PIL import Image
 from fedcv import FedCVError
 from fedcv.video import FlowEncoder, MotionEncoder
 from fedcv.video.encoders.latents import load_latents
-from fedcv.video.io.decode import read_features, read_frames, sample_indices
+from fedcv.video.io.decode import each_frame, read_features, read_frames, sample_indices, stated_shape
 from fedcv.video.io.manifest import Clip
 
 
-def write(name, levels, codec="libx264", stamps=None, size=(32, 32), rotation=0, mirror=False, **options):
+def write(
+    name, levels, codec="libx264", stamps=None, size=(32, 32), rotation=0, mirror=False, pixel=1, x264="", **options
+):
     """A video at 10 frames a second whose frames are these grey levels or pictures."""
     with av.open(name, "w", options=options) as container:
-        stream = container.add_stream(codec, rate=10, options={"g": "12", "qmin": "2", "qmax": "2"})
+        stream = container.add_stream(
+            codec, rate=10, options={"g": "12", "qmin": "2", "qmax": "2", "x264-params": x264}
+        )
         stream.codec_context.height, stream.codec_context.width = size
+        stream.codec_context.sample_aspect_ratio = Fraction(pixel)
         if rotation or mirror:
             stream.set_display_rotation(rotation, hflip=mirror)
         for index, level in enumerate(levels):
@@ -219,7 +224,8 @@ def test_deep_frames_keep_their_contrast_on_one_scale(suffix, kind, low, high):
 def test_the_cache_keeps_what_is_right_of_an_earlier_versions_latents(capsys):
     write("plain.mp4", range(0, 50, 5))
     write("mirrored.mp4", range(0, 50, 5), mirror=True)
-    clips = [Clip(Path(name), "1", "x") for name in ("plain.mp4", "mirrored.mp4")]
+    write("wide.mp4", range(0, 50, 5), pixel=2)
+    clips = [Clip(Path(name), "1", "x") for name in ("plain.mp4", "mirrored.mp4", "wide.mp4")]
 
     def encoded_after(change):
         for index in Path("cache").rglob("*.json"):
@@ -227,6 +233,97 @@ def test_the_cache_keeps_what_is_right_of_an_earlier_versions_latents(capsys):
         load_latents(clips, FlowEncoder(), 1, Path("cache"))
         return capsys.readouterr().err.rpartition("/")[2].strip()
 
-    assert (encoded_after(dict), encoded_after(dict)) == ("2", "")
-    assert encoded_after(lambda index: {key: index[key] for key in index if key != "made_with"}) == "1"
-    assert encoded_after(lambda index: index | {"made_with": {"av": "14"}}) == "2"
+    assert (encoded_after(dict), encoded_after(dict)) == ("3", "")
+    assert encoded_after(lambda index: {key: index[key] for key in index if key != "reader"}) == "1"
+    assert encoded_after(lambda index: {key: index[key] for key in index.keys() - {"reader", "made_with"}}) == "2"
+    assert encoded_after(lambda index: index | {"made_with": {"av": "14"}}) == "3"
+
+
+@pytest.mark.parametrize(
+    ("name", "x264", "first"),
+    [
+        *((name, "bframes=3:b-adapt=0:open-gop=1", 0) for name in ("a.mp4", "a.mkv", "a.avi")),
+        ("late.mp4", "bframes=3:b-adapt=0:open-gop=1", 37),
+        ("edited.mp4", "bframes=3:b-adapt=0:open-gop=1", -5),
+        ("a.ts", "bframes=0:intra-refresh=1", 37),
+    ],
+)
+def test_a_segment_has_the_frames_that_reading_from_the_start_gives(name, x264, first):
+    write(name, range(0, 200, 5), stamps=range(first, first + 40), size=(64, 64), x264=f"scenecut=0:{x264}")
+
+    def frames(start=None, end=None):
+        found = each_frame(Clip(Path(name), "", "", start=start, end=end), None)
+        return [(round(time, 3), picture((2, 2), None).tolist()) for time, picture in found]
+
+    whole = frames()
+    assert [time for time, _ in whole] == [i / 10 for i in range(40 + min(first, 0))]
+    for i in range(16, 33):
+        assert frames(i / 10, (i + 2) / 10) == whole[i : i + 2]
+
+
+@pytest.mark.parametrize("rotation", [0, 90])
+def test_pixels_that_are_not_square_are_shown_as_a_player_shows_them(rotation):
+    picture = np.zeros((32, 32), np.uint8)
+    picture[8:24, 12:20] = 255  # a square, in pixels that are twice as wide as high
+    write("a.mp4", [picture], pixel=2, rotation=rotation)
+    bright = read_frames(clip := Clip(Path("a.mp4"), "", ""), 1, (32, 32), centre=1.0)[0, ..., 0] > 128
+    assert (bright.any(0).sum(), bright.any(1).sum()) == (16, 16)
+    assert stated_shape(clip)[1] == (0.5 if rotation else 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "count", "cover"), [("a.mp4", 64, 1, True), ("a.mkv", 64, 1, False), ("a.mp4", 16, 10, False)]
+)
+def test_a_cover_a_poster_or_a_preview_is_not_taken_for_the_footage(name, side, count, cover):
+    with av.open(name, "w") as container:
+        streams = [container.add_stream(codec, rate=10) for codec in ("png" if cover else "mpeg4", "mpeg4")]
+        if cover:
+            streams[0].disposition, streams[0].codec_context.pix_fmt = av.stream.Disposition.attached_pic, "gray"
+        for stream, size in zip(streams, (side, 32), strict=True):
+            stream.codec_context.height = stream.codec_context.width = size
+        for stream, greys in zip(streams, ([250] * count, range(0, 100, 10)), strict=True):
+            for grey in greys:
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 32), grey, "u1"), format="gray")))
+            container.mux(stream.encode())
+    assert levels(name, 2) == [0, 90]
+
+
+def test_a_damaged_packet_costs_its_frame_and_most_of_them_the_clip(caplog):
+    write("a.mp4", range(0, 200, 5), x264="keyint=1")
+    with av.open("a.mp4") as container:
+        places, content = [packet.pos for packet in container.demux()][:40], bytearray(Path("a.mp4").read_bytes())
+
+    def damage(*numbers):
+        for number in numbers:
+            content[places[number] : places[number] + 4] = b"\0\7\7\7"
+        Path("a.mp4").write_bytes(content)
+
+    damage(15)
+    assert levels("a.mp4", 4) == [0, 65, 130, 195] and "a damaged frame, at 1.5 s" in caplog.text
+    assert levels("a.mp4", 2, 1.5, 2.0) == [80, 95]
+    damage(*range(3, 36))
+    assert levels("a.mp4", 2, 0.1, 0.3) == [5, 10]
+    with pytest.raises(FedCVError, match="33 damaged frames"):
+        levels("a.mp4", 4)
+
+
+def test_a_damaged_time_stamp_does_not_move_the_later_frames():
+    write("a.ts", range(0, 200, 5), x264="bframes=0")
+    with av.open("a.ts") as source, av.open("b.ts", "w") as target:
+        stream = target.add_stream_from_template(source.streams[0])
+        for number, packet in enumerate(packet for packet in source.demux() if packet.size):
+            packet.stream, packet.pts = stream, packet.pts + 90000 * 30 * (number == 3)
+            target.mux(packet)
+    assert levels("b.ts", 2, 0.5, 3.1) == [25, 150]
+
+
+def test_a_damaged_still_costs_its_frame_and_most_of_them_the_clip(caplog):
+    Path("clip").mkdir()
+    for number in range(4):
+        Image.new("L", (9, 9), 50 * number).save(f"clip/{number}.png")
+    Path("clip/2.png").write_bytes(Path("clip/2.png").read_bytes()[:45])
+    assert levels("clip", 4) == [0, 50, 50, 150] and "damaged frames 2.png" in caplog.text
+    for name in "01":
+        Path(f"clip/{name}.png").write_bytes(b"")
+    with pytest.raises(FedCVError, match="most of its frames are damaged"):
+        levels("clip", 4)

@@ -1,8 +1,8 @@
 """A manifest of clips as a federation, with clients split by camera."""
 
 import logging
+import math
 import os
-from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,20 +17,23 @@ from fedcv.data.tables import text_encoding
 from fedcv.engine.message import Tensors
 from fedcv.errors import listing, require, require_choice, require_positive, require_rate, warn_unused
 from fedcv.storage.digests import digest
-from fedcv.system.console import say
 from fedcv.video.camera_norm import measure, merge
-from fedcv.video.data.agreement import FADING, agree_on_clips
+from fedcv.video.data.agreement import agree_on_clips
 from fedcv.video.data.batches import RowBatches, Rows, as_is
 from fedcv.video.data.details import Observed, action_details, make_up
+from fedcv.video.data.notices import say_split, say_unused
 from fedcv.video.data.splits import Split, deal_clients, gather_lots, hide_labels, refuse_copies, split_clips
-from fedcv.video.encoders.basic import Encoder, FlowEncoder, mirror_order_of
+from fedcv.video.encoders.base import Encoder, mirror_order_of
 from fedcv.video.encoders.latents import Latents, load_latents
+from fedcv.video.encoders.motion import FlowEncoder
+from fedcv.video.encoders.outliers import find_outliers, size_of
 from fedcv.video.io.cache import default_cache_dir
 from fedcv.video.io.decode import CROPS
-from fedcv.video.io.layouts import JUNK, read_and_say
+from fedcv.video.io.layouts import read_and_say
 from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.io.names import Names, match, resolve
 from fedcv.video.models.action import ActionClient
+from fedcv.video.serving.empty import note_empty_classes
 from fedcv.video.serving.timeline.settings import note_clips, note_threshold
 
 _log = logging.getLogger("fedcv")
@@ -61,7 +64,8 @@ class ClipDataModule(FederatedDataModule):
         encoder: The frozen encoder for videos and frame folders. By default, FlowEncoder.
         feature_frames: How many frames are taken from a .npy of features.
         cache_dir: Where latents are kept. By default $FEDCV_CACHE, or ~/.cache/fedcv.
-        skip_unreadable: Leave out clips that are missing or cannot be decoded, instead of stopping.
+        skip_unreadable: By default a few damaged clips are named and left out. true leaves out any number, and
+            missing ones too; false stops at any.
         calibration: Standardise latents for each camera, with the Calibrate callback. This says what an unseen camera
             fits its own statistics to, always without labels: its held-out clips (test), its clips of the training
             subjects (others), or nothing (none).
@@ -89,7 +93,7 @@ class ClipDataModule(FederatedDataModule):
         encoder: Encoder | None = None,
         feature_frames: int = 16,
         cache_dir: str | os.PathLike | None = None,
-        skip_unreadable: bool = False,
+        skip_unreadable: bool | None = None,
         calibration: Literal["test", "others", "none"] | None = None,
         unlabelled_cameras: Names = None,
         skip_unlabelled: bool = False,
@@ -145,13 +149,19 @@ class ClipDataModule(FederatedDataModule):
             )
         wanted = split.train + split.val + split.test + spare
         how = self.encoder, self.feature_frames, self.cache_dir, self.skip_unreadable, self.crop
-        self._latents = load_latents(wanted, *how)
+        # Under differential privacy no clip may decide whether another trains. Clipping bounds a corrupt one there.
+        self._latents = load_latents(wanted, *how, outliers=None if self.private else find_outliers)
         if any(clip not in self._latents.values for clip in wanted):
             self.split = split.only(self._latents.values)
             self._clients = self._deal()
         refuse_copies(self.split, self._latents)
-        self._report()
-        self._report_unused(found, only, wanted)
+        say_split(self.split, set(self.classes), set(self._known_classes or ()), self._whole)
+        say_unused(found, wanted, only, self.split, self._deals_by_label)
+        _, tested, _, fraction = self._held_out
+        if fraction != 0.2 and (tested not in (None, []) or any(clip.split for clip in found)):
+            warn_unused("data.test_fraction", "data.test_subjects or the data's own split says what is tested")
+        if self._latents.settings["encoder"] and self.feature_frames != 16:
+            warn_unused("data.feature_frames", "the clips are footage; see data.encoder")
 
     def describe(self) -> dict[str, Any]:
         if self._terms:
@@ -177,9 +187,17 @@ class ClipDataModule(FederatedDataModule):
         self._known_classes = description.get("classes", [])
 
     def run_notes(self, model: LightningModule) -> dict[str, Any]:
-        """A timeline's settings."""
-        if not (isinstance(model, ActionClient) and self._latents.settings["encoder"]):
-            return {}
+        """For serving: the size of features, empty classes, a timeline's settings."""
+        train, notes, footage = self.split.train, dict[str, Any](), self._latents.settings["encoder"]
+        if not footage and (largest := max(map(size_of, self._values(train)), default=0)):
+            notes["largest_feature"] = 2.0 ** math.ceil(math.log2(largest))  # rounded, so it is no clip's own value
+        if isinstance(model, ActionClient) and train:
+            notes["empty_classes"] = note_empty_classes(train, self._latents.values)
+        return notes | (
+            {"timeline": self._timeline_notes(model)} if footage and isinstance(model, ActionClient) else {}
+        )
+
+    def _timeline_notes(self, model: ActionClient) -> dict[str, Any]:
         noted, logits, labels = note_clips(self.split.train), [], []
         for camera in distinct(clip.camera for clip in self.split.val):
             clips = [clip for clip in self.split.val if clip.camera == camera]
@@ -187,12 +205,15 @@ class ClipDataModule(FederatedDataModule):
                 for latents, known in self._scoring_loader(clips, "") or ():
                     logits.append(model(latents))
                     labels.append(known)
-        return {"timeline": noted | (note_threshold(torch.cat(logits), torch.cat(labels)) if logits else {})}
+        return noted | (note_threshold(torch.cat(logits), torch.cat(labels)) if logits else {})
 
     def remarks(self) -> dict[str, str]:
-        return (
-            {"calibration": _CALIBRATIONS[self.calibration]} if self.calibration and self.split.unseen_cameras else {}
+        remarks = (
+            {"clips": f"{lost} could not be read, and were left out"} if (lost := len(self._latents.faults)) else {}
         )
+        if self.calibration and self.split.unseen_cameras:
+            remarks["calibration"] = _CALIBRATIONS[self.calibration]
+        return remarks
 
     def offer(self, site: str) -> dict[str, Any]:
         self._whole = False
@@ -322,46 +343,3 @@ class ClipDataModule(FederatedDataModule):
 
     def _loader(self, latents: list[np.ndarray], columns: list[Tensor]) -> DataLoader:
         return DataLoader(Rows(latents, columns), max(self.batch_size, _SCORING_BATCH), collate_fn=as_is)
-
-    def _report_unused(self, found: list[Clip], only: list[str], wanted: list[Clip]) -> None:
-        used = {(clip.path, clip.line) for clip in wanted}
-
-        def reason(clip: Clip) -> str:
-            if only and clip.camera not in only:
-                return "outside data.only_cameras"
-            if clip.label == JUNK and self._deals_by_label:
-                return "junk"
-            if clip.label and clip.camera in self.split.unseen_cameras:
-                return "from unseen cameras, outside the test and validation sets"
-            return "on a camera without labels" if clip.label else "without a label"
-
-        if unused := Counter(reason(clip) for clip in found if (clip.path, clip.line) not in used):
-            say(f"Clips that are not used: {listing(f'{count} {why}' for why, count in unused.items())}.")
-        _, tested, _, fraction = self._held_out
-        if fraction != 0.2 and (tested not in (None, []) or any(clip.split for clip in found)):
-            warn_unused("data.test_fraction", "data.test_subjects or the data's own split says what is tested")
-        if self._latents.settings["encoder"] and self.feature_frames != 16:
-            warn_unused("data.feature_frames", "the clips are footage; see data.encoder")
-
-    def _report(self) -> None:
-        split = self.split
-        trained, people = set(distinct(c.label for c in split.train)), distinct(c.subject for c in split.test)
-        unlabelled = sum(not clip.label for clip in split.train)
-        unseen = sum(clip.camera not in self._clients for clip in split.test)
-        training = f"{len(split.train)} clips of {len(trained)} classes, from cameras {listing(self._clients)}"
-        say(
-            f"Training: {training if split.train else 'no clips'}. "
-            + (f"{unlabelled} of them have no label. " if unlabelled else "")
-            + f"Test: {len(split.test) - unseen} clips from those and {unseen} from unseen cameras"
-            + (f", of subjects {listing(people)}." if people else ".")
-            + (f" Validation: {len(split.val)} clips." if split.val else "")
-        )
-        known = set(self._known_classes or ())
-        if known and (new := trained - known):
-            say(f"New classes: {listing(distinct(new))}.")
-        if self._whole and (fading := known - trained):
-            _log.warning(FADING, listing(distinct(fading)))
-        if self._whole and (
-            untrained := set(self.classes) & {c.label for c in split.val + split.test} - trained - known
-        ):
-            _log.warning("No training clip has the label %s, so it cannot be predicted.", listing(distinct(untrained)))

@@ -21,6 +21,8 @@ from fedcv.video.io.decode import frame_files
 from fedcv.video.io.manifest import Clip
 
 FORMAT_VERSION = 1
+READER = 2
+"""It rises when some clips come to be decoded otherwise. Shards without it are of 1, or without made_with of 0."""
 _log = logging.getLogger("fedcv")
 
 
@@ -49,7 +51,7 @@ class LatentCache:
 
     Args:
         made_with: What else they depend on, such as a library's version. Shards that say otherwise are not used.
-        outdated: For a shard of fedcv 0.1.0, which does not say: whether a key's latent would now differ.
+        outdated: From a key and the earlier ``READER`` that wrote it, whether its latent would now differ.
     """
 
     def __init__(
@@ -57,7 +59,7 @@ class LatentCache:
         root: Path,
         settings: dict[str, Any],
         made_with: dict[str, Any] | None = None,
-        outdated: Callable[[str], bool] = lambda key: False,
+        outdated: Callable[[str, int], bool] = lambda key, reader: False,
     ) -> None:
         self._settings, self._made_with, self._outdated = settings, made_with or {}, outdated
         self.folder = root / f"latents-v{FORMAT_VERSION}" / digest(settings)
@@ -85,9 +87,11 @@ class LatentCache:
                 rows = [(row, key, checksum) for row, (key, checksum) in enumerate(listed["rows"]) if key in wanted]
             except (OSError, ValueError, KeyError, TypeError):
                 continue
-            if "made_with" not in listed:
-                rows = [(row, key, checksum) for row, key, checksum in rows if not self._outdated(key)]
-            if not rows or listed.get("made_with", self._made_with) != self._made_with:
+            if listed.get("made_with", self._made_with) != self._made_with:
+                continue
+            if (reader := listed.get("reader", int("made_with" in listed))) < READER:
+                rows = [(row, key, checksum) for row, key, checksum in rows if not self._outdated(key, reader)]
+            if not rows:
                 continue
             shard = _map(index.with_suffix(".npy"))
             for row, key, checksum in rows:
@@ -112,6 +116,7 @@ class LatentCache:
             "format_version": FORMAT_VERSION,
             "settings": self._settings,
             "made_with": self._made_with,
+            "reader": READER,
             "rows": rows,
         }
         write_text(path.with_suffix(".json"), json.dumps(index))

@@ -5,8 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,11 @@ from PIL import Image
 
 from fedcv import limits
 from fedcv.errors import FedCVError, require, require_choice
+from fedcv.video.io.containers import Orientation, opened, pixel_aspect, rough_seconds
 from fedcv.video.io.manifest import IMAGE_SUFFIXES, Clip
 from fedcv.video.io.motion import crop_to_motion, working_size
-from fedcv.video.io.stills import frames_in, is_deep, levels_of, read_rgb
-from fedcv.video.io.streams import Orientation, opened, stated_seconds, timed_frames
+from fedcv.video.io.stills import Stills, frames_in, is_deep
+from fedcv.video.io.streams import first_frame, timed_frames
 
 CROPS = ("none", "motion")
 _MAX_HELD_FRAMES, _MAX_HELD_BYTES = 512, 1e8
@@ -27,7 +27,6 @@ _MAX_HELD_FRAMES, _MAX_HELD_BYTES = 512, 1e8
 _log = logging.getLogger("fedcv")
 
 Size = tuple[int, int]
-Levels = Callable[[], tuple[float, float]]
 Picture = Callable[[Size | None, float | None], np.ndarray]
 """A decoded frame. It gives RGB bytes from a size and a centre; without a size, at the one for finding motion."""
 
@@ -68,11 +67,19 @@ def read_frames(clip: Clip, count: int, size: Size, centre: float | None = None,
 
     With ``centre`` a frame keeps its aspect ratio: it is cut to that share of the largest centred box of this shape.
     """
-    read = _read_folder if is_frames(clip) else _read_video
+    if crop == "motion" and (moving := crop_to_motion(read_whole_frames(clip, count), size)) is not None:
+        return moving
+    return np.stack(_read(clip, count, size, centre))
+
+
+def read_whole_frames(clip: Clip, count: int) -> list[np.ndarray]:
+    """The same frames in their own shape, at the size for finding motion."""
+    return _read(clip, count, None, None)
+
+
+def _read(clip: Clip, count: int, size: Size | None, centre: float | None) -> list[np.ndarray]:
     with _decoding():
-        if crop == "motion" and (moving := crop_to_motion(read(clip, count, None, None), size)) is not None:
-            return moving
-        return np.stack(read(clip, count, size, centre))
+        return (_read_folder if is_frames(clip) else _read_video)(clip, count, size, centre)
 
 
 def each_frame(clip: Clip, frame_rate: float | None) -> Iterator[tuple[float, Picture]]:
@@ -80,21 +87,20 @@ def each_frame(clip: Clip, frame_rate: float | None) -> Iterator[tuple[float, Pi
     with _decoding():
         if is_frames(clip):
             require(frame_rate, "it is a folder of frames, which have no times. Give --frame_rate")
-            files, own = frame_files(clip), list[Size]()
-            levels = cache(partial(levels_of, files))
-            for index in range(len(files))[_segment(clip, len(files))]:
-                yield index / float(frame_rate or 1), partial(_read_image, own, levels, files[index])
+            stills, own = Stills(frame_files(clip)), list[Size]()
+            for index in range(len(stills.files))[_segment(clip, len(stills.files))]:
+                yield index / float(frame_rate or 1), partial(_read_image, own, stills, index)
+            stills.report(clip)
             return
         yield from _pictures(clip)
 
 
 def stated_shape(clip: Clip) -> tuple[float, float] | None:
     """A video clip's seconds, or 0 if its header has none; and its width over its height. Not for other sources."""
-    with suppress(FedCVError), _decoding(), opened(clip.path) as container:
-        for frame in () if is_frames(clip) else container.decode(video=0):
-            whole = stated_seconds(container) or (container.duration or 0) / av.time_base
-            height, width = Orientation.of(frame).size(frame.height, frame.width)
-            return max(0.0, (clip.end or whole) - (clip.start or 0)), width / height
+    with suppress(FedCVError), _decoding(), opened(clip.path) as stream:
+        if not is_frames(clip) and (frame := first_frame(stream)) is not None:
+            height, width = Orientation.of(frame).size(*_with_square_pixels(frame, pixel_aspect(stream)))
+            return max(0.0, (clip.end or rough_seconds(stream)) - (clip.start or 0)), width / height
     return None
 
 
@@ -116,7 +122,8 @@ def read_features(clip: Clip, count: int) -> np.ndarray:
     require(array.ndim == 2 and array.size, f"its shape is {array.shape}, not (frames, dimensions)")
     limits.CLIP_VALUES.check("its width", count * array.shape[1])
     array = array[_segment(clip, len(array))]
-    return np.asarray(array[sample_indices(len(array), count)], dtype=np.float32)
+    with np.errstate(over="ignore"):  # what FP32 cannot hold becomes infinite, and is named as such
+        return np.asarray(array[sample_indices(len(array), count)], dtype=np.float32)
 
 
 def _segment(clip: Clip, length: int) -> slice:
@@ -132,15 +139,16 @@ def _segment(clip: Clip, length: int) -> slice:
 def _read_folder(clip: Clip, count: int, size: Size | None, centre: float | None) -> list[np.ndarray]:
     files = frame_files(clip)
     require(files, "the folder holds no images")
-    files = files[_segment(clip, len(files))]
-    indices, own, levels = sample_indices(len(files), count), list[Size](), cache(partial(levels_of, files))
-    frames = {index: _read_image(own, levels, files[index], size, centre) for index in sorted(set(indices))}
+    stills, own = Stills(files[_segment(clip, len(files))]), list[Size]()
+    indices = sample_indices(len(stills.files), count).tolist()
+    frames = {index: _read_image(own, stills, index, size, centre) for index in sorted(set(indices))}
+    stills.report(clip)
     return [frames[index] for index in indices]
 
 
-def _read_image(own: list[Size], levels: Levels, path: Path, size: Size | None, centre: float | None) -> np.ndarray:
+def _read_image(own: list[Size], stills: Stills, index: int, size: Size | None, centre: float | None) -> np.ndarray:
     """``own`` keeps the first frame's working size, which stands for all."""
-    image = read_rgb(path, levels)
+    image = stills.read(index)
     own[:] = own or [working_size(image.height, image.width)]
     return _resized(image, size or own[0], centre)
 
@@ -185,28 +193,50 @@ def pick_frames(times: Sequence[float], frames: Sequence[np.ndarray], count: int
 def _pictures(clip: Clip) -> Iterator[tuple[float, Picture]]:
     scalers: dict[Size, Any] = defaultdict(av.video.reformatter.VideoReformatter)
     own = way = None
-    with opened(clip.path) as container:
-        for time, frame in timed_frames(container, clip):
+    with opened(clip.path) as stream:
+        aspect = pixel_aspect(stream)
+        for time, frame in timed_frames(stream, clip):
             way = way or Orientation.of(frame)
-            own = own or working_size(*way.size(frame.height, frame.width))
-            yield time, partial(_upright, scalers, frame, way, own)
+            own = own or working_size(*way.size(*_with_square_pixels(frame, aspect)))
+            yield time, partial(_upright, scalers, frame, way, aspect, own)
+
+
+def _with_square_pixels(frame: av.VideoFrame, aspect: float) -> Size:
+    return frame.height, max(1, round(frame.width * aspect))
 
 
 def _upright(
-    scalers: dict[Size, Any], frame: av.VideoFrame, way: Orientation, own: Size, size: Size | None, centre: float | None
+    scalers: dict[Size, Any],
+    frame: av.VideoFrame,
+    way: Orientation,
+    aspect: float,
+    own: Size,
+    size: Size | None,
+    centre: float | None,
 ) -> np.ndarray:
     size = size or own
     scaler, (height, width) = scalers[size[0], size[1]], way.size(*size)
-    if centre is not None:
-        return _resized(Image.fromarray(way.shown(scaler.reformat(frame, format="rgb24").to_ndarray())), size, centre)
-    return way.shown(scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray())
+    if centre is None:
+        return way.shown(scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray())
+    height, width = _with_square_pixels(frame, aspect)
+    whole = scaler.reformat(frame, width, height, "rgb24").to_ndarray()
+    return _resized(Image.fromarray(way.shown(whole)), size, centre)
 
 
-def was_misread(clip: Clip) -> bool:
-    """Whether fedcv 0.1.0 decoded it to other pixels: it is mirrored, or has more than 8 bits."""
+def was_misread(clip: Clip, reader: int) -> bool:
+    """Whether an earlier version of this reader may have decoded the clip to other pixels.
+
+    Version 0 ignored mirroring, and cut deep images to 8 bits. Up to version 1, the first stream was taken, pixels
+    counted as square, and a segment could lose the frames that are shown before their key frame.
+    """
     with suppress(FedCVError), _decoding():
         if is_frames(clip):
-            return any(map(is_deep, frame_files(clip)[:1]))
-        with opened(clip.path) as container:
-            return any(Orientation.of(frame).mirrors for frame in islice(container.decode(video=0), 1))
-    return False
+            return reader < 1 and any(map(is_deep, frame_files(clip)[:1]))
+        with opened(clip.path) as stream:
+            return (
+                stream.index != stream.container.streams.video[0].index
+                or pixel_aspect(stream) != 1
+                or bool(clip.start and stream.codec_context.has_b_frames)
+                or (reader < 1 and (frame := first_frame(stream)) is not None and Orientation.of(frame).mirrors)
+            )
+    return True

@@ -1,13 +1,14 @@
 """Telling what moves in front of a fixed camera from the sensor's noise, and cropping to it."""
 
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 from PIL import Image
 
-FEWEST_PIXELS = 6
-"""Less than so many changed pixels are no motion."""
+TICK = 0.1
+"""Seconds between the frames that are compared to notice motion."""
 
+_FEWEST_PIXELS = 6  # less than so many changed ones are no motion
 _LONGEST_SIDE = 640
 _LEAST_CHANGE = 10.0  # grey levels, after blurring
 _DEVIATIONS = 4.5  # of the noise, which a change must exceed
@@ -17,6 +18,7 @@ _BLACK, _WHITE = 8, 247
 _NEAR = 2  # pixels
 _REACH = 2.1  # the box, in deviations of the moving pixels from their centre
 _MOST_ZOOM = 3
+_CELLS, _LEAST_SHIFT = (8, 8), 2.0  # a coarse picture, and the grey levels that count in it
 
 
 def working_size(height: int, width: int) -> tuple[int, int]:
@@ -58,25 +60,62 @@ def near(mask: np.ndarray) -> np.ndarray:
     return mask
 
 
-def crop_to_motion(frames: list[np.ndarray], size: tuple[int, int]) -> np.ndarray | None:
-    """RGB bytes [frames, height, width, 3] of one box around what moves, or ``None`` if nothing does.
+class Watcher:
+    """Says whether something moves at a frame: the picture changes at one place both before and after it."""
 
-    A change counts only near one in the step before or after, so cuts and a ticking clock do not. The box has the
-    shape of ``size``, and may reach beyond the picture, whose edge then stands still. Inside it, a pixel keeps its
-    value until it moves. That takes out the noise, which an encoder of motion would otherwise see everywhere.
+    def __init__(self) -> None:
+        self._grey: np.ndarray | None = None
+        self._near: np.ndarray | None = None
+
+    def moved_at_last(self, frame: np.ndarray) -> bool:
+        """Take the next frame, and answer for the one before."""
+        before, self._grey = self._grey, blurred(frame)
+        if before is None:
+            return False
+        mask, earlier = changed(before, self._grey), self._near
+        self._near = near(mask) if np.count_nonzero(mask) >= _FEWEST_PIXELS else None
+        return earlier is not None and int(np.count_nonzero(mask & earlier)) >= _FEWEST_PIXELS
+
+
+def is_flat(frame: np.ndarray) -> bool:
+    """Whether RGB bytes [H, W, 3] are of one colour, but for noise."""
+    return bool(np.ptp(resized(frame, _CELLS), axis=(0, 1)).max() <= 2 * _LEAST_SHIFT)
+
+
+def moves_as_a_whole(before: np.ndarray, after: np.ndarray) -> bool:
+    """As when the camera pans, which ``changed`` takes for noise. But noise cancels in a coarse picture."""
+    change = (blurred(after) - blurred(before)).astype(np.float32) / 9
+    coarse = np.asarray(Image.fromarray(change).resize(_CELLS, Image.Resampling.BOX))
+    noise = 3 * change.std() * (coarse.size / change.size) ** 0.5  # the blur has left a third of a pixel's own
+    return bool(np.median(np.abs(coarse - np.median(coarse))) > max(_LEAST_SHIFT, 1.2 * noise))
+
+
+def where_it_moves(frames: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]] | None:
+    """How often each pixel moves [H, W], and for each step the pixels near a change; or ``None`` if nothing moves.
+
+    A change counts only near one in the step before or after, so cuts and a ticking clock do not. Repeated frames make
+    no step.
     """
-    new = np.array([True, *(not np.array_equal(*pair) for pair in pairwise(frames))])
-    frames = [frame for frame, is_new in zip(frames, new, strict=True) if is_new]
-    masks = [changed(*pair) for pair in pairwise(map(blurred, frames))]
+    masks = [changed(*pair) for pair in pairwise(map(blurred, compress(frames, _are_new(frames))))]
     grown, counts = list(map(near, masks)), np.zeros(frames[0].shape[:2], np.uint16)
     for step, mask in enumerate(masks if len(masks) > 1 else ()):
         before, after = (
             grown[other if 0 <= other < len(masks) else 2 * step - other] for other in (step - 1, step + 1)
         )
         counts += mask & (before | after)
-    if np.count_nonzero(counts) < FEWEST_PIXELS:
-        return None
+    return (counts, grown) if np.count_nonzero(counts) >= _FEWEST_PIXELS else None
 
+
+def crop_to_motion(frames: list[np.ndarray], size: tuple[int, int]) -> np.ndarray | None:
+    """RGB bytes [frames, height, width, 3] of one box around what moves, or ``None`` if nothing does.
+
+    The box has the shape of ``size``, and may reach beyond the picture, whose edge then stands still. Inside it, a
+    pixel keeps its value until it moves. That takes out the noise, which an encoder of motion would see everywhere.
+    """
+    if (found := where_it_moves(frames)) is None:
+        return None
+    (counts, grown), new = found, _are_new(frames)
+    frames = list(compress(frames, new))
     rows, columns = _box(np.sqrt(counts, dtype=np.float32), size)
     height, width = frames[0].shape[:2]
     inside = np.s_[max(rows[0], 0) : rows[1], max(columns[0], 0) : columns[1]]
@@ -92,6 +131,10 @@ def crop_to_motion(frames: list[np.ndarray], size: tuple[int, int]) -> np.ndarra
 
 def resized(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def _are_new(frames: list[np.ndarray]) -> np.ndarray:
+    return np.array([True, *(not np.array_equal(*pair) for pair in pairwise(frames))])
 
 
 def _box(weights: np.ndarray, size: tuple[int, int]) -> list[tuple[int, int]]:

@@ -164,16 +164,21 @@ class ActionClient(ClipClient):
         return {"embedding": embedding, "predicted": self.head(embedding).argmax(1), "labels": labels}
 
     def predict(
-        self, path: str | os.PathLike, top: int = 1, camera: str | None = None, skip_unreadable: bool = False
+        self, path: str | os.PathLike, top: int = 1, camera: str | None = None, skip_unreadable: bool | None = None
     ) -> dict[str, list[Any]]:
-        """Each clip's ``top`` likeliest labels, a row for each, with their shares of the softmax."""
+        """Each clip's ``top`` likeliest labels, a row for each, with their shares of the softmax.
+
+        A blank or motionless clip gets the empty label, with the confidence 0.
+        """
         require_positive("predict", top=top)
-        footage, top = self.read(path, camera, skip_unreadable), min(top, self.num_classes)
+        footage, top = self.read(path, camera, skip_unreadable, tolerated=1), min(top, self.num_classes)
         confidence, chosen = self.apply_to(footage, self).softmax(1).topk(top)
+        empty = list(footage.unanswered([self.classes[number] for number in chosen[:, 0].tolist()]))
+        confidence[empty], chosen[empty], names = 0, self.num_classes, [*self.classes, ""]
         return {
             **footage.columns([row for row in range(len(chosen)) for _ in range(top)]),
             "rank": list(range(1, top + 1)) * len(chosen),
-            "label": [self.classes[number] for number in chosen.flatten().tolist()],
+            "label": [names[number] for number in chosen.flatten().tolist()],
             "confidence": [round(value, 4) for value in confidence.flatten().tolist()],
         }
 

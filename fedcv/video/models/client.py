@@ -15,7 +15,8 @@ from fedcv.errors import listing, require, require_choice, require_non_negative,
 from fedcv.module import ClientModule
 from fedcv.system.console import say
 from fedcv.video.camera_norm import CameraNorm, measure, merge
-from fedcv.video.encoders.basic import Encoder
+from fedcv.video.encoders.base import Encoder
+from fedcv.video.encoders.latents import FEW
 from fedcv.video.io.layouts import read_and_say
 from fedcv.video.io.manifest import Clip
 from fedcv.video.models.transformer import Norm, VideoTransformer, check_architecture
@@ -117,7 +118,7 @@ class ClipClient(ClientModule):
             return torch.optim.SGD(groups, lr=self.hparams["lr"], momentum=self.hparams["momentum"], fused=True)
         return torch.optim.AdamW(groups, lr=self.hparams["lr"], fused=True)
 
-    # Going on from a stored model
+    # Starting from a stored model
 
     def architecture(self) -> tuple[str, ...]:
         fixed = self.hparams["backbone"] == "fixed"
@@ -156,7 +157,7 @@ class ClipClient(ClientModule):
     # After training
 
     def calibrate(
-        self, path: str | os.PathLike, camera: str | None = None, skip_unreadable: bool = False
+        self, path: str | os.PathLike, camera: str | None = None, skip_unreadable: bool | None = None
     ) -> dict[str, int]:
         """Fit a norm to the unlabelled clips of each camera in ``path``, and return how many clips each had.
 
@@ -172,9 +173,17 @@ class ClipClient(ClientModule):
         self.cameras |= {name: measure(footage.batches(rows)) for name, rows in footage.by_camera.items()}
         return {name: len(rows) for name, rows in footage.by_camera.items()}
 
-    def read(self, source: str | os.PathLike | list[Clip], camera: str | None, skip_unreadable: bool) -> Footage:
+    def read(
+        self,
+        source: str | os.PathLike | list[Clip],
+        camera: str | None,
+        skip_unreadable: bool | None,
+        tolerated: float = FEW,
+    ) -> Footage:
         clips = source if isinstance(source, list) else read_and_say(Path(source).expanduser(), labelled=False)[1]
-        return Footage(clips, camera, self.description, lambda: self.encoder, skip_unreadable)
+        return Footage(
+            clips, camera, self.description, self.run_notes, lambda: self.encoder, skip_unreadable, tolerated
+        )
 
     @contextmanager
     def at_camera(self, camera: str, quiet: bool = False) -> Iterator[None]:

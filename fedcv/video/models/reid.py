@@ -136,26 +136,28 @@ class ReIDClient(ClipClient):
         gallery: str | os.PathLike | None = None,
         top: int = 10,
         camera: str | None = None,
-        skip_unreadable: bool = False,
+        skip_unreadable: bool | None = None,
     ) -> dict[str, list[Any]]:
         """Each clip's ``top`` nearest clips in ``gallery``, a row for each. A clip is never matched with itself.
 
         Without a gallery, the clips are searched among themselves. ``camera`` is that of the clips in ``path``.
+        A blank clip gets no matches.
         """
         require_positive("predict", top=top)
-        queries = self.read(path, camera, skip_unreadable)
-        known = queries if gallery is None else self.read(gallery, None, skip_unreadable)
+        queries = self.read(path, camera, skip_unreadable, tolerated=1)
+        known = queries if gallery is None else self.read(gallery, None, skip_unreadable, tolerated=1)
         asked = self.apply_to(queries, self)
         held = asked if gallery is None else self.apply_to(known, self)
         places = {(clip.path.resolve(), clip.start, clip.end): row for row, clip in enumerate(known.clips)}
-        found: list[tuple[int, int, int, float]] = []
+        found, blank = list[tuple[int, int, int, float]](), queries.unanswered()
         for start in range(0, len(asked), _QUERIES_AT_ONCE):
             cosines, rows = (asked[start : start + _QUERIES_AT_ONCE] @ held.T).topk(min(top + 1, len(held)))
             for query, nearest in enumerate(map(zip, rows.tolist(), cosines.tolist()), start):
                 clip = queries.clips[query]
                 itself = places.get((clip.path.resolve(), clip.start, clip.end))
-                matches = [match for match in nearest if match[0] != itself][:top]
+                matches = [match for match in nearest if match[0] != itself and query not in blank][:top]
                 found += [(query, place, *match) for place, match in enumerate(matches, 1)]
+        require(len(blank) < len(asked), f"{path} holds only blank clips, which show no one to search for.")
         require(found, "There is nothing to match this clip with. Give the clips to search with --gallery.")
         query_rows, ranks, match_rows, similarity = map(list, zip(*found, strict=True))
         return {

@@ -55,7 +55,7 @@ class Scoring:
         path: str | os.PathLike,
         run_dir: str | os.PathLike | None = None,
         camera: str | None = None,
-        skip_unreadable: bool = False,
+        skip_unreadable: bool | None = None,
         split: str | None = None,
         subjects: Names = None,
         calibrate: bool | None = None,
@@ -66,7 +66,7 @@ class Scoring:
         if layout == "loose clips" and all(clip.path.parents[1] == path.absolute() for clip in clips):
             clips = [replace(clip, label=clip.path.parent.name) for clip in clips]
         chosen = self._choose(clips, path, split, subjects)
-        self._footage = footage = model.read(chosen, camera, skip_unreadable)
+        self.footage = footage = model.read(chosen, camera, skip_unreadable)
         self.clips = footage.clips
         if len(self.clips) < len(chosen):
             self.facts["unreadable"] = len(chosen) - len(self.clips)
@@ -117,12 +117,12 @@ class Scoring:
     def _apply(self, quiet: bool) -> Tensor:
         """As in the run, a training camera's clips are dealt among its clients."""
         model, outputs, order = self.model, [], []
-        for camera, rows in self._footage.by_camera.items():
+        for camera, rows in self.footage.by_camera.items():
             clients: list[str | None] = [*self._clients_of(camera)] or [None]
             with model.at_camera(camera, quiet):
                 for number, client in enumerate(clients):
                     with as_scored(model, self._run, client) as personal:
-                        batches = self._footage.batches(share := rows[number :: len(clients)])
+                        batches = self.footage.batches(share := rows[number :: len(clients)])
                         outputs += [model(batch.to(model.device)).float().cpu() for batch in batches]
                     order += share
                     if personal and camera not in self.facts.setdefault("own_models", []):
@@ -148,7 +148,7 @@ class Scoring:
 
 
 def action_scores(scoring: Scoring) -> dict[str, Any]:
-    """A clip whose label the model does not know counts as wrong."""
+    """A clip whose label the model does not know counts as wrong, and so does one that is too empty for an answer."""
     classes, labels = scoring.model.classes, [clip.label for clip in scoring.clips]
     places = {spelling_key(name): row for row, name in enumerate(classes)} | {n: row for row, n in enumerate(classes)}
     targets = torch.tensor([places.get(label, places.get(spelling_key(label), -1)) for label in labels])
@@ -161,12 +161,19 @@ def action_scores(scoring: Scoring) -> dict[str, Any]:
         f"The model knows none of the labels {listing(distinct(unknown))}. Its classes are {listing(classes)}.",
     )
 
-    def scores(logits: Tensor, chosen: Tensor) -> dict[str, float]:
-        hits = (logits[chosen].topk(min(5, len(classes))).indices == targets[chosen, None]).double()
-        return {"top1": float(hits[:, 0].mean()), "top5": float(hits.sum(1).mean()), "clips": len(hits)}
+    empty = sorted(scoring.footage.unanswered([classes[number] for number in scoring.outputs.argmax(1).tolist()]))
+    answered = targets.index_fill(0, torch.tensor(empty, dtype=torch.long), -1)
+
+    def scores(logits: Tensor, chosen: Tensor, targets: Tensor = answered) -> dict[str, float]:
+        logits, targets = logits[chosen], targets[chosen]
+        first = logits.argmax(1) == targets  # BF16 logits often tie, and topk may then put another one first
+        among = (logits.topk(min(5, len(classes))).indices == targets[:, None]).any(1)
+        return {"top1": float(first.double().mean()), "top5": float(among.double().mean()), "clips": len(targets)}
 
     known = {f"known/{name}": value for name, value in scores(scoring.outputs, targets >= 0).items()} if unknown else {}
-    return scoring.groups(scores, scores) | known | {"unknown_labels": {n: unknown[n] for n in distinct(unknown)}}
+    found = scoring.groups(scores, partial(scores, targets=targets)) | known
+    found |= {"empty": [str(scoring.clips[row]) for row in empty]} if empty else {}
+    return found | {"unknown_labels": {name: unknown[name] for name in distinct(unknown)}}
 
 
 def reid_scores(scoring: Scoring, average: Average) -> dict[str, Any]:

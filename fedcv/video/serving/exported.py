@@ -10,7 +10,7 @@ from fedcv.errors import listing, require
 from fedcv.module import Exportable
 from fedcv.storage.names import stored_name
 from fedcv.video.camera_norm import CameraNorm
-from fedcv.video.encoders.basic import FlowEncoder, MotionEncoder
+from fedcv.video.encoders.motion import FlowEncoder, MotionEncoder
 from fedcv.video.models.client import ClipClient
 from fedcv.video.serving.footage import crop_of
 

@@ -1,4 +1,4 @@
-"""From a stream of frames to events: noticing motion, sliding windows over it, and choosing among them."""
+"""From a stream of frames to events: sliding windows over its motion, and choosing among them."""
 
 import math
 from collections import deque
@@ -6,11 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-
-from fedcv.video.io.motion import FEWEST_PIXELS, blurred, changed, near
-
-TICK = 0.1
-"""Seconds between the frames that are compared to notice motion."""
 
 _STEPS = 3  # windows end at so many places within the shortest one's length
 _STRETCH = 2.0  # a burst of motion is tried as a whole up to this many times the longest window
@@ -28,23 +23,6 @@ class Event(NamedTuple):
     end: float
     label: int
     confidence: float
-
-
-class Watcher:
-    """Says whether something moves at a frame: the picture changes at one place both before and after it."""
-
-    def __init__(self) -> None:
-        self._grey: np.ndarray | None = None
-        self._near: np.ndarray | None = None
-
-    def moved_at_last(self, frame: np.ndarray) -> bool:
-        """Take the next frame, and answer for the one before."""
-        before, self._grey = self._grey, blurred(frame)
-        if before is None:
-            return False
-        mask, earlier = changed(before, self._grey), self._near
-        self._near = near(mask) if np.count_nonzero(mask) >= FEWEST_PIXELS else None
-        return earlier is not None and int(np.count_nonzero(mask & earlier)) >= FEWEST_PIXELS
 
 
 class _Chain(NamedTuple):

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from fedcv.errors import FedCVError, require
-from fedcv.video.encoders.basic import Encoder, JoinedEncoder
+from fedcv.video.encoders.base import Encoder, JoinedEncoder
 from fedcv.video.io.decode import Size, each_frame, is_features, pick_frames
 from fedcv.video.io.manifest import Clip
-from fedcv.video.io.motion import crop_to_motion, resized
+from fedcv.video.io.motion import TICK, Watcher, crop_to_motion, resized
 from fedcv.video.models.client import ClipClient
 from fedcv.video.serving.footage import crop_of
-from fedcv.video.serving.timeline.search import TICK, Event, Search, Watcher
+from fedcv.video.serving.timeline.search import Event, Search
 
 _SLACK = 1e-3  # seconds, for the rounding of time stamps
 
