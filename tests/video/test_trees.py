@@ -54,6 +54,13 @@ LAYOUTS = [
         1,
     ),
     ("rgb/S001C002P003R002A013_rgb.avi ir/S001C002P003R002A013_ir.avi", "NTU RGB+D", ["2 A013 3"], 1),
+    (
+        "v1/test/0000/0000_000_03_0303noon_0015_0.jpg v1/train/0000/0000_000_01_0303morning_0015_0.jpg "
+        "v1/train/0000/0000_001_14_0303morning_0020_1.jpg",
+        "MSMT17",
+        ["3 test 0 test", "1 0 train", "14 0 train"],
+        0,
+    ),
 ]
 
 
@@ -70,12 +77,20 @@ def test_a_layout_is_read_as_its_names_say(names, layout, clips, left_out):
         ("a/b/c/d.mp4", "no layout fits"),
         ("train/sit/a.mp4 val/sit/b.mp4 extra/sit/c.mp4", "look like splits, but extra"),
         ("n/sit/a/left1.jpg n/sit/a/left2.jpg n/sit/a/right1.jpg n/sit/a/right2.jpg", r"a path such as a/left\*.jpg"),
+        ("people/train/7/a.jpg people/test/8/b.jpg", "lie in people, which would be the only label"),
+        ("n/sit/7/7_c1_0.jpg n/sit/7/7_c2_1.jpg", "stills from cameras 1, 2"),
         ("notes.txt", "It has notes.txt"),
     ],
 )
 def test_an_unknown_layout_is_refused_with_what_was_seen(names, message):
     with pytest.raises(FedCVError, match=message):
         read(*names.split())
+
+
+def test_msmt17s_lists_mark_its_queries():
+    names = [f"0004/0004_00{camera}_0{camera}_0113afternoon_0902_0.jpg" for camera in (1, 2)]
+    (build(*(f"mask_test_v2/{name}" for name in names)) / "list_query.txt").write_text(f"{names[1]} 4\n")
+    assert [(clip.camera, clip.role) for clip in survey(Path("data")).clips] == [("1", "gallery"), ("2", "query")]
 
 
 def test_a_manifest_chooses_one_of_the_sequences_in_a_folder():

@@ -18,6 +18,7 @@ _BY_NAMES = {
     "MCAD": published.mcad,
     "NTU RGB+D": published.ntu,
     "DukeMTMC-VideoReID": published.duke,
+    "MSMT17": published.msmt,
     "iLIDS-VID": published.ilids,
     "PRID 2011": published.prid,
 }

@@ -16,6 +16,7 @@ from fedcv.video.io.trees import marks_of, split_named
 _MCAD = re.compile(r"(ID\d+)_[A-Za-z]_((?:Cam|PTZ)\d+)_(A\d+)_S\d+")
 _NTU = re.compile(r"S\d{3}C(\d{3})P(\d{3})R\d{3}(A\d{3})")
 _DUKE = re.compile(r"(\d+)_?C(\d+)_?F\d+_?X\d+")
+_MSMT = re.compile(r"(\d{4})_\d{3}_(\d\d)_\d{4}[a-z]+_")
 _PRID_SHARED = 200
 """In PRID 2011, a higher number stands for different people on the two cameras."""
 _WARD = re.compile(r"(\d{4})(\d{4})\d{4}")
@@ -119,6 +120,28 @@ def duke(root: Path, sources: list[Path]) -> list[Clip]:
         require(len(named) == 1, f"{source} holds frames of more than one person or camera.")
         (person, camera), (split, role) = named.pop(), _marks(source.relative_to(root).parts)
         clips.append(Clip(source, str(camera), str(person), split=split, role=role))
+    return clips
+
+
+def msmt(root: Path, sources: list[Path]) -> list[Clip]:
+    """split/person/still, with lists beside the splits that say which test stills are queries.
+
+    Training and test people are each numbered from 0. Those of list_val.txt are training people, so they train.
+    """
+    if not any(_MSMT.match(image.name) for source in sources[:1] if source.is_dir() for image in images_in(source)):
+        return []
+    stills = [image for source in sources for image in (images_in(source) if source.is_dir() else [source])]
+    homes = {still.parents[2] for still in stills}
+    require(len(homes) == 1, f"{root} holds several copies of MSMT17. Give one of {listing(sorted(homes), 3)}.")
+    listed = homes.pop() / "list_query.txt"
+    queries = {Path(word).name for word in read_text(listed).split()} if listed.exists() else set()
+    clips = []
+    for still, match in _all_named(stills, _MSMT, "0000_000_01_0303morning_0015_0.jpg").items():
+        folder = still.parents[1].name.lower()
+        split = next((name for name in ("train", "test") if name in folder), "")
+        role = ("query" if still.name in queries else "gallery") if queries and split == "test" else ""
+        person = f"{'test ' * (split == 'test')}{int(match[1])}"
+        clips.append(Clip(still, str(int(match[2])), person, split=split, role=role, frames=(still.name,)))
     return clips
 
 

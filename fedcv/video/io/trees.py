@@ -7,18 +7,20 @@ from pathlib import Path
 
 from fedcv.errors import listing, require
 from fedcv.video.io.manifest import Clip
-from fedcv.video.io.stills import FLOW
+from fedcv.video.io.stills import FLOW, images_in
 
 MANIFEST_ADVICE = (
     "List the clips in a CSV file with the columns path,camera,label, and give that. Optional columns are subject and "
     "split. A clip is a video, a folder of frames or a .npy."
 )
 ONE_CAMERA = "1"
+_FOLDERS_READ = 64
 _SPLIT = re.compile(
     r"(?i)(?:(?:bbox|bounding_box|videos?|clips|frames)_)?(train|val|dev|eval|test|query|gallery)(?:ing|id|idation|uation)?"
     r"(?:[ _-]?(?:set|data|split|videos?|clips|frames|images|\d+))?"
 )
 _CAMERA = re.compile(r"(?i)(cam(era)?|view)([ _-]?\d+|[ _-][a-z])")
+_CAMERA_OF_STILL = re.compile(r"(?i)(?<![a-z])(?:c|cam|camera|view)_?(\d{1,3})(?!\d)")
 _PICTURES = re.compile(r"(?i)rgb.*|.*rgb|frames?|raw_?frames|images?|imgs?|jpegs?(_\d+)?|videos?")
 _log = logging.getLogger("fedcv")
 
@@ -76,12 +78,31 @@ def read_tree(root: Path, parts: Parts) -> tuple[str, list[Clip]]:
         f"{start}: {f'its folders are {seen}' if seen else 'its clips lie loose'}. A tree must be camera/label/clip, "
         f"split/label/clip or split/camera/label/clip. {MANIFEST_ADVICE}",
     )
+    if all(source.is_dir() for source in parts):
+        _refuse_people(root, list(parts), levels[0] if roles[0] == "label" else [])
     clips = []
     for source, own in parts.items():
         named = dict(zip(roles, own, strict=False))
         split, role = marks_of(named.get("split", ""))
         clips.append(Clip(source, named.get("camera", ONE_CAMERA), named["label"], split=split, role=role))
     return "/".join([*roles, "clip"]), clips
+
+
+def _refuse_people(root: Path, folders: list[Path], top_labels: list[str]) -> None:
+    """A folder with the stills of one person looks like a clip's frames, and a data set's own folder like a label."""
+    advice = "If each folder has the stills of one person, give each still a row, with the person as its label."
+    require(
+        len(top_labels) != 1,
+        f"{root} has no manifest, and no layout fits it: all its folders of images lie in {listing(top_labels)}, which "
+        f"would be the only label. {MANIFEST_ADVICE} {advice}",
+    )
+    for folder in folders[:: -(-len(folders) // _FOLDERS_READ)]:
+        cameras = {int(match[1]) for image in images_in(folder) if (match := _CAMERA_OF_STILL.search(image.stem))}
+        require(
+            len(cameras) < 2,
+            f"{folder} holds stills from cameras {listing(sorted(cameras))}, by their names, so it is not one clip. "
+            f"{MANIFEST_ADVICE} {advice}",
+        )
 
 
 def _are_splits(names: list[str], root: Path, top: bool) -> bool:
