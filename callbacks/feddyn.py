@@ -44,9 +44,7 @@ class FedDyn(Aggregator):
         return ()
 
     def setup(self, model: LightningModule) -> None:
-        self.mean_dual = {
-            name: torch.zeros(parameter.shape, device=parameter.device) for name, parameter in model.named_parameters()
-        }
+        self.mean_dual = {name: torch.zeros_like(parameter) for name, parameter in model.named_parameters()}
 
     def on_train_start(self, client: Client) -> None:
         for name in client.parameters.keys() - client.state["dual"].keys():

@@ -30,7 +30,10 @@ class ServerOptimizer(Callback):
 
     def on_server_update(self, server: Server, update: Tensors) -> None:
         for name, change in update.items():
-            update[name] = self._step(name, change)
+            if change.is_complex():  # its two parts adapt apart, as under PyTorch's optimisers
+                update[name] = torch.view_as_complex(self._step(name, torch.view_as_real(change)))
+            else:
+                update[name] = self._step(name, change)
 
     def _step(self, name: str, change: Tensor) -> Tensor:
         raise NotImplementedError

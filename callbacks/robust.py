@@ -13,7 +13,7 @@ from fedcv.errors import require, require_positive
 class RobustRule(Aggregator):
     """Holds every client's change until the round's end. A subclass writes ``combine``.
 
-    Tensors that different sets of clients upload are combined apart.
+    Tensors that different sets of clients upload are combined apart. A complex number is two coordinates.
     """
 
     single_replies = ("update", "buffers")
@@ -34,7 +34,7 @@ class RobustRule(Aggregator):
             if clients:
                 rows = {name: _as_floats(torch.stack([changes[i].pop(name) for i in clients])) for name in names}
                 combined |= self.combine(rows, [server.samples[i] for i in clients])
-        return combined
+        return {n: torch.view_as_complex(t) if server.weights[n].is_complex() else t for n, t in combined.items()}
 
     def combine(self, rows: Tensors, samples: list[int]) -> Tensors:
         """One change from those of n clients, which are the rows [n, ...] of each tensor."""
@@ -101,4 +101,6 @@ def _trimmed(rows: Tensors, cut: int) -> Tensors:
 
 
 def _as_floats(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
     return tensor if tensor.is_floating_point() else tensor.double()

@@ -26,7 +26,7 @@ class Scaffold(Callback):
 
     def setup(self, model: LightningModule) -> None:
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self.control = {name: torch.zeros(p.shape, device=p.device) for name, p in trained.items()}
+        self.control = {name: torch.zeros_like(p) for name, p in trained.items()}
 
     def on_round_start(self, server: Server) -> None:
         control = {name: self.control.setdefault(name, torch.zeros_like(p)) for name, p in server.shared.items()}

@@ -92,6 +92,18 @@ class Noisy(Callback):
         scale(update, torch.rand(()))
 
 
+class Misshapen(Callback):
+    def on_train_end(self, client):
+        if client.id == 1:
+            client.update["head.bias"] = client.update["head.bias"][1:]
+
+
+class AddsToScores(Callback):
+    def on_send(self, client, reply):
+        if client.exchange == "test" and client.id == 1:
+            reply["more"] = {"x": torch.ones(1)}
+
+
 def check(callback):
     check_callback(callback, datamodule=ToyData((4, 6, 8)), rounds=3)
 
@@ -107,6 +119,8 @@ def check(callback):
         (UsesAGlobal, "keeps state in BOARD"),
         (UsesItsClass, "keeps state in UsesItsClass.factor"),
         (Unseeded, "does not repeat"),
+        (Misshapen, "drops replies, the last because update head.bias has shape"),
+        (AddsToScores, "drops replies, the last because more holds x"),
     ],
 )
 def test_faults_are_caught(faulty, verdict):

@@ -2,7 +2,6 @@
 
 from callbacks.support.blocks import find_blocks, tensors_of
 from callbacks.support.moments import send_moments, standardisation
-from callbacks.support.packing import Packing
 from callbacks.support.phases import solving_round
 from callbacks.support.private_head import PrivateHead, answer_privately
 from callbacks.support.ridge_client import MARGIN_BINS, SHARPNESSES, answer_ridge
@@ -14,7 +13,6 @@ __all__ = [
     "SHARPNESSES",
     "BlockAgreement",
     "CountSketch",
-    "Packing",
     "PrivateHead",
     "answer_privately",
     "answer_ridge",

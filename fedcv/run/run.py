@@ -10,7 +10,8 @@ from typing import Any
 from lightning.fabric.loggers import Logger
 
 from fedcv.engine.message import Tensors
-from fedcv.errors import require
+from fedcv.engine.server.evaluation import has_global_model
+from fedcv.errors import listing, require
 from fedcv.privacy.history import add_to_summary
 from fedcv.run.best import BestRound, EarlyStopping
 from fedcv.run.federation import Federation
@@ -45,7 +46,7 @@ class Run:
         for name, now in self.federation.fixed_options().items():
             require(
                 then.get(name, now) == now,
-                f"{name} was {then.get(name)} in {checkpoint}, and is now {now}. A run cannot go on with another. "
+                f"{name} was {then.get(name)} in {checkpoint}, and is now {now}. A run cannot continue with another. "
                 "Restore it, or start a new run.",
             )
         self.federation.load_state_dict(state)
@@ -92,6 +93,12 @@ class Run:
             summary["remarks"]["model"] = (
                 f"it and its scores are those of the round with the best {self.stopping.monitor}"
             )
+        kept = sorted(name for name in server.local - server.frozen if weights[name] is server.parameters.get(name))
+        if kept and has_global_model(federation.rounds, weights):
+            remark = (
+                f"{listing(kept, 3)} never left the clients, so the global model has the values that they began with"
+            )
+            summary["remarks"]["local layers"] = remark
         for callback in server.callbacks:
             callback.on_summary(server, summary)
         if origin := federation.setup.origin:

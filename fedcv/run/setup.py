@@ -110,7 +110,7 @@ class Setup:
 
     @property
     def inherits_own(self) -> bool:
-        """Whether clients go on from their own layers. In a private run they do not, as its noise is not for those."""
+        """Whether clients continue from their own layers. In a private run they do not, as its noise is not for those."""
         return not find_privacy(self.callbacks)
 
     def note_data(self, model: LightningModule) -> None:
@@ -119,8 +119,9 @@ class Setup:
             self.notes |= self.data.run_notes(model)
 
     def server_module(self, fabric: Fabric) -> LightningModule:
-        """A copy for the global weights. It stays on the device if every callback can work there."""
-        model = copy_of(self.model).to("cpu" if any(map(needs_cpu, self.callbacks)) else fabric.device)
+        """A copy for the global weights. It stays on the device if its FP64 totals and all callbacks can work there."""
+        on_cpu = fabric.device.type == "mps" or any(map(needs_cpu, self.callbacks))
+        model = copy_of(self.model).to("cpu" if on_cpu else fabric.device)
         model.trainer = TrainerStandIn(model, self.data, self.plan)  # type: ignore[assignment]
         return model
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning.fabric import Fabric
+from lightning.fabric.accelerators import MPSAccelerator
 from lightning.fabric.loggers import Logger
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -37,7 +38,7 @@ from fedcv.storage.checkpoint import of_the_model
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.run_folder import RunFolder
 from fedcv.system.allocator import keep_freed_memory
-from fedcv.system.devices import STATE_SHARE, fastest_precision, memory_of
+from fedcv.system.devices import STATE_SHARE, fastest_precision, memory_of, refusing_fp64_on_mps
 
 Federate = Callable[[Setup, ClientStates, Path | None], Federation]
 """Makes the federation of a run, from its set-up, a place for clients' state, and the checkpoint that it resumes."""
@@ -68,7 +69,7 @@ class Trainer:
             run's model is that of its best round.
         patience: Scorings without improvement before training stops.
         monitor_mode: Whether a higher or a lower score is better.
-        accelerator: cpu, cuda, mps, or auto for the best one present.
+        accelerator: cpu, cuda or mps. auto is cuda if there is one, or else cpu: mps lacks the FP64 of some methods.
         devices: How many processes share the clients on each machine, or a list of GPUs with a process for each.
         num_nodes: How many machines.
         stack_clients: The most clients that a process trains at once, as stacked tensors. 1 trains them one at a time.
@@ -181,6 +182,8 @@ class Trainer:
         self._cadence = (evaluate_every, checkpoint_every, keep_checkpoints, enable_progress_bar)
         self.config_text: Callable[..., str | None] = lambda **_: None
         """Gives the run folder's config.yaml, from the options that the run has chosen itself. The command sets it."""
+        if accelerator == "auto" and MPSAccelerator.is_available():
+            accelerator = "cpu"
         try:
             make = partial(Fabric, accelerator=accelerator, devices=devices, num_nodes=num_nodes)
             self.fabric = make(precision=fastest_precision(make().device) if precision == "auto" else precision)
@@ -326,7 +329,7 @@ class Trainer:
         federate: Federate | None = None,
     ) -> Iterator[Run]:
         keep_freed_memory()
-        with ExitStack() as stack:
+        with ExitStack() as stack, refusing_fp64_on_mps():
             stack.enter_context(isolate_rng(include_cuda=self.fabric.device.type == "cuda"))
             spill = folder.spill if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcv-")))
             if given := from_first(processes, origin and origin.for_others()):

@@ -14,12 +14,17 @@ from torch import Tensor
 from fedcv.errors import FedCVError
 from fedcv.storage.files import replacing
 
+_PAIRS = " (real, imaginary)"
+"""Ends the name of a complex128 tensor, which safetensors has no type for. It gets a last dimension of two."""
+
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     apart: dict[str, Tensor] = {}
     storages: set[int] = set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
+        if tensor.dtype == torch.complex128:
+            name, tensor = name + _PAIRS, torch.view_as_real(tensor)
         storage = tensor.untyped_storage().data_ptr()
         apart[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
         storages.add(storage)
@@ -37,9 +42,12 @@ def load_tensors_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
         with safe_open(path, "pt") as file:
             # Copies, because the originals are views of a file that may soon be deleted.
-            return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, file.metadata() or {}
+            tensors, metadata = {name: file.get_tensor(name).clone() for name in file.offset_keys()}, file.metadata()
     except (SafetensorError, OSError) as error:
         raise FedCVError(f"{path} is missing or damaged: {error}.") from error
+    for name in [name for name in tensors if name.endswith(_PAIRS)]:
+        tensors[name.removesuffix(_PAIRS)] = torch.view_as_complex(tensors.pop(name))
+    return tensors, metadata or {}
 
 
 def save_tree(path: Path, tree: Any) -> None:

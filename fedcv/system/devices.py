@@ -2,7 +2,8 @@
 
 import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +24,16 @@ def choose_device(name: str, option: str) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, NotImplementedError) as error:
         raise FedCVError(f"{option} {name} cannot be used here: {str(error).splitlines()[0]}") from error
+
+
+@contextmanager
+def refusing_fp64_on_mps() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        if "MPS" not in str(error) or "float64" not in str(error):
+            raise
+        raise FedCVError("This run computes in FP64, which MPS lacks. Set trainer.accelerator to cpu.") from error
 
 
 def fastest_precision(device: torch.device) -> Literal["32-true", "bf16-mixed"]:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -21,6 +22,7 @@ from fedcv.engine.message import Message
 from fedcv.engine.processes.worker import InProcessLink
 from fedcv.engine.weights import model_tensors
 from fedcv.run.modules import copy_of, parts_of
+from fedcv.run.run import Run
 from fedcv.run.trainer import Trainer
 from fedcv.testing.toy import ToyData, ToyModel
 
@@ -35,7 +37,7 @@ def check_callback(
     datamodule: LightningDataModule | None = None,
     **trainer_options: Any,
 ) -> None:
-    """Check that callbacks resume exactly, ignore the order of clients, and send everything through messages.
+    """Check that callbacks resume exactly, ignore the order of clients, and share only messages, none of them dropped.
 
     It trains a small federation several times, each under one change that a correct callback cannot notice, and
     compares weights, scores and traffic bit for bit. It does not check that the algorithm is the intended one.
@@ -53,11 +55,18 @@ def check_callback(
     options |= {"enable_progress_bar": False, "keep_checkpoints": options["rounds"]}
     module, data = ToyModel() if model is None else model, ToyData() if datamodule is None else datamodule
     statics: list[dict[str, Any]] = []
+    faults: list[str] = []
 
     def outcome(link: type[_Plain], folder: Path | None = None, resume: Path | None = None) -> dict[str, Any]:
         class Checked(Trainer):
             def _connect(self, local: InProcessLink) -> Link:
                 return link(local, self.callbacks, lambda: statics.append(_static_state(callbacks)))
+
+            @contextmanager
+            def _run(self, *arguments: Any) -> Iterator[Run]:  # type: ignore[override]
+                with super()._run(*arguments) as run:
+                    yield run
+                faults.append(run.federation.rounds.transport.last_fault)
 
         trainer, trained = (
             Checked(callbacks=copy.deepcopy(list(callbacks)), run_dir=folder, **options),
@@ -80,6 +89,7 @@ def check_callback(
             f"One half reads what the other stores on self, not a message: {{}}. {_SEND}": lambda: outcome(_OneObject),
         }
         failures = [text.format(found) for text, trial in trials.items() if (found := _difference(expected, trial))]
+        failures += [f"The server drops replies, the last because {faults[0]}. {_EXPECT}"] if faults[0] else []
         for checkpoint in sorted(Path(folder, "checkpoints").iterdir())[:-1]:
             if found := _difference(expected, lambda path=checkpoint: outcome(_Plain, resume=path)):  # type: ignore[misc]
                 failures.append(f"It does not resume exactly: {found}. Name the server half's state in `saved`.")
@@ -92,6 +102,7 @@ def check_callback(
 
 
 _KEEP = "Keep a client's values in client.state or client.scratch."
+_EXPECT = "Send finite tensors with the names and shapes that the server expects."
 _SEND = "Use server.send and client.send."
 
 

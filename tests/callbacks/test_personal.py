@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule
 from torch import nn
 
 import fedcv
-from callbacks import SLA, Ditto, FedAdam, FedNova, FedPer, FedSAM, Rivals, TrainAlone, VSNorm
+from callbacks import SLA, Ditto, FedAdam, FedNova, FedPer, FedSAM, Rivals, SecureSum, TrainAlone, VSNorm
 from fedcv import FedCVError
 from fedcv.testing import check_callback
 from fedcv.testing.toy import ToyData, ToyModel
@@ -48,11 +48,21 @@ def test_fedper_by_hand():
             self.log("head", self.head.weight)
 
     # Round 1 moves both weights by 1 and by 3, so w is 2. Then the errors are 1 and 7: w is 3, the heads 1.25 and 4.75.
-    trained = fit(Headed(), Tested([4, 12]), callbacks=[FedPer()], wire="fp32")
+    trained = fit(Headed(), Tested([4, 12]), callbacks=[FedPer(unseen="initial")], wire="fp32")
     assert (trained.model.w.item(), trained.model.head.weight.item()) == (3, 0)
     assert by_client(trained, "seen/head") == [1.25, 4.75] and by_client(trained, "global/seen/head") == [0, 0]
     assert not any("head.weight" in tensors for sent in trained.sent for tensors in sent.reply.values())
-    assert fit(Headed(), Tested([4, 12]), callbacks=[FedPer(unseen="mean")], wire="fp32").model.head.weight.item() == 3
+    assert "head.weight never left the clients" in trained.summary["remarks"]["local layers"]
+
+    # By default the global head is their mean, which a secure sum gives too. A head that never trained is not in it.
+    for others in ([], [SecureSum()]):
+        trained = fit(Headed(), Tested([4, 12, 4, 12, 99]), callbacks=[FedPer(), NotTheLast(), *others], wire="fp32")
+        assert trained.model.head.weight.item() == pytest.approx(3) and "local layers" not in trained.summary["remarks"]
+
+
+class NotTheLast(fedcv.Callback):
+    def on_eligibility(self, server):
+        server.exclude([max(server.samples)])
 
 
 def test_ditto_by_hand():

@@ -82,7 +82,9 @@ class Stacker:
             return False
         except torch.OutOfMemoryError:
             self.size = -(-len(cohort) // 2)
-            say(f"The device's memory is too small for a stack of {len(cohort)}. Going on with {self.size} at a time.")
+            say(
+                f"The device's memory is too small for a stack of {len(cohort)}. Continuing with {self.size} at a time."
+            )
         except Exception as error:  # if the mistake is the module's, the plain step will raise it again
             if len(cohort) == 1:
                 self._unreplayed.add(phase)

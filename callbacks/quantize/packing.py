@@ -33,7 +33,7 @@ class Packing:
     def pack(self, tensors: Mapping[str, Tensor]) -> Tensors:
         packed: Tensors = {}
         for counts in self._batches(tensors):
-            flats = [tensors[name].detach().float().flatten() for name in counts]
+            flats = [_as_reals(tensors[name].detach()).float().flatten() for name in counts]
             pads = flats[0].new_zeros(len(counts), self._group)
             groups = torch.cat(
                 [p for flat, pad in zip(flats, pads, strict=True) for p in (flat, pad[: -len(flat) % self._group])]
@@ -69,7 +69,7 @@ class Packing:
             pieces = values.flatten().split_with_sizes(
                 [n for count in counts.values() for n in (count, -count % self._group)]
             )
-            tensors |= {name: piece.view(like[name].shape) for name, piece in zip(counts, pieces[::2], strict=True)}
+            tensors |= {name: _shaped(piece, like[name]) for name, piece in zip(counts, pieces[::2], strict=True)}
         return tensors
 
     def _round(self, groups: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
@@ -95,9 +95,23 @@ class Packing:
         counts: dict[str, int] = {}
         total = 0
         for name, tensor in tensors.items():
-            counts[name], total = tensor.numel(), total + tensor.numel()
+            counts[name] = count_values(tensor)
+            total += counts[name]
             if total >= (_VALUES_AT_ONCE if tensor.is_cpu else _ON_A_GPU):
                 yield counts
                 counts, total = {}, 0
         if counts:
             yield counts
+
+
+def count_values(tensor: Tensor) -> int:
+    """A complex number is two: its real and its imaginary part."""
+    return tensor.numel() * (2 if tensor.is_complex() else 1)
+
+
+def _as_reals(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _shaped(values: Tensor, like: Tensor) -> Tensor:
+    return (torch.complex(values[::2], values[1::2]) if like.is_complex() else values).view(like.shape)

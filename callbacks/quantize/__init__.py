@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from callbacks.support import Packing
+from callbacks.quantize.packing import Packing, count_values
 from fedcv import Client, Codec, Message, Server, Tensors
 from fedcv.errors import require, require_choice, require_positive
 
@@ -51,7 +51,8 @@ class Quantize(Codec):
         held, whole, steps = self.held.get(client_id, {}), {}, {}
         for name in message[_WEIGHTS]:
             if self.versions.get(name) != server.version(name):  # it is new, or has changed by more than a step
-                self.reference[name] = server.parameters[name].to(server.plan.wire, copy=True)
+                whole_type = server.plan.wire if (own := server.parameters[name]).is_floating_point() else own.dtype
+                self.reference[name] = own.to(whole_type, copy=True)
                 self.steps[name], self.versions[name] = [], server.version(name)
             missed = self.versions[name] - held[name] if name in held else 0
             if 0 < missed <= len(self.steps[name]):
@@ -61,7 +62,7 @@ class Quantize(Codec):
         message[_WEIGHTS], message[_STEPS] = whole, steps
 
     def update_bytes(self, parameter: Tensor) -> int:
-        return self.packing.bytes_for(parameter.numel())
+        return self.packing.bytes_for(count_values(parameter))
 
     def decode_update(self, server: Server, encoded: Tensors) -> Tensors:
         shared = server.shared
