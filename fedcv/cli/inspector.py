@@ -8,6 +8,7 @@ from typing import Any
 from jsonargparse import Namespace
 
 from fedcv.cli.parser import Parser, add_run_options, options_of
+from fedcv.cli.unused import unused_options
 from fedcv.errors import FedCVError
 from fedcv.storage.names import with_current_paths
 
@@ -26,6 +27,14 @@ class ParserInspector:
             named = str(error).removeprefix("There is no option ").split()[0].rstrip(".:")
             return not str(error).startswith("There is no option") or named.rpartition(".")[2] not in option.split(".")
         return True
+
+    def unused(self, words: list[str]) -> dict[str, str]:
+        with suppress(FedCVError):
+            options = self._parser.parse_args(list(map(with_current_paths, words)))
+            trains = any(phase.get("train", True) for phase in options.trainer.phases or [{}])
+            found = unused_options(trains, options.trainer.pooled, options.get("model.init_args.backbone"))
+            return found if trains else found | {"trainer.participation": "every client answers a solver"}
+        return {}
 
     def names(self, words: list[str]) -> list[str]:
         with suppress(FedCVError):

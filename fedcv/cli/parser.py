@@ -5,6 +5,7 @@ import json
 import pkgutil
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jsonargparse import ActionConfigFile
@@ -33,9 +34,38 @@ _OWNERS: dict[str, type] = {
 }
 
 
+class _Precision:
+    """``precision: auto`` beside a config's callbacks is that method's own.
+
+    It yields to a precision that the user has set, and ends where another method replaces the callbacks or the phases.
+    """
+
+    def __init__(self) -> None:
+        self.is_the_users = False
+        self._within: set[Path] | None = None
+
+    def adjusted(self, trainer: dict[str, Any], begun: set[Path], path: Path) -> dict[str, Any]:
+        """A config's options for the trainer. ``begun`` are the files of this ``--config`` so far."""
+        if trainer.get("precision") == "auto" and trainer.keys() & {"callbacks", "callbacks+"}:
+            self._within = None if self.is_the_users else set(begun)
+            return {key: value for key, value in trainer.items() if key != "precision" or not self.is_the_users}
+        if "precision" in trainer:
+            self.is_the_users = True
+        another = self._within is not None and path not in self._within  # one that includes it is a variant of it
+        if another and not self.is_the_users and trainer.keys() & {"callbacks", "phases"}:
+            self._within = None
+            return trainer | {"precision": "32-true"}
+        return trainer
+
+
 class Parser(LightningArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"parser_mode": "fedcv", **kwargs})
+        self.precision = _Precision()
+
+    def parse_args(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        self.precision = _Precision()
+        return super().parse_args(*args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise as_mistake(message, ex)
@@ -50,13 +80,16 @@ class ConfigAction(ActionConfigFile):
     """``--config``, by path or by the name of a shipped config."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        begun: set[Path] = set()
         for path, content in list(read_configs(find_config(values))):
+            begun.add(path)
             folder = RunFolder(path.parent)
             if path == folder.config and folder.holds_run_config():
                 # A run's own config means that run, wherever its folder has been moved.
                 content["trainer"] = {**content.get("trainer", {}), "run_dir": str(folder.path)}
             # A list replaces the one before. Unless that is cleared, jsonargparse merges them when equally long.
-            trainer = content.get("trainer")
+            if isinstance(trainer := content.get("trainer"), dict):
+                content["trainer"] = parser.precision.adjusted(trainer, begun, path)
             cleared = {key: None for key in ("phases", "callbacks") if isinstance(trainer, dict) and key in trainer}
             before = _protections(namespace)
             try:
@@ -78,6 +111,8 @@ def add_run_options(parser: LightningArgumentParser) -> None:
     parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False, required=False)
     action = parser._option_string_actions[f"--{_CALLBACKS}"]
     action.__class__ = type("CallbacksAction", (_ToItsCallback, type(action)), {})
+    action = parser._option_string_actions["--trainer.precision"]
+    action.__class__ = type("PrecisionAction", (_NotesPrecision, type(action)), {})
     assert parser.groups is not None
     parser.groups["model"].title, parser.groups["data"].title = "The client module", "The data"
 
@@ -101,6 +136,12 @@ class _ToItsCallback:
         namespace[_CALLBACKS] = callbacks[: owners[-1] + 1]
         apply(parser, namespace, value, f"--{_CALLBACKS}.{rest}" if named else flag)
         namespace[_CALLBACKS] = [*namespace[_CALLBACKS], *callbacks[owners[-1] + 1 :]]
+
+
+class _NotesPrecision:
+    def __call__(self, parser: Any, *given: Any) -> None:
+        parser.precision.is_the_users = True
+        super().__call__(parser, *given)  # type: ignore[misc]
 
 
 def options_of(spec: Any) -> list[str]:

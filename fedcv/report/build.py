@@ -9,13 +9,13 @@ from pathlib import Path
 from statistics import fmean
 
 from fedcv.data.tables import print_table
+from fedcv.engine.scores import direction
 from fedcv.errors import listing, require, require_non_negative, suggestion
 from fedcv.report import figures, tables
 from fedcv.report.formats import Table, as_csv, as_latex, as_markdown
 from fedcv.report.frame import tidy_results
 from fedcv.report.page import Part, render_page
 from fedcv.report.results import Results, Row, load_results
-from fedcv.report.statistics import direction
 from fedcv.storage.files import replacing, write_text
 from fedcv.storage.run_folder import REPORT
 from fedcv.study.cases import Comparison

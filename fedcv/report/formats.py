@@ -55,10 +55,6 @@ class Table:
     aside: str = ""
 
 
-def as_html(table: Table) -> str:
-    return TEMPLATES.get_template("table.html").render(table=table)
-
-
 def as_markdown(table: Table) -> str:
     def plain(text: str) -> str:
         return re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", escape(_one_line(text), quote=False))

@@ -1,4 +1,4 @@
-"""Tables as LaTeX that needs no package, and fits one column of a two-column paper."""
+"""Tables as LaTeX that needs no package, and fits one column of a two-column paper, or else both."""
 
 import math
 import re
@@ -9,7 +9,10 @@ Entry = tuple[str, bool]
 """A cell's text, and whether it is bold."""
 
 # In points, for type of 8 points. The narrowest of the usual columns is that of LaTeX's own article class.
-_COLUMN, _GAP, _WIDEST_NAME, _WIDEST_CELL = 229.0, 5.0, 70.0, 90.0
+# So is the narrowest page, which is all that a float across both columns gets in a document with one.
+_COLUMN, _PAGE, _GAP, _WIDEST_NAME, _WIDEST_CELL = 229.0, 345.0, 5.0, 70.0, 90.0
+_NEVER_SPLIT = 6
+"""So many columns stay together, and wrap their text if they must."""
 _LINES_A_FLOAT, _LONGEST_WORD, _LONGEST_CAPTION = 40, 9, 1200
 _WIDTHS = {
     **dict.fromkeys(" .,:;'!|[]il", 2.8),
@@ -45,7 +48,7 @@ _RULES = r"\providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\pr
 
 
 def floats(caption: str, header: list[str], rows: list[list[Entry]]) -> str:
-    """Columns that do not fit go on in a further block, and rows that do not in a further float."""
+    """Columns that do not fit a page continue in a further block, and rows that do not in a further float."""
     columns = [[row[number][0] for row in rows] for number in range(len(header))]
     widths = [
         min(
@@ -54,11 +57,13 @@ def floats(caption: str, header: list[str], rows: list[list[Entry]]) -> str:
         )
         for number, (title, column) in enumerate(zip(header, columns, strict=True))
     ]
+    room, widths = _fitted(widths, max(map(_width, " ".join([header[0], *columns[0]]).split()), default=0))
+    kind = "table" if room == _COLUMN else "table*"
     pages: list[list[str]] = [[]]
     used = 0
-    for chosen in _panels(widths):
+    for chosen in _panels(widths, room):
         for lines, block in _blocks(
-            [header[n] for n in chosen], [[row[n] for n in chosen] for row in rows], [widths[n] for n in chosen]
+            [header[n] for n in chosen], [[row[n] for n in chosen] for row in rows], [widths[n] for n in chosen], room
         ):
             if pages[-1] and used + lines > _LINES_A_FLOAT:
                 pages, used = [*pages, []], 0
@@ -73,14 +78,14 @@ def floats(caption: str, header: list[str], rows: list[list[Entry]]) -> str:
     for own, blocks in zip(captions, pages, strict=False):
         body = "\n\\par\\medskip\n".join(blocks)
         start = [
-            r"\begin{table}[tbp]",
+            rf"\begin{{{kind}}}[tbp]",
             _RULES,
             *[_OTHER] * (r"\fedcvchar" in own + body),
             r"\centering\emergencystretch=\linewidth",
             own,
         ]
         style = rf"\smallskip\fontsize{{8}}{{10}}\selectfont\setlength{{\tabcolsep}}{{{_GAP / 2}pt}}"
-        parts += [*start, style, body, r"\end{table}"]
+        parts += [*start, style, body, rf"\end{{{kind}}}"]
     return "\n".join([*parts, ""])
 
 
@@ -115,23 +120,33 @@ def _width(text: str) -> float:
     return sum(_WIDTHS.get(c, 26.0 if r"\fedcvchar" in _character(c) else 8.0) for c in spaced)
 
 
-def _panels(widths: list[float]) -> Iterator[list[int]]:
+def _fitted(widths: list[float], longest_word: float) -> tuple[float, list[float]]:
+    """The table's width, and its columns'. Names wrap between their words if that lets it stay in one column."""
+    gaps = _GAP * (len(widths) - 1)
+    left = _COLUMN - gaps - sum(widths[1:]) - 0.01
+    if left >= min(widths[0], max(longest_word, 10.0)):
+        return _COLUMN, [min(widths[0], left), *widths[1:]]
+    share = min(1, (_PAGE - gaps - 1) / sum(widths)) if len(widths) <= _NEVER_SPLIT else 1
+    return _PAGE, [share * width for width in widths]
+
+
+def _panels(widths: list[float], room: float) -> Iterator[list[int]]:
     """The numbers of the columns that stand side by side. Each panel starts with the names."""
     chosen = [0]
     for number in range(1, len(widths)):
-        if len(chosen) > 1 and sum(widths[n] + _GAP for n in chosen) + widths[number] > _COLUMN:
+        if len(chosen) > 1 and sum(widths[n] + _GAP for n in chosen) + widths[number] > room:
             yield chosen
             chosen = [0]
         chosen.append(number)
     yield chosen
 
 
-def _blocks(header: list[str], rows: list[list[Entry]], widths: list[float]) -> Iterator[tuple[int, str]]:
+def _blocks(header: list[str], rows: list[list[Entry]], widths: list[float], room: float) -> Iterator[tuple[int, str]]:
     """Each ``tabular``, and about how many lines it takes. The names' column has the room that the others leave."""
     gaps = _GAP * (len(widths) - 1)
-    share = (_COLUMN - gaps - sum(widths)) / len(widths) / 2
-    widths = [_COLUMN - gaps - sum(widths[1:]) - share * (len(widths) - 1), *(width + share for width in widths[1:])]
-    parts = "".join(rf"p{{{math.floor(1000 * width / _COLUMN) / 1000}\linewidth}}" for width in widths)
+    share = (room - gaps - sum(widths)) / len(widths) / 2
+    widths = [room - gaps - sum(widths[1:]) - share * (len(widths) - 1), *(width + share for width in widths[1:])]
+    parts = "".join(rf"p{{{math.floor(1000 * width / room) / 1000}\linewidth}}" for width in widths)
 
     def line(entries: list[Entry]) -> tuple[int, str]:
         texts = [escape(text, width) for (text, _), width in zip(entries, widths, strict=True)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import stats
 
-from fedcv.engine.scores import direction as direction
+from fedcv.engine.scores import direction
 from fedcv.report.results import Result
 
 Interval = tuple[float, float, float]

@@ -6,10 +6,11 @@ from statistics import fmean, stdev
 from typing import Any
 
 from fedcv.data.tables import natural_key
+from fedcv.engine.scores import direction
 from fedcv.errors import listing
 from fedcv.report.formats import PERSONAL, Cell, Table
 from fedcv.report.results import Result, Results, Row
-from fedcv.report.statistics import Interval, converged_at, direction, paired_interval, resampled_interval, unbeaten
+from fedcv.report.statistics import Interval, converged_at, paired_interval, resampled_interval, unbeaten
 from fedcv.study.tuning import edge_warnings
 from fedcv.study.words import as_text
 
@@ -67,7 +68,12 @@ def scores_table(
         for name in unbeaten({name: found for name, found in values.items() if found}):
             lines[name][column].place = 1
 
-    notes = [f"They are those of the last round{', in per cent' * any(scale(score) > 1 for score in scores)}."]
+    which = (
+        "last round, or of the best under a monitor"
+        if any("best_round" in run.summary for run in every)
+        else "last round"
+    )
+    notes = [f"They are those of the {which}{', in per cent' * any(scale(score) > 1 for score in scores)}."]
     counts = " to ".join(map(str, sorted({pick(map(len, whole.values()), default=1) for pick in (min, max)})))
     notes += [f"Each is the mean ± the standard deviation over {counts} runs."] * (counts != "1")
     if any(cell.place for cells in lines.values() for cell in cells):

@@ -110,7 +110,7 @@ class Setup:
 
     @property
     def inherits_own(self) -> bool:
-        """Whether clients continue from their own layers. In a private run they do not, as its noise is not for those."""
+        """Whether clients start from their own layers. In a private run they do not, as its noise is not for those."""
         return not find_privacy(self.callbacks)
 
     def note_data(self, model: LightningModule) -> None:

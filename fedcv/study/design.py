@@ -130,7 +130,12 @@ class _Maker:
                     raise FedCVError(self._no_such(f"{key} has no", next(flags([word]))[0], [whole]))
             space = {o: v for (o, v), w in zip(shared.items(), _samples(shared), strict=True) if self._has(whole, w)}
             space = {option: values for option, values in space.items() if plain_name(option) not in pinned}
-            space |= method.space
+            idle = self._idle(
+                [*whole, *(word for point in (*points, *own) for word in point.words)], space | method.space
+            )
+            for option in idle.keys() & method.space.keys():
+                raise FedCVError(f"{key} tunes {option}, which has no effect: {idle[option]}.")
+            space = {option: values for option, values in space.items() if option not in idle} | method.space
             varied = [plain_name(point.axis) for point in (*points, *own) if point.is_option]
             for option in [*varied, *map(plain_name, space)]:
                 once = [*varied, *map(plain_name, space)].count(option) == 1 or option == "config"
@@ -169,6 +174,17 @@ class _Maker:
             self._found |= {option} if self._answers[key] else set()
             self._lacking[option] += [] if self._answers[key] else [words]
         return self._answers[key]
+
+    def _idle(self, words: list[str], space: tuning.Space) -> dict[str, str]:
+        """The options of a space that a run does not read, whichever backbone or the like is tried, and why."""
+        if not self._inspector or not space:
+            return {}
+        words = [word.replace(ROOT, self._root or "") for word in words]
+        choices = [{o: v} for o, values in space.items() for v in as_list(values) if isinstance(v, str | bool)]
+        first, *others = (self._inspector.unused([*words, *as_flags(choice)]) for choice in choices or [{}])
+        reasons = {name: reason for name, reason in first.items() if all(name in other for other in others)}
+        names = {option: ".".join(plain_name(option).split(".")[:2]) for option in space}
+        return {option: reasons[name] for option, name in names.items() if name in reasons}
 
     def _must_follow(self, point: _Point, before: list[str], method: list[str]) -> bool:
         """A cell's words come before the method's wherever they take effect there, as finished runs have them."""

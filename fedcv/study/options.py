@@ -19,6 +19,9 @@ class Inspector(Protocol):
     def has(self, words: list[str], option: str, value: str) -> bool:
         """Whether the option exists after these words."""
 
+    def unused(self, words: list[str]) -> dict[str, str]:
+        """Of those, the ones that such a run does not read, each with the reason."""
+
     def names(self, words: list[str]) -> list[str]:
         """All options that do."""
 

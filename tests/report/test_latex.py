@@ -30,14 +30,31 @@ def tables():
     yield heat_table(
         "Large", [{"rows": names, "columns": names[:15], "values": [[1234] * 15] * 50, "note": "", "corner": "a \\ b"}]
     )
+    yield Table("Five", list("abcde"), [(name, [Cell("a rather long text in a cell")] * 4) for name in NAMES])
     yield Table("Text", ["a", "b"], [("c", [Cell(" ".join(NAMES))])])
 
 
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (["84.8 ± 2.5", "100.0", "84.7 ± 5.7", "70.9"], "table"),
+        (["84.8 ± 12.5†"] * 4, "table*"),
+        (["a rather long text in a cell"] * 4, "table*"),
+    ],
+)
+def test_five_columns_stay_one_table(cells, kind):
+    text = as_latex(Table("Scores", ["Method", *"abcd"], [("Linear ridge, with more words", [*map(Cell, cells)])]))
+    assert re.findall(r"\\begin\{(.*?)\}", text) == [kind, "tabular"]
+    assert sum(map(float, re.findall(r"p\{([\d.]+)", text))) < 1
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on the PATH")
-@pytest.mark.parametrize(("size", "packages"), [("10pt", ""), ("11pt", r"\usepackage{booktabs}")])
-def test_the_latex_compiles_and_fits_one_column_of_two(size, packages):
+@pytest.mark.parametrize(
+    ("size", "packages"), [("twocolumn,10pt", ""), ("twocolumn,11pt", r"\usepackage{booktabs}"), ("10pt", "")]
+)
+def test_the_latex_compiles_and_fits_its_page(size, packages):
     body = "\\clearpage\n".join(map(as_latex, tables()))
-    start = rf"\documentclass[twocolumn,{size}]{{article}}{packages}\begin{{document}}"
+    start = rf"\documentclass[{size}]{{article}}{packages}\begin{{document}}"
     Path("paper.tex").write_text(f"{start}\n{body}\\end{{document}}\n", encoding="utf-8")
     done = subprocess.run(["pdflatex", "-interaction=batchmode", "-no-shell-escape", "paper.tex"], capture_output=True)
     log = Path("paper.log").read_text(errors="replace")

@@ -116,3 +116,16 @@ folds: {calm: "", wild: --trainer.lr_scale 1.0e+35}
     assert "4 finished, 0 to do" in error and "2 finished, 2 to do" in error
     assert out.count("1 of 2 diverged") == 4 and "model.lr, 0.03, lies at the upper edge" in out
     assert load_study("runs/study").query("fold == 'wild'").status.tolist() == ["diverged"] * 2
+
+
+def test_tuning_varies_only_the_options_that_a_method_reads(capsys):
+    def tried(over):
+        assert compare(f"methods: [fedavg, ridge]\ntune: {{trials: 2, over: {over}}}", "--dry_run") == 0
+        trials = [line.split() for line in capsys.readouterr().out.splitlines() if "(trial" in line]
+        return {words[0]: {word.partition("=")[0] for word in words if "=" in word} for words in trials}
+
+    assert tried("{model.lr: [0.1, 0.2]}") == {"fedavg": {"--model.lr"}}
+    found = tried("{model.lr: [0.1, 0.2], model.random_features: [8, 16], model.crop: [0.5, 1]}")
+    assert found == {"fedavg": {"--model.lr", "--model.crop"}, "ridge": {"--model.random_features", "--model.crop"}}
+    assert compare("methods: {ridge: {tune: {model.lr: [0.1, 0.2]}}}") == 2
+    assert "ridge tunes model.lr, which has no effect" in capsys.readouterr().err
