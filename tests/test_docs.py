@@ -1,5 +1,6 @@
 """The code in the docs, run as a reader would run it."""
 
+import csv
 import json
 import re
 import runpy
@@ -57,7 +58,7 @@ def test_the_table_of_hooks_is_complete():
 
 
 @pytest.mark.parametrize("page", ["README", *(f"docs/{name}" for name in ("actions", "reid", "clustering", "privacy"))])
-def test_the_commands_of_a_guide_run(page, manifest):
+def test_the_commands_of_a_guide_give_the_right_answers(page, manifest, capsys):
     """Clips are synthetic features here. A command with DATA in it measures a figure, on data that we do not ship."""
     _header, *rows = manifest.read_text().split()
     Path("people").mkdir()
@@ -65,6 +66,8 @@ def test_the_commands_of_a_guide_run(page, manifest):
         f"../clips/{path},{camera},{label}-{subject}" for path, camera, label, subject in (r.split(",") for r in rows)
     ]
     Path("people/clips.csv").write_text("\n".join(["path,camera,label", *people]))
+    for path in Path("clips").glob("*.npy") if page == "docs/reid" else ():  # so that subjects can be told apart
+        np.save(path, np.load(path) + 3 * np.eye(6)[int(path.name[1])])
     shutil.copytree("clips", "new", ignore=shutil.ignore_patterns("*.csv", "[12]*"))
     Path("views").mkdir()
     for name in "ab":
@@ -76,6 +79,38 @@ def test_the_commands_of_a_guide_run(page, manifest):
     for _, *words in commands:
         small = {"demo_cluster", "runs/clusters"} & set(words) and words[0] == "fit"
         assert main(words + ["--model.random_features=50"] * bool(small)) == 0, words
+        if words[0] == "fit":
+            check_run(max(Path("runs").glob("*/summary.json"), key=lambda path: path.stat().st_mtime_ns), words)
+        elif words[0] == "predict":
+            check_answers(Path(words[words.index("-o") + 1]).read_text() if "-o" in words else capsys.readouterr().out)
+        elif words[0] == "inspect":
+            assert re.search(r"\b(72|60) samples", capsys.readouterr().out)
+        capsys.readouterr()
+
+
+def check_run(path, words):
+    summary = json.loads(path.read_text())
+    assert ("privacy" in summary) == any("method/dp_" in word for word in words)
+    if "privacy" in summary:  # on so few samples, the noise decides the scores
+        assert 0 < summary["privacy"]["epsilon"] <= 8
+    elif "views/" in words:
+        check_answers(path.with_name("assignments.csv").read_text())
+    else:
+        assert max(score for name, score in summary["metrics"].items() if name.endswith(("top1", "acc", "cmc1"))) > 0.7
+
+
+def check_answers(text):
+    """A clip's name has the digits of its subject and action, and a sample's cluster is its id modulo 3."""
+    rows = list(csv.DictReader(text.splitlines()))
+    if "cluster" in rows[0]:
+        assert len(rows) == 60 and len({row["cluster"] for row in rows}) == 3
+        assert len({(row["cluster"], int(row["id"]) % 3) for row in rows}) == 3
+        return
+    assert len({row["path"] for row in rows}) == 24
+    for row in (row for row in rows if row.get("rank", "1") == "1"):
+        _, subject, action, _ = map(int, Path(row["path"]).stem)
+        label = ("run", "sit", "wave")[action]
+        assert row["match_label"] == f"{label}-p{subject + 1}" if "match_label" in row else row["label"] == label
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
@@ -111,7 +146,7 @@ def test_the_demo_runs_from_a_wheel():
             "fedclust",
             "callbacks",
         }
-        assert {"fedcv/py.typed", "fedcv/configs/method/fedcvu.yaml"} <= set(wheel.namelist())
+        assert {"fedcv/py.typed", "fedcv/storage/configs-0.1.0.json"} <= set(wheel.namelist())
     script = "import sys; sys.path.insert(0, 'site'); import fedcv.cli as c; print(c.__file__); sys.exit(c.main())"
     demo = "fit --config demo --config method/fedcvu --trainer.rounds 8 --data.subjects 3 --data.test_subjects s3"
     demo += " --data.cameras 3 --data.unseen_cameras 2 --data.num_clients 2"

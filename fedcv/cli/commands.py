@@ -51,7 +51,7 @@ class FederatedCLI(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
         for name in video.__all__:  # a class may be given by its name alone, once it has been imported
             getattr(video, name)
-        self._arguments = arguments or ["--help"]
+        self._arguments = arguments
         super().__init__(
             trainer_class=Trainer,  # type: ignore[arg-type]
             save_config_callback=None,
@@ -70,25 +70,23 @@ class FederatedCLI(LightningCLI):
         return Parser(**kwargs)
 
     def setup_parser(self, *args: Any, **kwargs: Any) -> None:
+        """Options take a while to add, so only the command that is given gets them. ``screen`` has checked its name."""
         super().setup_parser(*args, **kwargs)
-        parsers = {name: describe() for name, describe in PLAIN_COMMANDS.items()}
-        for name, parser in (parsers | {name: self._site_parser(name) for name in SITE_OPTIONS}).items():
-            self.parser._subcommands_action.add_subcommand(name, parser, help=parser.description)  # type: ignore[union-attr]
-        for name, own in OWN_OPTIONS.items():
-            for option, how in own.items():
-                self._subcommand_parsers[name].add_argument(f"--{option}", **how)
+        command, subcommands = self._arguments[0], self.parser._subcommands_action
+        if command in PLAIN_COMMANDS:
+            subcommands.add_subcommand(command, PLAIN_COMMANDS[command]())  # type: ignore[union-attr]
+            return
+        if command in SITE_OPTIONS:
+            self._subcommand_parsers[command] = parser = Parser(**TRAINING_COMMANDS[command])
+            self._add_arguments(parser)
+            subcommands.add_subcommand(command, parser)  # type: ignore[union-attr]
+        for option, how in OWN_OPTIONS[command].items():
+            self._subcommand_parsers[command].add_argument(f"--{option}", **how)
 
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
-        """Options take a while to add, so only the command that is given gets them."""
-        if subcommand in self._arguments:
+        if subcommand == self._arguments[0]:
             return super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
         return Parser(**kwargs)
-
-    def _site_parser(self, name: str) -> Parser:
-        self._subcommand_parsers[name] = parser = Parser(**TRAINING_COMMANDS[name])
-        if name in self._arguments:
-            self._add_arguments(parser)
-        return parser
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add_run_options(parser)

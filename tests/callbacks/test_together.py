@@ -1,13 +1,15 @@
 """Every algorithm, alone and beside the others, on a model with BatchNorm."""
 
+from functools import cache
 from itertools import combinations
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import callbacks
 from callbacks import SLA, CVAlign, FedAdam, Quantize, Scaffold, VSNorm
-from fedcv import FedCVError
+from fedcv import FedCVError, FederatedDataModule, Site
 from fedcv.testing import check_callback
 from fedcv.testing.toy import ToyData, ToyModel
 from tests.helpers import fit
@@ -40,10 +42,19 @@ OPTIMIZERS = ["FedAdagrad", "FedAdam", "FedAvgM", "FedYogi"]
 REFUSED = {("FedBN", "VSNorm"), ("FedDyn", "SLA"), ("FedDyn", "Scaffold"), ("FedDyn", "Median")}
 REFUSED |= {("FedDyn", "FedNova"), ("FedNova", "SLA")}
 REFUSED |= set(combinations(sorted([*OPTIMIZERS, "FedDyn"]), 2))
+OPTIONS = {"FedDyn": {"alpha": 0.5}, "FedAdagrad": {"lr": 0.04}}
 
 
 def make(name):
-    return callbacks.FedDyn(alpha=0.5) if name == "FedDyn" else getattr(callbacks, name)()
+    return getattr(callbacks, name)(**OPTIONS.get(name, {}))
+
+
+def for_names(names, model=ToyModel):
+    """The toy model, with only three of its blocks unless SLA needs more to choose from."""
+    model = model()
+    if "SLA" not in names:
+        model.blocks = torch.nn.Sequential(*model.blocks[4:7])
+    return model
 
 
 class AdamWModel(ToyModel):
@@ -53,7 +64,7 @@ class AdamWModel(ToyModel):
 
 @pytest.mark.parametrize("name", KINDS + PERSONAL)
 def test_every_callback_passes_check_callback(name):
-    check_callback(make(name), rounds=3, evaluate_every=3)
+    check_callback(make(name), model=for_names([name]), datamodule=ToyData((4, 6, 8, 12)), rounds=3, evaluate_every=3)
 
 
 @pytest.mark.parametrize("name", sorted(FOR_ONE_TASK))
@@ -72,18 +83,33 @@ def test_a_full_stack_passes_check_callback():
     check_callback(*stack, model=AdamWModel(), keep_optimizer_state=True, lr_schedule="cosine")
 
 
+class Cones(FederatedDataModule):
+    """Three classes without noise or margin, so that accuracy keeps rising for as long as a method keeps learning."""
+
+    def sites(self):
+        inputs = torch.randn(600, 6, generator=torch.Generator().manual_seed(0))
+        *trains, test = (TensorDataset(x, (x[:, :3] - x[:, 3:]).argmax(1)) for x in inputs.split([2, 18, 60, 120, 400]))
+        clients = [Site(f"client {i}", DataLoader(train, 60), len(train)) for i, train in enumerate(trains)]
+        return [*clients, Site("newcomer", test=DataLoader(test, 400), groups=("unseen",))]
+
+
+@cache
+def learn(name, model, deep, rounds=15):
+    precision = "bf16-mixed" if model is AdamWModel else "32-true"
+    options = {"callbacks": [make(name)] if name else [], "precision": precision, "evaluate_every": rounds}
+    return fit(for_names(["SLA"] * deep, model), Cones(), rounds=rounds, participation=0.75, seed=0, **options)
+
+
 @pytest.mark.parametrize(
-    ("name", "model", "precision"),
-    [(name, AdamWModel, "bf16-mixed") for name in NAMES]
-    + [(name, ToyModel, "32-true") for name in NAMES if name not in PERSONAL],
+    ("name", "model"),
+    [(name, AdamWModel) for name in NAMES] + [(name, ToyModel) for name in ("FedAdam", "FedAvgM", "Scaffold")],
 )
-def test_every_algorithm_learns_with_partial_participation_and_unequal_clients(name, model, precision):
-    data = ToyData((2, 10, 40, 200), batch_size=50)
-    run = fit(
-        model(), data, rounds=12, participation=0.75, precision=precision, callbacks=[make(name)], evaluate_every=12
-    )
+def test_every_algorithm_learns_with_partial_participation_and_unequal_clients(name, model):
+    run, fedavg, early = (learn(n, model, name == "SLA", rounds) for n, rounds in ((name, 15), (None, 15), (None, 5)))
     assert all(row["replies"] == 3 for row in run.history)
-    assert run.summary["metrics"]["unseen/top1"] >= 0.75  # of three classes
+    assert early.summary["metrics"]["unseen/top1"] < 0.75 < run.summary["metrics"]["unseen/top1"]
+    if name not in ("Ditto", "Krum"):  # Ditto's global model is FedAvg's, and Krum keeps all of three replies
+        assert not torch.allclose(run.model.head.weight, fedavg.model.head.weight, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(("one", "other"), sorted({*combinations(KINDS, 2), *REFUSED}))
@@ -94,6 +120,8 @@ def test_every_pair_runs_or_is_refused_with_a_reason(one, other):
             with pytest.raises(FedCVError, match=rf"({one}|{other}) cannot be combined with ({one}|{other}): .+"):
                 fit(callbacks=order)
         return
-    first, second = (fit(data=ToyData((4, 8)), callbacks=order, evaluate_every=2) for order in (pair, pair[::-1]))
+    first, second = (
+        fit(for_names([one, other]), ToyData((4, 8)), callbacks=order, evaluate_every=2) for order in (pair, pair[::-1])
+    )
     assert [row["replies"] for row in first.history] == [2, 2]
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=1e-3)

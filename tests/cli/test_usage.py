@@ -44,13 +44,12 @@ def test_every_real_option_is_let_through_and_every_listed_one_is_real():
         def _run_subcommand(self, subcommand):
             pass
 
-    parsers = Idle(list(options.TRAINING_COMMANDS)).parser._subcommands_action.choices
-    real = {name: [flag for one in p._actions for flag in one.option_strings] for name, p in parsers.items()}
     for command in options.TRAINING_COMMANDS:
-        for flag in set(real[command]) - {"-h", "--help"}:
+        real = set(Idle([command]).parser._subcommands_action.choices[command]._option_string_actions)
+        for flag in real - {"-h", "--help"}:
             screen([command, flag, "demo"])
         listed = {flag for flag in outline.parser(command)._option_string_actions if "data." not in flag}
-        assert {flag for flag in listed if "model." not in flag} <= set(real[command])
+        assert {flag for flag in listed if "model." not in flag} <= real
 
 
 @pytest.mark.parametrize("key", outline.CHOICES)
