@@ -90,6 +90,12 @@ def fit(model=None, data=None, ckpt_path=None, **options):
     return trainer
 
 
+def shallow(model):
+    """A toy model with three of its twelve blocks, which keeps each kind of layer and trains in half the time."""
+    model.blocks = nn.Sequential(*model.blocks[4:7])
+    return model
+
+
 def unreliable(sent):
     """Loses some replies, and ruins others."""
     fate = (sent.round + 2 * sent.site) % 5

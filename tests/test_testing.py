@@ -5,7 +5,8 @@ import torch
 
 from fedcv import Callback
 from fedcv.testing import check_callback
-from fedcv.testing.toy import ToyData
+from fedcv.testing.toy import ToyData, ToyModel
+from tests.helpers import shallow
 
 BOARD = {}
 
@@ -105,7 +106,7 @@ class AddsToScores(Callback):
 
 
 def check(callback):
-    check_callback(callback, datamodule=ToyData((4, 6, 8)), rounds=3)
+    check_callback(callback, model=shallow(ToyModel()), datamodule=ToyData((4, 6, 8)), rounds=3)
 
 
 @pytest.mark.parametrize(

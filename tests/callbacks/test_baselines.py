@@ -19,15 +19,15 @@ def heterogeneous(sizes=None, batch_size=1000):
     return Quadratics(targets, curvatures, sizes, batch_size)
 
 
-def error(data, *callbacks, weighted=True, lr=0.05, **options):
-    options = {"rounds": 60, "local_steps": 10, "wire": "fp32", **options}
+def error(data, *callbacks, weighted=True, lr=0.15, **options):
+    options = {"rounds": 40, "local_steps": 4, "wire": "fp32", **options}
     run = fit(Quadratic((0, 0, 0), lr), data, callbacks=list(callbacks), **options)
     return (run.model.w - data.optimum(weighted)).abs().max().item()
 
 
 def test_the_engine_names_no_algorithm():
     names = "|".join([*callbacks.__all__, "FedOpt", "VS-Norm", "CV-Align", "vs_norm", "cv_align", "FedCVU"])
-    for path in Path(fedcv.__file__).with_name("engine").glob("*.py"):
+    for path in Path(fedcv.__file__).with_name("engine").rglob("*.py"):
         assert not re.search(rf"\b({names})\b", path.read_text(), re.IGNORECASE), path
 
 
@@ -52,7 +52,7 @@ def test_fedprox_equals_the_squared_penalty_under_adamw():
 
 def test_fedavg_keeps_its_bias_on_heterogeneous_quadratics():
     data = heterogeneous()
-    pull = 1 - (1 - 0.05 * data.curvatures) ** 10  # the share of the way that ten steps cover
+    pull = 1 - (1 - 0.15 * data.curvatures) ** 4  # the share of the way that four steps cover
     bias = ((pull * data.targets).sum(0) / pull.sum(0) - data.optimum()).abs().max().item()
     assert error(data) == pytest.approx(bias, abs=1e-4)
     assert bias > 0.05
@@ -61,7 +61,7 @@ def test_fedavg_keeps_its_bias_on_heterogeneous_quadratics():
 @pytest.mark.parametrize("algorithm", [Scaffold(), FedDyn(alpha=0.5)], ids=["scaffold", "feddyn"])
 @pytest.mark.parametrize(
     "options",
-    [{"participation": 0.4, "rounds": 200}, {"tamper": unreliable, "rounds": 120}],
+    [{"participation": 0.4, "rounds": 130}, {"tamper": unreliable, "rounds": 80}],
     ids=["partial", "dropped"],
 )
 def test_scaffold_and_feddyn_reach_the_optimum(algorithm, options):
@@ -70,7 +70,7 @@ def test_scaffold_and_feddyn_reach_the_optimum(algorithm, options):
 
 def test_scaffold_with_epochs_accumulation_and_sizes_1_to_100():
     data = heterogeneous([1, 3, 10, 30, 100], batch_size=5)
-    options = {"local_steps": None, "local_epochs": 2, "accumulate_grad_batches": 3}
+    options = {"local_steps": None, "local_epochs": 2, "accumulate_grad_batches": 3, "lr": 0.08}
     assert error(data, Scaffold(), **options) < 1e-4
     assert error(data, **options) > 0.05
 
@@ -91,8 +91,8 @@ def test_scaffold_reads_gradients_before_clipping_and_other_callbacks():
 
 
 def test_scaffold_is_stable_with_momentum():
-    model = Quadratic((0, 0, 0), 0.01, momentum=0.9)
-    fit(model, data := heterogeneous(), rounds=60, local_steps=10, callbacks=[Scaffold()], wire="fp32")
+    model = Quadratic((0, 0, 0), 0.04, momentum=0.9)
+    fit(model, data := heterogeneous(), rounds=40, local_steps=5, callbacks=[Scaffold()], wire="fp32")
     torch.testing.assert_close(model.w.detach(), data.optimum(), atol=1e-4, rtol=0)
 
 

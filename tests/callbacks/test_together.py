@@ -12,7 +12,7 @@ from callbacks import SLA, CVAlign, FedAdam, Quantize, Scaffold, VSNorm
 from fedcv import FedCVError, FederatedDataModule, Site
 from fedcv.testing import check_callback
 from fedcv.testing.toy import ToyData, ToyModel
-from tests.helpers import fit
+from tests.helpers import fit, shallow
 
 # These need their own task's model, and are checked with it.
 FOR_ONE_TASK = {
@@ -50,11 +50,8 @@ def make(name):
 
 
 def for_names(names, model=ToyModel):
-    """The toy model, with only three of its blocks unless SLA needs more to choose from."""
-    model = model()
-    if "SLA" not in names:
-        model.blocks = torch.nn.Sequential(*model.blocks[4:7])
-    return model
+    """SLA needs many blocks to choose from."""
+    return model() if "SLA" in names else shallow(model())
 
 
 class AdamWModel(ToyModel):
@@ -80,7 +77,9 @@ def test_the_personal_methods_run_together_and_beside_the_others():
 
 def test_a_full_stack_passes_check_callback():
     stack = [VSNorm(), CVAlign(), SLA(staleness=1, decision_interval=2), Scaffold(), FedAdam(), Quantize(4)]
-    check_callback(*stack, model=AdamWModel(), keep_optimizer_state=True, lr_schedule="cosine")
+    check_callback(
+        *stack, model=AdamWModel(), datamodule=ToyData((4, 6, 8, 12)), keep_optimizer_state=True, lr_schedule="cosine"
+    )
 
 
 class Cones(FederatedDataModule):
