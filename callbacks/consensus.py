@@ -31,6 +31,7 @@ class Consensus(Callback):
     terms = ("model_contrast",)
     needs = ("scaled views",)
     single_replies = ("information",)
+    discloses = "a measure of one batch, and pass each client's model to the next"
     any_device = True
     order = Stage.DEFAULT - 15  # it reads the global model before a callback loads a client's own
 

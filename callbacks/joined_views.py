@@ -26,6 +26,7 @@ class JoinedViews(Callback):
     saved: ClassVar[tuple[str, ...]] = ("views", "places", "counted")
     provides = ("joined views",)
     single_replies = ("sample_ids", "sample_codes")
+    discloses = "a hash of each sample's id, and a code from which much of it can be rebuilt"
 
     def setup(self, model: LightningModule) -> None:
         name = type(self).__name__

@@ -28,6 +28,7 @@ class MixedViews(Callback):
     saved = ("views",)
     provides = ("scaled views",)
     single_replies = ("views",)
+    discloses = "each column's sums, however few samples have a value in it"
     any_device = True
     order = Stage.SITES  # other callbacks must know who holds what
 

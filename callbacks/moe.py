@@ -34,6 +34,7 @@ class MixtureOfExperts(Callback):
     terms = ("cross_entropy",)
     needs = ("scaled views", "cluster centres")
     single_replies = ("expert",)
+    discloses = "each client's own model to every other site"
     any_device = True
 
     def __init__(self, top_k: int = 6, confident: float = 0.8) -> None:

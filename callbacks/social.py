@@ -25,6 +25,7 @@ class SocialLearning(Callback):
 
     needs = ("scaled views", "cluster centres")
     single_replies = ("standing", "leader")
+    discloses = "each client's own centres, each of which may be one sample"
     any_device = True
 
     def __init__(self, rate: float = 0.2) -> None:

@@ -29,6 +29,7 @@ class SpectralContrast(Callback):
     terms = ("spectral",)
     provides = ("contrast between views",)
     single_replies = ()
+    discloses = "sums of embeddings, however few samples stand behind them"
     means = ()
     any_device = True
 

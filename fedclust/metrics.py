@@ -4,6 +4,8 @@ Their only state is a table of counts, clusters by classes. Sites' tables add up
 once for the whole federation, and no sample's label or cluster has to leave its site.
 """
 
+from typing import ClassVar
+
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
@@ -16,6 +18,8 @@ class _TableMetric(Metric):
     """``update`` takes clusters [B] and labels [B]. A sample whose label is negative is left out."""
 
     is_differentiable, higher_is_better, full_state_update = False, True, False
+    class_axes: ClassVar = {"table": 1}
+    """By state, the axis along which a real site leaves out its rare classes."""
     table: Tensor
 
     def __init__(self, num_clusters: int, num_classes: int) -> None:

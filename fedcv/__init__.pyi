@@ -7,6 +7,7 @@ from .data.partition import IID as IID
 from .data.partition import ByGroup as ByGroup
 from .data.partition import Dirichlet as Dirichlet
 from .data.partition import Partitioner as Partitioner
+from .data.policy import SitePolicy as SitePolicy
 from .data.sites import FederatedDataModule as FederatedDataModule
 from .data.sites import Site as Site
 from .data.tables import text_encoding as text_encoding

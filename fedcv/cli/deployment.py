@@ -5,6 +5,7 @@ from typing import Any
 
 from jsonargparse import Namespace
 
+from fedcv.data.policy import PERMISSIONS, SitePolicy
 from fedcv.deploy import parties
 from fedcv.deploy.settings import shared_settings
 from fedcv.errors import require
@@ -23,7 +24,8 @@ def serve(made: Namespace, config: dict[str, Any], options: Namespace) -> dict[s
 
 
 def join(made: Namespace, config: dict[str, Any], options: Namespace) -> None:
-    folder = parties.join(*_arguments(made, config, options, [options.name] if options.name else []))
+    policy = SitePolicy(allow=PERMISSIONS)
+    folder = parties.join(*_arguments(made, config, options, [options.name] if options.name else []), policy)
     print("The run is over." + (f" This site's files are in {folder}." if folder else ""))
 
 

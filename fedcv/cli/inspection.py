@@ -1,4 +1,4 @@
-"""``fedcv inspect``: what a data set holds."""
+"""``fedcv inspect``: what a data set holds, or what has left a real site."""
 
 import json
 import pkgutil
@@ -12,6 +12,7 @@ from jsonargparse import Namespace
 
 from fedcv.cli.options import LAYOUT_OPTIONS
 from fedcv.data.tables import HEADER_WITHIN, find_tables, read_text
+from fedcv.deploy import audit
 from fedcv.errors import listing, require
 from fedcv.video.io.decode import is_features, is_frames
 from fedcv.video.io.layouts import survey
@@ -27,7 +28,9 @@ def given_options(options: Namespace, names: Iterable[str]) -> dict[str, Any]:
 def run(options: Namespace) -> None:
     path = Path(options.path).expanduser()
     layout = given_options(options, LAYOUT_OPTIONS)
-    if _is_multi_view(path):
+    if log := audit.find_log(path):
+        found, lines = audit.summarise(*log)
+    elif _is_multi_view(path):
         # By name, as a config would: nothing in fedcv imports fedclust.
         found, lines = pkgutil.resolve_name("fedclust.data.readers.inspect")(path, **layout)
     else:

@@ -6,12 +6,15 @@ import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
+from fedcv.data.policy import Refusal
 from fedcv.deploy.envelope import Envelope, seal, unseal
 from fedcv.errors import listing
 from fedcv.system.console import format_duration, say
 
 _log = logging.getLogger("fedcv")
 _SECONDS_BETWEEN_REMINDERS = 60.0
+SECONDS_TO_TELL = 60.0
+"""How long a party waits for the others, to tell them of a refusal."""
 
 
 class Channel(Protocol):
@@ -31,11 +34,13 @@ class Dispatcher:
 
     Attributes:
         trainers: The sites that count towards the quorum.
+        fewest: How many of those it takes at least, as a secure sum has a threshold of its own.
     """
 
     def __init__(self, channel: Channel, timeout: float, quorum: float) -> None:
         self.sites, self._channel, self._timeout, self._quorum = channel.sites, channel, timeout, quorum
         self.trainers: set[str] = set()
+        self.fewest = 1
         self.late: set[str] = set()
         self._back: set[str] = set()
 
@@ -49,7 +54,7 @@ class Dispatcher:
     def ask(
         self, requests: dict[str, Envelope], introduce: Callable[[str], Envelope] | None = None, everyone: bool = False
     ) -> dict[str, Envelope]:
-        """The sites' answers. One that cannot be read is empty.
+        """The sites' answers. One that cannot be read is empty. A site's refusal is raised.
 
         Args:
             introduce: Gives what must be added to a request for a site that has only just started.
@@ -61,7 +66,8 @@ class Dispatcher:
         started = time.monotonic()
         reminder = started + (0 if everyone else self._timeout)
         while True:
-            for site, answer in self._take(waiting).items():
+            self._check(taken := self._take(waiting))
+            for site, answer in taken.items():
                 if "stopped" in answer:  # the request waits for the site's restart
                     _log.warning("Site %s has stopped: %s", site, str(answer["stopped"])[:500])
                     self._channel.post(site, seal(waiting[site]))
@@ -77,28 +83,36 @@ class Dispatcher:
                 return answers
             waited = time.monotonic() - started
             if not everyone and waited > self._timeout and self._quorate(waiting.keys() | self.late - self._back):
-                self._go_on_without(waiting)
+                self._continue_without(waiting)
                 return answers
             if time.monotonic() > reminder and waited > 1:
-                reason = "" if everyone else ": too few sites are answering to go on"
+                reason = "" if everyone else ": too few sites are answering to continue"
                 say(f"Waiting for {listing(sorted(waiting.keys() | self.late - self._back))}{reason}.")
                 reminder = time.monotonic() + _SECONDS_BETWEEN_REMINDERS
             time.sleep(min(0.005 + waited / 20, 0.5))
 
-    def dismiss(self) -> None:
-        """Tell all sites that the run is over, and give them a moment to hear it."""
+    def dismiss(self, reason: str = "") -> None:
+        """Tell all sites that the run is over, or why it has been refused, and give them a moment to hear it."""
         self._take({})
         for site in self.sites:
-            self._channel.post(site, seal({"ask": "leave"}))
-        waiting, deadline = set(self.sites) - (self.late - self._back), time.monotonic() + min(self._timeout, 15)
+            self._channel.post(site, seal({"ask": "leave", "reason": reason}))
+        waiting = set(self.sites) - (self.late - self._back)
+        deadline = time.monotonic() + min(self._timeout, SECONDS_TO_TELL if reason else 15)
         while waiting and time.monotonic() < deadline:
             waiting -= self._channel.collect().keys()
             time.sleep(0.02)
 
-    def _quorate(self, missing: Collection[str]) -> bool:
-        return len(self.trainers - set(missing)) >= max(1, math.ceil(self._quorum * len(self.trainers) - 1e-9))
+    def _check(self, answers: dict[str, Envelope]) -> None:
+        if refusing := sorted(site for site, answer in answers.items() if "refused" in answer):
+            self.late.update(refusing)  # they have stopped
+            self._back.difference_update(refusing)
+            raise Refusal(f"Site {refusing[0]} refuses the run: {str(answers[refusing[0]]['refused'])[:2000]}")
 
-    def _go_on_without(self, sites: Collection[str]) -> None:
+    def _quorate(self, missing: Collection[str]) -> bool:
+        needed = max(self.fewest, math.ceil(self._quorum * len(self.trainers) - 1e-9))
+        return len(self.trainers - set(missing)) >= needed
+
+    def _continue_without(self, sites: Collection[str]) -> None:
         for site in sorted(sites):
             _log.warning("Site %s has not answered in %s. Going on without it.", site, format_duration(self._timeout))
             self.late.add(site)

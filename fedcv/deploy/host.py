@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Set
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,24 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from fedcv.data.partition import central_site, loader_of
+from fedcv.data.policy import SAMPLES, Refusal, SitePolicy, strictest
 from fedcv.data.sites import FederatedDataModule, Site
+from fedcv.deploy.audit import AuditLog
 from fedcv.deploy.envelope import Envelope
 from fedcv.deploy.identity import InRun, Unverified
+from fedcv.deploy.outlet import Outlet
 from fedcv.deploy.roster import Holding
 from fedcv.deploy.versions import Versions
 from fedcv.engine.callback import Callback
 from fedcv.engine.client.interface import Identity
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Call, Job
-from fedcv.engine.message import SCORES, TRAIN, Message, Tensors, to_wire
+from fedcv.engine.message import TRAIN, Message, Tensors, to_wire
 from fedcv.engine.plan import Plan
-from fedcv.engine.scores import without_samples
 from fedcv.engine.seeds import reseed
 from fedcv.engine.weights import model_tensors
 from fedcv.errors import FedCVError, listing, refuse, require
-from fedcv.privacy import find_privacy
+from fedcv.privacy.gate import passages
 from fedcv.run.modules import copy_of
 from fedcv.run.origin import Origin, camera, first_states
 from fedcv.run.setup import Setup
@@ -42,9 +44,13 @@ from fedcv.storage.run_folder import RunFolder
 from fedcv.storage.vault import SiteVault
 from fedcv.system.console import say
 
+_EMBEDDINGS = "--send_embeddings would send each test clip's embedding, which is enough to follow a person"
+_NOTICES = "data"
+"""The topic of a data module's remarks on its files, which may quote them."""
 
-class Refusal(FedCVError):
-    """Why a site cannot take part. Unlike other errors, which may name its files, it is told to the server."""
+
+class Mismatch(FedCVError):
+    """How a site differs from the run. It is told to the server, which waits for the site to be started again."""
 
 
 class Host:
@@ -52,8 +58,12 @@ class Host:
 
     Args:
         settings: All options that must equal the server's.
-        folder: It gets a folder for each run.
+        folder: It gets a folder for each run, and the audit log of them all.
+        policy: Its operator's. A run's may be stricter, and never weaker.
         ledgers: The folder of the ledger that all runs with this site's key share. By default ``folder``.
+
+    Attributes:
+        refusal: Why the run's method is more than the policy allows, if it is. The data is then left unread.
     """
 
     def __init__(
@@ -66,6 +76,7 @@ class Host:
         fabric: Fabric,
         settings: dict[str, Any],
         folder: Path,
+        policy: SitePolicy,
         identity: Identity | None = None,
         ledgers: Path | None = None,
     ) -> None:
@@ -78,6 +89,15 @@ class Host:
         self._key = self._built_for = ""
         self.folder: Path | None = None
         """That of the run, once there is one."""
+        self._policy, self.audit, self._run = policy, AuditLog(folder), ""
+        self.refusal: Refusal | None = None
+        try:
+            setup.enforce(policy)
+            if settings["send_embeddings"]:
+                policy.refuse_unless_allowed(_EMBEDDINGS, SAMPLES)
+        except Refusal as refusal:
+            self.refusal = refusal
+            return
         for holder in setup.holders:
             setup.prepare(holder)
         if self._federated:
@@ -89,15 +109,33 @@ class Host:
                 setup.set_up(data)
 
     def answer(self, request: Envelope) -> Envelope:
+        """The answer is in the audit log when this returns."""
+        answer = self._answer(request)
+        if "replies" not in answer:
+            self.audit.note(self._run, answer)
+        return answer
+
+    def farewell(self, error: Exception) -> Envelope:
+        """What it tells the server as it stops. Other errors than these two may name its files or its samples."""
+        told = str(error) if isinstance(error, Refusal | Mismatch) else "see its own log."
+        self.audit.note(self._run, answer := {"refused" if isinstance(error, Refusal) else "stopped": told})
+        return answer
+
+    def _answer(self, request: Envelope) -> Envelope:
+        self._run = str(request.get("run", self._run))
         if "settings" in request:
             self._compare(request["settings"])
+        if self.refusal and request["ask"] != "leave":
+            raise self.refusal
         match request["ask"]:
             case "ping" | "leave":
                 return {}
+            case "policy":
+                return {"policy": asdict(self._policy)}
             case "offer":
                 return {"offer": self._offer}
             case "holdings":
-                return self._adopt(request["agreement"])
+                return self._adopt(request)
         if request["key"] != self._key:
             if "known" not in request:
                 return {"unprepared": True}
@@ -120,9 +158,14 @@ class Host:
             if theirs.get(key, "absent") != ours.get(key, "absent")
         ]
         if differences:
-            raise Refusal(f"The settings differ: {'; '.join(differences[:5])}{'; and more' * (len(differences) > 5)}.")
+            raise Mismatch(f"The settings differ: {'; '.join(differences[:5])}{'; and more' * (len(differences) > 5)}.")
 
-    def _adopt(self, agreement: dict[str, Any]) -> Envelope:
+    def _adopt(self, request: Envelope) -> Envelope:
+        """Take the run's policy and the sites' agreement, and return this site's holdings."""
+        agreement, policy = request["agreement"], SitePolicy(**request["policy"])
+        both = strictest([policy, self._policy])
+        if (both.fewest, both.allow) != (policy.fewest, policy.allow):
+            raise Refusal(f"The server would run with {policy}, and this site requires {self._policy}.")
         if self._federated:
             self._federated.adopt(agreement)
         self._key = ""
@@ -130,15 +173,19 @@ class Host:
         if self._built_for not in ("", digest(agreement)):
             self._setup, self._built_for = self._set_up_again(), ""
         setup = self._setup
+        setup.enforce(policy)
+        self._run_policy = policy
         if not self._built_for:
             setup.set_up(setup.model)
             setup.build()
             self._built_for = digest(agreement)
-        self._sites = setup.checked(self._federated.sites() if self._federated else [self._whole_site()])
+        sites = setup.checked(self._federated.sites() if self._federated else [self._whole_site()])
+        self._unsalted = [list(Holding.of(site)) for site in sites]
+        salt = self._salt()  # a plain hash would let the server test any guess at the data
+        self._sites = [replace(site, fingerprint=digest([salt, site.fingerprint])) for site in sites]
         self._description = agreement["description"]
-        if find_privacy(setup.callbacks):  # a plain hash would let the server test any guess at the data
-            self._sites = [replace(site, fingerprint=digest([self._salt(), site.fingerprint])) for site in self._sites]
         remarks = self._federated.remarks() if self._federated else {}
+        remarks = {topic: text for topic, text in remarks.items() if topic != _NOTICES or SAMPLES in policy.allow}
         return {"holdings": [list(Holding.of(site)) for site in self._sites], "remarks": remarks}
 
     def _salt(self) -> str:
@@ -155,15 +202,7 @@ class Host:
         return replace(central_site(source), name=self._name, train=train, samples=samples)
 
     def _start(self, request: Envelope) -> None:
-        known = request["known"]
-        changed = "This site's data is not what it was when the run began ({}). Restore it, or start a new run."
-        if differing := [
-            key for key in {**known["offer"], **self._offer} if _differs(known["offer"], self._offer, key)
-        ]:
-            raise Refusal(changed.format(f"its {listing(differing)}"))
-        now = self._adopt(request["agreement"])["holdings"]
-        if differing := [row[0] for row in now + known["holdings"] if row not in now or row not in known["holdings"]]:
-            raise Refusal(changed.format(listing(dict.fromkeys(differing))))
+        self._recognise(request)
         self.folder = self._run_folder(request["run"])
         self._versions = Versions(self.folder / "state")
         self._start_module()
@@ -173,7 +212,26 @@ class Host:
         self._vault.open_for(self._sites, self._setup.plan.seed)
         self._worker.resident.set_frozen(request["frozen"])
         self._key = request["key"]
-        say(f"Joined the run. This site's state is in {self.folder}.")
+        say(f"Joined the run, with {self._run_policy}. This site's state is in {self.folder}.")
+
+    def _recognise(self, request: Envelope) -> None:
+        """Require the data that the run began with. An offer follows the policy, so it counts only under the same."""
+        known, offer = request["known"], self._offer
+        then = known["offer"] if known.get("offered_under") == digest(asdict(self._policy)) else offer
+        if differing := [f"its {key}" for key in then | offer if digest(then.get(key)) != digest(offer.get(key))]:
+            raise self._changed(differing)
+        now = self._adopt(request)["holdings"]
+        earlier = "offered_under" not in known and self._run_folder(request["run"]).is_dir()
+        if earlier and known["holdings"] == self._unsalted:  # as fedcv 0.1.0 sent them
+            return
+        if differing := [row[0] for row in now + known["holdings"] if row not in now or row not in known["holdings"]]:
+            raise self._changed(differing)
+
+    def _changed(self, parts: list[str]) -> Mismatch:
+        return Mismatch(
+            f"This site's data is not what it was when the run began ({listing(dict.fromkeys(parts))}), or it has been "
+            "started in another folder, or with another trainer.run_dir. Restore those, or start a new run."
+        )
 
     def _start_module(self) -> None:
         model = self._setup.model
@@ -210,24 +268,24 @@ class Host:
         return self._vault.lend(name, self._versions.load(client_id, version) or self._first_states.get(name, {}))
 
     def _work(self, call: Call, orders: list[Any]) -> Envelope:
-        replies, withheld, pending = {}, False, iter(orders)
-        names = {i: site.name for i, site in self._worker.resident.sites.items()}
+        replies, pending, sites = {}, iter(orders), self._worker.resident.sites
+        outlet = Outlet(self._setup.model, call, self._run, self._run_policy.fewest, self._settings["send_embeddings"])
+        names = {i: site.name for i, site in sites.items()}
         require(len({order[0] for order in orders}) == len(orders), "The server has asked one client twice at once.")
         while some := list(islice(pending, self._worker.stacker.at_once(call))):
             jobs = [Job(i, sent, self._state(i, names[i], at)) for i, sent, at, _ in some]
-            for (i, _, version, saved), job, outcome in zip(some, jobs, self._worker.work(call, jobs), strict=True):
+            with passages() as passed:
+                outcomes = self._worker.work(call, jobs)
+            for (i, _, version, saved), job, outcome in zip(some, jobs, outcomes, strict=True):
                 self._versions.keep_only(i, (version, saved))
                 self._vault.take(names[i], outcome.changes)
-                reply = outcome.reply
-                if SCORES in reply and not self._settings["send_embeddings"]:
-                    reply = reply | {SCORES: without_samples(self._setup.model, reply[SCORES])}
-                    withheld |= len(reply[SCORES]) < len(outcome.reply[SCORES])
                 new = self._versions.save(i, outcome.state_after(job)) if outcome.changes_state else version
-                replies[i] = [reply, new]
+                replies[i] = [outlet.let_out(sites[i], outcome.reply, passed.get(i)), new]
         self._vault.flush()
+        self.audit.write(outlet.entries)
         if call.exchange == TRAIN:
             say(f"Round {call.round}/{self._setup.plan.rounds}")
-        return {"replies": replies, "withheld": withheld}
+        return {"replies": replies, "withheld": sorted(outlet.withheld)}
 
     def _export_clients(self, clients: dict[int, Any]) -> None:
         assert self.folder is not None
@@ -252,7 +310,3 @@ class Host:
         if self._federated:
             self._federated.export(model, self.folder)
         return {}
-
-
-def _differs(one: dict[str, Any], other: dict[str, Any], key: str) -> bool:
-    return digest(one.get(key)) != digest(other.get(key))

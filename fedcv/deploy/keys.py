@@ -19,6 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from fedcv.data.policy import SINGLE_REPLIES, Refusal
 from fedcv.data.tables import natural_key, read_text
 from fedcv.errors import FedCVError, require
 
@@ -101,13 +102,16 @@ class SiteIdentity:
 
     def __init__(self, key: ec.EllipticCurvePrivateKey, folder: Path) -> None:
         files = list((folder / _PEERS).glob("[!.]*.pub"))
-        require(
-            files,
-            f"A secure sum needs the other sites' public keys, as {folder / _PEERS / 'NAME.pub'}. Get them from those "
-            "sites, or from whoever made the keys, and not from the server.",
-        )
         peers: list[Any] = [key.public_key(), *(_load(path, public=True) for path in files)]
         self._key, self._peers = key, {_short_hash(peer): peer for peer in peers}
+
+    def lack_of_peers(self) -> Refusal | None:
+        reason = (
+            f"A secure sum needs other sites, and their public keys as {_PEERS}/NAME.pub among this site's keys. "
+            "Get them from those sites, or from whoever made the keys, and not from the server. Without a secure sum, "
+            "the server would see each site's own replies"
+        )
+        return Refusal.of(reason, SINGLE_REPLIES) if len(self._peers) == 1 else None
 
     def sign(self, content: bytes) -> bytes:
         signature = self._key.sign(content, ec.ECDSA(hashes.SHA384()))
@@ -144,7 +148,7 @@ def _load(path: Path, public: bool) -> object:
 
 
 def _certify(folder: Path, hosts: Sequence[str]) -> None:
-    """The authority's own key is thrown away, so it can vouch for no other server."""
+    """The authority's own key is thrown away, so it can sign for no other server."""
     names = x509.SubjectAlternativeName([_host_name(host) for host in hosts])
     authority_key, key = (ec.generate_private_key(ec.SECP384R1()) for _ in range(2))
     issuer, subject = (x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"fedcv {n}")]) for n in ("CA", "server"))

@@ -1,20 +1,22 @@
 """Being the server of real sites, or one of those sites."""
 
 import importlib
+import math
 import re
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
 
-from fedcv.deploy.dispatcher import Dispatcher
+from fedcv.data.policy import SINGLE_REPLIES, Refusal, SitePolicy
+from fedcv.deploy.dispatcher import SECONDS_TO_TELL, Dispatcher
 from fedcv.deploy.envelope import seal, unseal
-from fedcv.deploy.host import Host, Refusal
+from fedcv.deploy.host import Host
 from fedcv.deploy.remote import Deployment
-from fedcv.errors import FedCVError, listing, require, require_positive
+from fedcv.errors import FedCVError, listing, require, require_positive, warn_unused
 from fedcv.run.trainer import Trainer
 from fedcv.storage.run_folder import RunFolder
 from fedcv.storage.vault import folder_without_keys
@@ -59,7 +61,7 @@ def serve(
 ) -> dict[str, Any]:
     """Train with real sites, and return the summary.
 
-    It goes on with an unfinished run, so that a supervisor can restart it with the same command.
+    It resumes an unfinished run, so that a supervisor can restart it with the same command.
 
     Args:
         settings: All options that the sites' must equal.
@@ -80,7 +82,12 @@ def serve(
     with listen(host, port, public, folder) as (link, port):
         say(f"Listening on {host}:{port}{'' if folder else ', WITHOUT TLS,'} for the sites {listing(public)}.")
         dispatcher = Dispatcher(link, timeout, quorum)
-        summary = trainer.fit_with(partial(Deployment, dispatcher, settings), model, data, start)
+        try:
+            summary = trainer.fit_with(partial(Deployment, dispatcher, settings), model, data, start)
+        except Refusal as refusal:
+            say("The run has been refused. Telling the sites.")
+            dispatcher.dismiss(str(refusal))
+            raise
         dispatcher.dismiss()
     return summary
 
@@ -91,6 +98,7 @@ def join(
     data: LightningDataModule | None,
     settings: dict[str, Any],
     connection: Connection,
+    policy: SitePolicy,
 ) -> Path | None:
     """Answer the server until its run is over, and return the folder of this site's files.
 
@@ -105,27 +113,40 @@ def join(
     from fedcv.deploy.flower.supernode import SuperNode
 
     home, authority = (trainer.run_dir or Path("runs")) / f"site-{name}", folder and folder / keys.AUTHORITY
-    identity = keys.SiteIdentity(key, folder) if folder and trainer.plan.summed else None
+    identity = keys.SiteIdentity(key, folder) if folder else None
     parts = model, data, trainer.callbacks, trainer.plan, trainer.fabric
     ledgers = folder or folder_without_keys(name, getattr(data, "path", None))
     keep_freed_memory()
     with RunFolder(home).locked(), closing(SuperNode(str(connection.address), key, authority, home / ".node")) as node:
         node.connect()  # now, so that a wrong key shows before the clips are encoded
-        with closing(Host(name, *parts, settings, home, identity, ledgers)) as host:
-            last = answer = b""
-            for sealed in node.requests():
-                try:
-                    if sealed != last:  # or else its answer was lost, and a new one would have new noise
-                        request = unseal(sealed)
-                        last, answer = sealed, seal(host.answer(request))
-                except Exception as error:
-                    with suppress(Exception):
-                        node.answer(seal({"stopped": str(error) if isinstance(error, Refusal) else "see its own log."}))
-                    raise
-                node.answer(answer)
-                if request["ask"] == "leave":
-                    break
+        with closing(Host(name, *parts, settings, home, policy, identity, ledgers)) as host:
+            if identity and not host.refusal and (trainer.plan.summed or SINGLE_REPLIES not in policy.allow):
+                host.refusal = identity.lack_of_peers()
+            _attend(host, node)
     return host.folder
+
+
+def _attend(host: Host, node: Any) -> None:
+    if host.refusal:
+        say(f"{host.refusal}\nTelling the server, if it answers within {SECONDS_TO_TELL:.0f} seconds.")
+    last = answer = b""
+    for sealed in node.requests(SECONDS_TO_TELL if host.refusal else math.inf):
+        try:
+            if sealed == last:  # its answer was lost, and a new one would have new noise
+                host.audit.repeat()
+            else:
+                request = unseal(sealed)
+                last, answer = sealed, seal(host.answer(request))
+        except Exception as error:
+            with suppress(Exception):
+                node.answer(seal(host.farewell(error)))
+            raise
+        node.answer(answer)
+        if request["ask"] == "leave":
+            break
+    if host.refusal:
+        raise host.refusal
+    require(not request.get("reason"), f"The server has ended the run. {request.get('reason')}")
 
 
 def keys_module() -> Any:
@@ -143,6 +164,9 @@ def _start(folder: RunFolder, overwrite: bool) -> str | None:
 
 def _check_trainer(trainer: Trainer) -> None:
     require(not trainer.plan.pooled, "trainer.pooled needs all data in one place. Use fedcv fit.")
+    if trainer.plan.policy is not None:
+        warn_unused("trainer.site_policy", "each real site sets its own, with --allow and --minimum_count")
+        trainer.plan = replace(trainer.plan, policy=None)
     require(trainer.fabric.world_size == 1, "A server or a real site is one process: set trainer.devices to one.")
 
 

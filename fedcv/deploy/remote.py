@@ -10,14 +10,18 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from fedcv.data.policy import Refusal
 from fedcv.data.sites import FederatedDataModule
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import Envelope
+from fedcv.deploy.outlet import EMBEDDINGS, FEW
 from fedcv.deploy.roster import Roster, gather
+from fedcv.engine.callback import find_summation
 from fedcv.engine.link import Call
 from fedcv.engine.message import JOIN, ROSTER, SCORES, SCORING, TEST, TRAIN, Message, Tensors
 from fedcv.engine.scores import find_score_fault
 from fedcv.errors import FedCVError, listing, refuse, require
+from fedcv.privacy.policy import check_company
 from fedcv.run.federation import Federation
 from fedcv.run.modules import lazy_tensors
 from fedcv.run.setup import Setup
@@ -42,6 +46,7 @@ class RemoteLink:
     Attributes:
         absent: The ids that late sites hold.
         unscored: By scoring exchange, the sites whose scores were missing the last time.
+        withheld: By reason, the sites that have kept scores to themselves.
         frozen: The tensors that a site gets when it is introduced, and in no message.
         origin: What it then gets of the model that the run starts from.
     """
@@ -51,7 +56,7 @@ class RemoteLink:
         self.versions: dict[int, str] = {}
         self.absent: set[int] = set()
         self.unscored: dict[str, set[str]] = {}
-        self.withheld = False
+        self.withheld = defaultdict[str, set[str]](set)
         self.frozen: Tensors = {}
         self.origin: dict[str, Any] | None = None
         self._staged: dict[int, str] = {}
@@ -76,7 +81,9 @@ class RemoteLink:
         self._turn += 1  # a site answers a request that it has just had from memory
         work = {"ask": "work", "call": list(call), "turn": self._turn}
         answers = self.ask({site: work | {"jobs": own} for site, own in jobs.items()})
-        self.withheld |= any(answer.get("withheld") for answer in answers.values())
+        for site, answer in answers.items():
+            for reason in answer["withheld"] if isinstance(answer.get("withheld"), list) else ():
+                self.withheld[str(reason)].add(site)
         missing = {
             owners[i] for i in self.absent if (holdings[i].tests if call.exchange == TEST else holdings[i].validates)
         }
@@ -136,8 +143,11 @@ class Deployment(Federation):
         saved = None if checkpoint is None else read_server_state(checkpoint)
         require(saved is None or "roster" in saved, f"{checkpoint} is a simulation's. Choose another trainer.run_dir.")
         self._dispatcher = dispatcher
-        self._roster = roster = gather(dispatcher, setup.data, settings, saved and saved["roster"])
+        self._roster = roster = gather(dispatcher, setup, settings, saved and saved["roster"])
         dispatcher.trainers = {site for site, held in zip(roster.owners, roster.holdings, strict=True) if held.samples}
+        check_company(len(dispatcher.trainers), setup.plan)
+        if summation := find_summation(setup.callbacks):
+            dispatcher.fewest = min(summation.fewest(len(dispatcher.trainers)), len(dispatcher.trainers))
 
         model, description = setup.model, roster.agreement["description"]
         if isinstance(setup.data, FederatedDataModule):
@@ -161,6 +171,8 @@ class Deployment(Federation):
         """A ranking may have no match while a site is away. That must not end the training."""
         try:
             return super()._evaluate(exchange, weights, variant)
+        except Refusal:
+            raise
         except (FedCVError, RuntimeError) as error:
             _log.warning("Round %d has no %s scores: %s", self.server.round, exchange, error)
             return {}
@@ -186,7 +198,12 @@ class Deployment(Federation):
         remarks = {topic: text for entry in entries.values() for topic, text in entry["remarks"].items()}
         if missing := set().union(*self._remote.unscored.values()):
             remarks["missing"] = f"the last scores lack those of {listing(sorted(missing))}"
-        if self._remote.withheld:
+        if few := self._remote.withheld[FEW]:
+            remarks["scores"] = (
+                f"at {listing(sorted(few))}, they leave out the classes and the metrics that may have fewer than "
+                f"{self._roster.policy.minimum} samples behind them"
+            )
+        if self._remote.withheld[EMBEDDINGS]:
             remarks["embeddings"] = "they stayed at the sites, so rankings were not scored; see --send_embeddings"
         return {"sites": list(entries), "remarks": remarks}
 

@@ -2,16 +2,17 @@
 
 import secrets
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from lightning.pytorch import LightningDataModule
-
+from fedcv.data.policy import SitePolicy, strictest
 from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.data.tables import natural_key
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import Envelope
 from fedcv.errors import FedCVError, listing, require
+from fedcv.run.setup import Setup
 from fedcv.storage.digests import digest
 
 
@@ -41,12 +42,13 @@ class Roster:
     """Checkpoints hold its ``record``, so a restarted server need not wait for every site.
 
     Attributes:
-        record: The run's name, and by site its offer, holdings and remarks.
+        record: The run's name, and by site its policy, offer, holdings and remarks.
         owners, holdings: By site id. Clients come first, and names are in natural order, as in a simulation.
     """
 
     settings: dict[str, Any]
     agreement: dict[str, Any]
+    policy: SitePolicy
     record: dict[str, Any]
 
     def __post_init__(self) -> None:
@@ -66,34 +68,45 @@ class Roster:
         return {
             "settings": self.settings,
             "agreement": self.agreement,
+            "policy": asdict(self.policy),
             "run": self.record["run"],
             "ids": ids,
             "known": known,
         }
 
 
-def gather(
-    dispatcher: Dispatcher, data: LightningDataModule | None, settings: dict[str, Any], record: dict[str, Any] | None
-) -> Roster:
-    """Come to an agreement with the sites. Those in an earlier ``record`` are not asked again."""
-    record = record or {"run": f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", "sites": {}}
-    gone = record["sites"].keys() - set(dispatcher.sites)
-    require(not gone, f"This run began with the site {listing(sorted(gone))}, which is no longer among the sites.")
-    new = [site for site in dispatcher.sites if site not in record["sites"]]
+def gather(dispatcher: Dispatcher, setup: Setup, settings: dict[str, Any], record: dict[str, Any] | None) -> Roster:
+    """Come to an agreement with the sites, and put the run under the strictest of their policies.
 
-    def ask(request: Envelope, key: str, kind: type) -> dict[str, Envelope]:
-        answers = dispatcher.ask({site: {"settings": settings, **request} for site in new}, everyone=True)
-        for site in new:
-            require(isinstance(answers[site].get(key), kind), f"Site {site} did not send its {key} in a readable form.")
+    The sites of an earlier ``record`` are asked only for their policy. One that does not answer keeps the one it had.
+    """
+    record = record or {"run": f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", "sites": {}}
+    known = record["sites"]
+    gone = known.keys() - set(dispatcher.sites)
+    require(not gone, f"This run began with the site {listing(sorted(gone))}, which is no longer among the sites.")
+    new = [site for site in dispatcher.sites if site not in known]
+    dispatcher.trainers = {site for site in known if any(Holding(*row).samples for row in known[site]["holdings"])}
+
+    def ask(sites: Iterable[str], key: str, kind: type, everyone: bool = True, **given: Any) -> dict[str, Envelope]:
+        request = {"ask": key, "settings": settings, "run": record["run"], **given}
+        answers = dispatcher.ask(dict.fromkeys(sites, request), everyone=everyone)
+        for site, answer in answers.items():
+            require(isinstance(answer.get(key), kind), f"Site {site} did not send its {key} in a readable form.")
         return answers
 
-    entries = {**record["sites"], **ask({"ask": "offer"}, "offer", dict)}
-    entries = {site: entries[site] for site in sorted(entries, key=natural_key)}
-    offers = {site: entry["offer"] for site, entry in entries.items()}
     try:
+        stated = ask(known, "policy", dict, everyone=False) | ask(new, "policy", dict)
+        entries = {
+            site: known.get(site, {}) | stated.get(site, {}) for site in sorted(dispatcher.sites, key=natural_key)
+        }
+        policy = strictest(SitePolicy(**entry.get("policy", {})) for entry in entries.values())
+        setup.enforce(policy)
+        for site, answer in ask(new, "offer", dict).items():
+            entries[site] |= answer | {"offered_under": digest(entries[site]["policy"])}
+        offers, data = {site: entry["offer"] for site, entry in entries.items()}, setup.data
         agreement = data.agree(offers) if isinstance(data, FederatedDataModule) else {"description": {}}
-        for site, answer in ask({"ask": "holdings", "agreement": agreement}, "holdings", list).items():
-            entries[site] = entries[site] | answer
-        return Roster(settings, agreement, {"run": record["run"], "sites": entries})
+        for site, answer in ask(new, "holdings", list, agreement=agreement, policy=asdict(policy)).items():
+            entries[site] |= answer
+        return Roster(settings, agreement, policy, {"run": record["run"], "sites": entries})
     except (KeyError, TypeError) as error:
         raise FedCVError(f"What the sites said of their data cannot be used: {error!r}.") from error

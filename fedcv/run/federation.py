@@ -16,6 +16,7 @@ from fedcv.errors import require
 from fedcv.module import ClientModule
 from fedcv.privacy import find_privacy
 from fedcv.privacy.history import NOT_PRIVATE, check_history, spending
+from fedcv.privacy.policy import check_company, protection
 from fedcv.run.setup import Setup
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.model_file import ONLY_CLIENTS, plain, save_model_file
@@ -29,6 +30,7 @@ class Federation:
         client_states: The client state that checkpoints hold.
         final_weights: The global model, once the run is over.
         identity: What a checkpoint must have in common with this federation.
+        protection: The names of what has held in every round so far.
     """
 
     kind = ""
@@ -51,7 +53,8 @@ class Federation:
         self._evaluations: list[Evaluation] = []
         clients = {site_id: site.name for site_id, site in enumerate(sites) if site.train is not None}
         require(clients, "No site has training data.")
-        self._client_ids = list(clients)
+        check_company(len(clients), setup.plan)
+        self._client_ids, self.protection = list(clients), protection(setup.callbacks)
         if setup.origin is not None:
             check_history(find_privacy(setup.callbacks), setup.origin.about.get("notes", {}).get("privacy", []))
         self.rounds = Rounds(model, setup.callbacks, setup.plan, link, clients, absent, before_hooks)
@@ -59,7 +62,7 @@ class Federation:
         self.identity: dict[str, Any] = {
             "sites": self.kind,
             "seed": setup.plan.seed,
-            "callbacks": [type(callback).__name__ for callback in setup.callbacks],
+            "callbacks": [type(callback).__name__ for callback in setup.listed],
             "clients": {sites[i].name: f"{sites[i].samples} samples" for i in clients},
             "data settings": description,
             "training data": {sites[i].name: sites[i].fingerprint for i in clients},
@@ -139,7 +142,15 @@ class Federation:
         return {"remarks": {}}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"server": self.rounds.state_dict(), "client_ids": self._client_ids}
+        """It leaves out the callbacks that a policy adds, so a run can be resumed under another policy."""
+        server = self.rounds.state_dict()
+        halves = zip(self.setup.callbacks, server["callbacks"], strict=True)
+        server["callbacks"] = [saved for callback, saved in halves if callback in self.setup.listed]
+        return {"server": server, "client_ids": self._client_ids, "protection": self.protection}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rounds.load_state_dict(state["server"])
+        saved = iter(state["server"]["callbacks"])
+        halves = [next(saved) if each in self.setup.listed else each.state_dict() for each in self.setup.callbacks]
+        self.rounds.load_state_dict(state["server"] | {"callbacks": halves})
+        earlier = state.get("protection", protection(self.setup.listed))
+        self.protection = [name for name in self.protection if name in earlier]

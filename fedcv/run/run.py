@@ -84,6 +84,7 @@ class Run:
             "seconds": round(sum(row["seconds"] for row in self.history.rows), 3),
             "metrics": self.history.scores,
             **self.history.clients,
+            "protection": federation.protection,
             **federation.summary(),
         }
         if diverged := sum(row.get("diverged_replies", 0) for row in self.history.rows):

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from fedcv.data.loaders import with_a_batch
 from fedcv.data.policy import SitePolicy
 from fedcv.data.sites import FederatedDataModule, Site
-from fedcv.engine.callback import Callback, needs_cpu
+from fedcv.engine.callback import Callback, find_summation, needs_cpu
 from fedcv.engine.client.lightning_api import TrainerStandIn, check_layers, check_supported
 from fedcv.engine.message import Tensors
 from fedcv.engine.plan import Plan
@@ -22,6 +22,7 @@ from fedcv.engine.seeds import RandomState, reseed
 from fedcv.errors import listing, require, suggestion
 from fedcv.module import ClientModule
 from fedcv.privacy import find_privacy
+from fedcv.privacy.policy import check_sizes, protect
 from fedcv.run.modules import copy_of, lazy_tensors, materialise, parts_of, without_logs
 from fedcv.run.origin import Origin
 
@@ -39,6 +40,7 @@ class Setup:
         weights: What the module is left with if clients have used it. By default its own first weights.
         finished: Whether the run has reached its end.
         notes: What is stored with the final model, besides its weights.
+        listed: The callbacks of the run's config. ``callbacks`` also has those that a policy adds.
     """
 
     def __init__(
@@ -59,6 +61,9 @@ class Setup:
         check_supported(model, data, plan.trains)
         _check_loss_weights(model, callbacks)
         self.model, self.data, self.callbacks, self.plan = model, data, callbacks, plan
+        self.listed = callbacks
+        if plan.policy is not None:
+            self.enforce(plan.policy)
         self.holders: list[Holder] = [model] if data is None else [data, model]
         trainer = TrainerStandIn(model, data, plan)
         for holder in self.holders:
@@ -69,6 +74,13 @@ class Setup:
         self._worker: Worker | None = None
         self.weights: Tensors | None = None
         self.origin, self.notes = origin, dict[str, Any]()
+
+    def enforce(self, policy: SitePolicy) -> None:
+        """Put the run under a policy, in place of any other."""
+        self.callbacks = protect(self.listed, policy)
+        self.plan = replace(self.plan, policy=policy, summed=find_summation(self.callbacks) is not None)
+        if isinstance(self.data, FederatedDataModule):
+            self.data.policy = policy
 
     def prepare(self, holder: Holder) -> None:
         reseed(self.plan.seed, "prepare")
@@ -133,6 +145,7 @@ class Setup:
                 site.train is None or (isinstance(site.train, Sized) and len(site.train) and site.samples > 0),
                 f"{site.name} has no training batch ({site.samples} samples). Use fewer clients.",
             )
+        check_sizes(sites, self.plan)
         if not is_overridden("validation_step", self.model):
             sites = [replace(site, validate=None) for site in sites]
         if not is_overridden("test_step", self.model):

@@ -15,6 +15,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from fedcv.data.partition import Partitioner
+from fedcv.data.policy import SitePolicy
 from fedcv.engine.callback import Callback, arrange, find_summation
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Link
@@ -85,6 +86,7 @@ class Trainer:
         seed: By default that of seed_everything, or else 0.
         replay: Record a stack's forward and backward pass, on a GPU as a CUDA graph, and replay it in later steps.
         init_from: Start from a stored model: a run's folder, which has its clients' own layers too, or a model's file.
+        site_policy: Hold a simulation to the rules of real sites, as method/site_policy does. Real sites set their own.
     """
 
     def __init__(
@@ -124,6 +126,7 @@ class Trainer:
         seed: int | None = None,
         replay: bool = True,
         init_from: str | os.PathLike | None = None,
+        site_policy: SitePolicy | None = None,
     ) -> None:
         require_positive(
             "trainer",
@@ -166,6 +169,7 @@ class Trainer:
             keep_optimizer_state=keep_optimizer_state or pooled,
             pooled=pooled,
             replay=replay,
+            policy=site_policy,
             summed=find_summation(self.callbacks) is not None,
             private=(privacy := find_privacy(self.callbacks)) is not None,
             stack_clients=None if stack_clients == "auto" else stack_clients,

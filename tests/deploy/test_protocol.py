@@ -28,9 +28,10 @@ from callbacks import (
 from fedclust import MultiViewDataModule
 from fedcv import FedCVError
 from fedcv.cli import main
+from fedcv.data.policy import PERMISSIONS, Refusal, SitePolicy
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import seal, unseal
-from fedcv.deploy.host import Host, Refusal
+from fedcv.deploy.host import Host, Mismatch
 from fedcv.deploy.remote import Deployment
 from fedcv.testing.toy import ToyData, ToyModel
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
@@ -41,12 +42,17 @@ from tests.helpers import assert_same_weights, fit
 
 OPTIONS = {"rounds": 5, "seed": 0, "accelerator": "cpu", "enable_progress_bar": False}
 SETTINGS = {"send_embeddings": False}
+LIFTED = SitePolicy(allow=PERMISSIONS)
 
 
 class Wires:
-    """``fault(site, request, answer)`` may return other bytes, or False to lose the answer."""
+    """``fault(site, request, answer)`` may return other bytes, or False to lose the answer.
 
-    def __init__(self, hosts, fault):
+    ``forge(site, request)`` may edit a request, as a server that does not keep to its config would.
+    """
+
+    def __init__(self, hosts, fault, forge=None):
+        self._forge = forge or (lambda site, request: None)
         self.hosts, self.sites, self._fault, self._posted, self.log = hosts, list(hosts), fault, {}, []
 
     def post(self, site, request):
@@ -56,7 +62,11 @@ class Wires:
         answers, posted, self._posted = {}, self._posted, {}
         for site, sealed in posted.items():
             request = unseal(sealed)
-            answer = self.hosts[site].answer(request)
+            self._forge(site, request)
+            try:
+                answer = self.hosts[site].answer(request)
+            except Refusal as refusal:
+                answer = self.hosts[site].farewell(refusal)
             self.log.append((site, request, answer))
             spoilt = self._fault(site, request, answer) if self._fault and "replies" in answer else None
             if spoilt is not False:
@@ -64,8 +74,23 @@ class Wires:
         return answers
 
 
-def deploy(model, datas, make_options=dict, fault=None, server_data=None, quorum=0.5, ckpt_path=None, **options):
-    """``model`` and ``make_options`` are called for each party, so that none shares an object with another."""
+def deploy(
+    model,
+    datas,
+    make_options=dict,
+    fault=None,
+    server_data=None,
+    quorum=0.5,
+    ckpt_path=None,
+    *,
+    policy=LIFTED,
+    forge=None,
+    **options,
+):
+    """``model`` and ``make_options`` are called for each party, so that none shares an object with another.
+
+    ``policy`` is that of all sites, or a dict by site. ``SitePolicy()`` is the command's default.
+    """
 
     def party():
         torch.manual_seed(0)
@@ -74,9 +99,12 @@ def deploy(model, datas, make_options=dict, fault=None, server_data=None, quorum
     hosts = {}
     for site, data in datas.items():
         own, trainer = party()
-        hosts[site] = Host(site, own, data, trainer.callbacks, trainer.plan, trainer.fabric, SETTINGS, Path(site))
+        rules = policy[site] if isinstance(policy, dict) else policy
+        hosts[site] = Host(
+            site, own, data, trainer.callbacks, trainer.plan, trainer.fabric, SETTINGS, Path(site), rules
+        )
     own, trainer = party()
-    trainer.model, trainer.wires = own, Wires(hosts, fault)
+    trainer.model, trainer.wires = own, Wires(hosts, fault, forge)
     federate = partial(Deployment, Dispatcher(trainer.wires, 0.05, quorum), SETTINGS)
     trainer.summary = trainer.fit_with(federate, own, server_data or fedcv.FederatedDataModule(), ckpt_path)
     return trainer
@@ -136,7 +164,7 @@ def test_a_round_waits_for_its_quorum_and_a_site_that_stays_away_costs_one_time_
     assert [row["replies"] for row in run.history] == [5, 4, 4, 4, 4]
     whole = run.history[0]["bytes_per_client"]
     assert run.history[3]["bytes_per_client"] - run.history[2]["bytes_per_client"] == pytest.approx(0.8 * whole, 0.01)
-    assert run.summary["remarks"] == {"missing": "the last scores lack those of c"}
+    assert run.summary["remarks"] == {"missing": "the last scores lack those of c", "protection": "none"}
 
     monkeypatch.setattr(Wires, "post", post)
     monkeypatch.setattr("fedcv.deploy.dispatcher.say", say)
@@ -186,9 +214,12 @@ def test_a_restart_in_mid_round_gives_the_unbroken_result_and_sites_keep_few_ver
         deploy(ToyModel, parts(), everything, interrupt, run_dir="run")
     with pytest.raises(FedCVError, match="began with the site c, which is no longer"):
         deploy(ToyModel, {"a": Part(3, 0)} | {s: parts()[s] for s in "bd"}, everything, run_dir="run", ckpt_path="last")
-    with pytest.raises(Refusal, match=r"not what it was when the run began \(newcomer\)"):
+    with pytest.raises(Mismatch, match=r"not what it was when the run began \(newcomer\)"):
         deploy(ToyModel, parts() | {"c": Part(2, 5)}, everything, run_dir="run", ckpt_path="last")
     Path("c").rename("moved")
+    with pytest.raises(Mismatch, match="or it has been started in another folder"):
+        deploy(ToyModel, parts(), everything, run_dir="run", ckpt_path="last")
+    Path("c/.salt").write_bytes(Path("moved/.salt").read_bytes())
     with pytest.raises(FedCVError, match="lacks the state that the server's run continues from"):
         deploy(ToyModel, parts(), everything, run_dir="run", ckpt_path="last")
     Path("c").rename("empty"), Path("moved").rename("c")

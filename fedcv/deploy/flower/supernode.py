@@ -4,6 +4,7 @@ The ``flower-supernode`` program starts a new process for every message, which w
 time, and it runs whatever code a server sends. This keeps one process, and takes only envelopes.
 """
 
+import math
 import ssl
 import threading
 import time
@@ -40,7 +41,7 @@ class SuperNode:
     """It connects again after any break, for as long as it takes. The server then repeats its request.
 
     Args:
-        authority: The certificate that vouches for the server. None makes the connection plain.
+        authority: The certificate that has signed the server's. None makes the connection plain.
         id_file: Keeps the node's id, with which a restarted site can end its old connection.
     """
 
@@ -97,10 +98,10 @@ class SuperNode:
         self._node, self._refused_since = node, 0.0
         return None
 
-    def requests(self) -> Iterator[bytes]:
-        """The server's requests, without end. ``answer`` replies to the latest."""
+    def requests(self, patience: float = math.inf) -> Iterator[bytes]:
+        """The server's requests, until none has come for so many seconds. ``answer`` replies to the latest."""
         idle_since, told = time.monotonic(), False
-        while True:
+        while time.monotonic() - idle_since < patience:
             if self._node is None and (obstacle := self.connect()):
                 if not told:
                     say(f"Waiting for the server at {self._address} ({obstacle}).")

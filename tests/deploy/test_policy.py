@@ -1,0 +1,232 @@
+"""What a site lets out by default, and what it refuses."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import callbacks
+import fedcv
+from callbacks import ClientDP, FedPer, Median, Quantize, SampleDP, Scaffold, SecureSum
+from fedcv.cli import main
+from fedcv.data.policy import Refusal, SitePolicy
+from fedcv.deploy.dispatcher import Dispatcher
+from fedcv.privacy.policy import protect
+from fedcv.testing.toy import ToyData, ToyModel
+from tests.deploy.test_protocol import LIFTED, OPTIONS, Part, deploy
+from tests.helpers import assert_same_weights, fit
+
+DEFAULT, SINGLE, SAMPLES = SitePolicy(), SitePolicy(allow=("single_replies",)), SitePolicy(allow=("samples",))
+SIZES = (6, 8, 12)
+
+
+class Three(ToyData):
+    def __init__(self, *numbers, batch_size=8):
+        super().__init__(SIZES, batch_size)
+        self._numbers = numbers or range(4)
+
+    def sites(self):
+        return [site for number, site in enumerate(super().sites()) if number in self._numbers]
+
+
+def real(method=list, policy=DEFAULT, batch_size=8, **options):
+    sites = {"a": (0,), "b": (1, 3), "c": (2,)}
+    datas = {name: Three(*numbers, batch_size=batch_size) for name, numbers in sites.items()}
+    options = {"rounds": 1, "wire": "fp32", "policy": policy, **options}
+    return deploy(ToyModel, datas, lambda: {"callbacks": method()}, **options)
+
+
+def replies(run):
+    return [reply for *_, answer in run.wires.log for reply, _ in answer.get("replies", {}).values()]
+
+
+def logged(site):
+    return [json.loads(line) for line in Path(site, "audit.jsonl").read_text().splitlines()]
+
+
+def test_by_default_only_masked_values_leave_and_the_model_is_that_of_plain_sums():
+    run = real(lambda: [Scaffold()], rounds=2)
+    plain = fit(data=Three(), callbacks=[Scaffold()], **OPTIONS | {"rounds": 2, "wire": "fp32"})
+    assert_same_weights(run.model, plain.model, 1e-5)
+    assert (run.summary["protection"], plain.summary["protection"]) == (["secure_sum", "minimum_count"], [])
+    assert run.summary["remarks"]["protection"] == "a secure sum; a minimum count of 5"
+    sent = [(kind, list(held)) for reply in replies(run) for kind, held in reply.items()]
+    assert {kind for kind, names in sent if names != ["masked"]} == {"secure_sum", "scores"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "FedNova FedPer FedAdam",
+        "VSNorm FedDyn MOON",
+        "FedBN FedSAM Ditto FedProx Rivals",
+        "TrainAlone",
+    ],
+)
+def test_fedavgs_relatives_need_no_permission(names):
+    def method():
+        return [FedPer(unseen="mean") if name == "FedPer" else getattr(callbacks, name)() for name in names.split()]
+
+    options = OPTIONS | {"rounds": 1, "wire": "fp32"}
+    under, free = (fit(data=Three(), callbacks=method(), site_policy=p, **options) for p in (DEFAULT, None))
+    assert under.summary["metrics"] == pytest.approx(free.summary["metrics"], abs=0.02)
+    assert under.summary["protection"] == ["secure_sum", "minimum_count"]
+
+
+class Reader(fedcv.Callback):
+    def on_reply(self, server, client_id, reply):
+        pass
+
+
+class Plain(fedcv.Summation):
+    pass
+
+
+class Lax(SecureSum):
+    def fewest(self, asked):
+        return 1
+
+
+class Late(fedcv.Callback):
+    order = 500
+
+    def on_send(self, client, reply):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("method", "reveals", "allow"),
+    [
+        (lambda: [Median()], "each client's own update", "single_replies"),
+        (lambda: [Quantize()], "decode each client's own update", "single_replies"),
+        (lambda: [Reader()], "whole reply, in on_reply", "single_replies"),
+        (lambda: [SecureSum(reveal=("control",))], "each client's own control", "single_replies"),
+        (lambda: [Plain()], "is not fedcv's secure sum", "single_replies"),
+        (lambda: [Lax()], "is not fedcv's secure sum", "single_replies"),
+        (lambda: [SampleDP(11)], "ε above 10", "samples"),
+        (lambda: [ClientDP(1, 0.5)], "δ above 0.01", "samples"),
+        (lambda: [callbacks.SpectralContrast()], "sums of embeddings", "samples"),
+        (lambda: [callbacks.FedDMVC()], "each sample's id", "single_replies,samples"),
+        (lambda: [callbacks.SocialLearning()], "may be one sample", "single_replies,samples"),
+        (lambda: [SecureSum(), Late()], "after the site's last check", "single_replies,samples"),
+    ],
+)
+def test_a_method_that_needs_more_says_what_it_reveals_and_the_permission_suffices(method, reveals, allow):
+    with pytest.raises(Refusal, match=f"{reveals}.* --allow {allow}\\. "):
+        protect(method(), DEFAULT)
+    assert protect(method(), SitePolicy(allow=tuple(allow.split(","))))
+
+
+def test_one_sites_refusal_ends_the_run_before_anything_of_its_data_has_left():
+    with pytest.raises(Refusal, match="Site b refuses the run: Median would show"):
+        real(lambda: [Median()], {"a": LIFTED, "b": DEFAULT, "c": LIFTED})
+    assert [entry["message"] for entry in logged("b")] == ["refusal"]
+
+
+def test_a_run_has_the_strictest_policy_and_a_site_refuses_a_weaker_one():
+    policies = {"a": LIFTED, "b": SitePolicy(6, ("single_replies",)), "c": SAMPLES}
+    assert real(policy=policies).summary["remarks"]["protection"] == "a secure sum; a minimum count of 6"
+    for weaker in ({"minimum": 5, "allow": []}, {"minimum": 6, "allow": ["samples"]}):
+        with pytest.raises(Refusal, match=r"Site b refuses.* requires single replies and a minimum count of 6"):
+            real(policy=policies, forge=lambda site, request, weaker=weaker: request.update(policy=weaker))
+
+
+def test_a_site_refuses_a_server_that_asks_for_its_update_without_a_secure_sum():
+    def unmasked(site, request):
+        for _, message, *_ in request["jobs"] if site == "c" and request.get("call") == ["train", 1] else ():
+            del message["secure_sum"]
+
+    with pytest.raises(Refusal, match=r"Site c refuses.* update in the exchange train without a secure sum"):
+        real(forge=unmasked)
+    assert not any(entry.get("exchange") == "train" for entry in logged("c"))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [(["head", 1], "would send head in the exchange head"), (["train", 2], "round 2, in which this run has none")],
+)
+def test_a_site_refuses_an_exchange_that_its_method_does_not_have(call, message):
+    def forge(site, request):
+        if request.get("call") == ["test", 1]:
+            request["call"] = call
+
+    with pytest.raises(Refusal, match=message):
+        real(lambda: [FedPer(unseen="initial")] * (call[0] == "head"), SINGLE, forge=forge)
+
+
+class Snoop(fedcv.Callback):
+    single_replies = ()
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def on_round_start(self, server):
+        server.expect(self.kind, {"first": torch.zeros(6)})
+
+    def on_train_end(self, client):
+        client.send(self.kind, {"first": next(client.batches())[0][0]})
+
+
+@pytest.mark.parametrize("kind", ["record", "steps"])
+def test_a_kind_of_a_callbacks_own_needs_the_permission_for_samples(kind):
+    with pytest.raises(Refusal, match=f"would send {kind} .*fedcv.Query.*--allow samples\\. "):
+        real(lambda: [Snoop(kind)])
+    assert real(lambda: [Snoop(kind)], SAMPLES).summary["protection"] == ["secure_sum"]
+
+
+class OneStep(fedcv.Callback):
+    def on_sample(self, server):
+        server.set_local_work(1, steps=1)
+
+
+def test_an_update_needs_the_minimum_of_samples_behind_it():
+    with pytest.raises(Refusal, match="update of client 1 would come from only 4 of its samples"):
+        real(lambda: [OneStep()], batch_size=4)
+    real(batch_size=4, local_steps=2)
+    assert [entry["samples"] for entry in logged("c") if entry.get("exchange") == "train"][-1] == 8
+
+
+def test_a_small_site_and_a_lone_site_are_told_so():
+    with pytest.raises(Refusal, match=r"Site a refuses.* needs 5 training samples.* client 0 has 4"):
+        deploy(ToyModel, {"a": Part(0), "b": Part(1)}, policy=DEFAULT)
+    with pytest.raises(Refusal, match=r"Only one site has training data.*--allow single_replies\. "):
+        deploy(ToyModel, {"a": Part(1, 2), "b": Part(5)}, policy=DEFAULT)
+    with pytest.raises(Refusal, match=r"client 0 has 4.*trainer.site_policy.allow to \[samples\]"):
+        fit(site_policy=DEFAULT)
+    with pytest.raises(Refusal, match="all samples in one place"):
+        fit(data=Three(), site_policy=DEFAULT, pooled=True)
+    two = deploy(ToyModel, {"a": Part(1), "b": Part(2)}, policy=DEFAULT, rounds=1)
+    assert "each of two sites can work out the other's part" in two.summary["remarks"]["protection"]
+
+
+def test_a_run_resumes_under_another_policy_and_claims_only_what_held_throughout():
+    real(lambda: [Scaffold()], SINGLE, run_dir="run")
+    run = real(lambda: [Scaffold()], DEFAULT, run_dir="run", rounds=2, ckpt_path="last")
+    assert run.summary["protection"] == ["minimum_count"] and any("secure_sum" in reply for reply in replies(run))
+    run = real(lambda: [Scaffold()], LIFTED, run_dir="run", rounds=3, ckpt_path="last")
+    assert run.summary["protection"] == [] and not any("secure_sum" in reply for reply in replies(run))
+    assert_same_weights(run.model, real(lambda: [Scaffold()], LIFTED, rounds=3).model, 1e-4)
+
+
+def test_the_server_waits_for_as_many_sites_as_the_secure_sum_needs(monkeypatch):
+    seen, ask = [], Dispatcher.ask
+    monkeypatch.setattr(Dispatcher, "ask", lambda self, *a, **k: seen.append(self) or ask(self, *a, **k))
+    real(quorum=0.1)
+    assert seen[0]._quorate({"a"}) and not seen[0]._quorate({"a", "b"})
+
+
+def test_a_sites_fingerprint_cannot_be_tested_against_a_guess(monkeypatch):
+    def fingerprints():
+        return {row[5] for *_, answer in real(policy=LIFTED).wires.log for row in answer.get("holdings", ())}
+
+    first = fingerprints()
+    assert fingerprints() == first
+    Path("elsewhere").mkdir(), monkeypatch.chdir("elsewhere")
+    assert not fingerprints() & first
+
+
+def test_the_overlay_holds_a_simulation_to_the_policy_in_any_order(capsys):
+    start = ["fit", "--config=demo_cluster", "--config=method/site_policy"]
+    assert main([*start, "--config=method/h2"]) == 2
+    assert "--allow single_replies,samples" in capsys.readouterr().err
