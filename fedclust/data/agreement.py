@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 
 from fedclust.data.holdings import BY_VIEW, VERTICAL_ADVICE
-from fedclust.data.readers.columns import DATE, expanded, sources_of
+from fedclust.data.readers.categories import DATE, expanded, sources_of
 from fedclust.data.scenarios import require_linked
 from fedcv.data.sites import agreed_names, common_description
 from fedcv.data.tables import natural_key
 from fedcv.errors import listing, require
 
 
-def agree_on_views(offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Views are matched by name. An offer has a ``description``, and ``links``, which of its views share samples."""
-    description = common_description(offers, apart_from=("views", "classes", "clients", "skipped_columns"))
+def agree_on_views(offers: dict[str, dict[str, Any]], inherited: dict[str, list[str]]) -> dict[str, Any]:
+    """Views are matched by name. An offer has a ``description``, and ``links``, which of its views share samples.
+
+    ``inherited`` has the categories of the model that the run starts from, by column in lower case.
+    """
+    description = common_description(offers, apart_from=("views", "classes", "clients", "skipped_columns", "reading"))
     held = {site: offer["description"] for site, offer in offers.items()}
     views: dict[str, tuple[str, dict[str, Any]]] = {}
     for site in sorted(held, key=lambda site: -len(held[site]["views"])):
@@ -34,10 +37,42 @@ def agree_on_views(offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
         names.sort(key=natural_key)
     else:
         require_linked(names, links, f" This method adds up sums over each site's own samples. {VERTICAL_ADVICE}")
-    description["views"] = [views[name][1] for name in names]
+    description["views"] = [without_free_text(_with_categories(views[name][1], inherited)) for name in names]
     description["classes"] = agreed_names({site: found["classes"] for site, found in held.items()}, "label")
     description["clients"] = sum(found["clients"] for found in held.values())
-    return {"description": description}
+    description.pop("reading", None)
+    reading = _alike([found.get("reading", {}) for found in held.values()])
+    return {"description": description | ({"reading": reading} if reading else {})}
+
+
+def _with_categories(view: dict[str, Any], categories: dict[str, list[str]]) -> dict[str, Any]:
+    if not (held := view.get("kinds")):
+        return view
+    kinds = {name: kind if kind == DATE else categories.get(name.casefold(), kind) for name, kind in held.items()}
+    columns = expanded(sources_of(view["columns"], held), kinds)
+    return view | {"width": len(columns), "columns": columns, "kinds": kinds}
+
+
+def without_free_text(view: dict[str, Any]) -> dict[str, Any]:
+    """A view's description, without the columns of text that have no categories."""
+    require(
+        view["width"],
+        f"View {view['name']} has no features: all of its columns hold text in which no category is common.",
+    )
+    kinds = {name: kind for name, kind in view.get("kinds", {}).items() if kind}
+    return {key: kinds if key == "kinds" else value for key, value in view.items() if key != "kinds" or kinds}
+
+
+def _alike(readings: list[dict[str, Any]]) -> dict[str, Any]:
+    """How the sites read their tables, wherever none contradicts another."""
+    found = {}
+    for key in dict.fromkeys(key for reading in readings for key in reading):
+        first, *others = (reading[key] for reading in readings if key in reading)
+        if isinstance(first, dict):
+            found[key] = _alike([first, *others])
+        elif all(other == first for other in others):
+            found[key] = first
+    return found
 
 
 def _merged(one: dict[str, Any], other: dict[str, Any], owner: str, site: str) -> dict[str, Any]:
@@ -54,8 +89,8 @@ def _merged(one: dict[str, Any], other: dict[str, Any], owner: str, site: str) -
         widths = f"{one['width']} features at {owner}, and {other['width']} at {site}"
         require(one["width"] == other["width"], f"View {one['name']} has {widths}.")
         return one | gaps
-    ours, theirs = (dict.fromkeys(sources_of(v["columns"] or [], v.get("kinds", {}))) for v in (one, other))
-    lonely = listing(sorted(ours.keys() ^ theirs.keys()))
+    ours, theirs = (sources_of(view["columns"] or [], view.get("kinds", {})) for view in (one, other))
+    lonely = listing(sorted(name for name in {*ours} ^ {*theirs} if kinds.get(name) != []))
     require(not lonely, f"In view {one['name']}, only one of {owner} and {site} uses {lonely}. Set data.skip_columns.")
-    columns = expanded(list(ours), kinds)
+    columns = expanded(ours, kinds)
     return one | gaps | {"width": len(columns), "columns": columns, "kinds": kinds}

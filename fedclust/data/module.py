@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 
-from fedclust.data.agreement import agree_on_views
+from fedclust.data.agreement import agree_on_views, without_free_text
 from fedclust.data.batches import Batch, Batches, select
 from fedclust.data.details import cluster_details
+from fedclust.data.disclosure import pool_categories, with_common_classes, without_rare_values
 from fedclust.data.holdings import BY_VIEW, VERTICAL_ADVICE, Holding, by_view, keys_of, pooled
 from fedclust.data.profiles import describe_clusters
 from fedclust.data.readers import read_multiview
-from fedclust.data.readers.dataset import Layout, MultiView, View
+from fedclust.data.readers.dataset import Layout, MultiView, Several, View
 from fedclust.data.readers.folder import SITES_FILE
-from fedclust.data.readers.grids import list_tables
+from fedclust.data.readers.sources import list_tables
 from fedclust.data.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites, view_links
 from fedclust.models.client import ClusterClient
 from fedclust.serving.prediction import arrange_views, assign_all, tabulate
@@ -56,9 +57,16 @@ class MultiViewDataModule(FederatedDataModule):
         vertical: Each view is at a site of its own, and samples are joined by id. No view is taken away, unless an
             option that simulates clients is set. FedDMVC, FCUIF and HFMVC take a folder of tables so by default.
         encoding: That of the CSV files, such as windows-1251. By default UTF-8, or else Windows-1252.
+        keep_columns: Columns that are features as they stand, though they look like ids, labels or codes.
+        skip_rows: Rows of tables that are not samples: lines such as 2-3 or TABLE:2, or their first cells.
+        missing_values: What stands for a missing value, such as -999, or COLUMN=99 for one column.
+        categories: By column, the categories that it may hold. They are public, and any other counts for nothing.
     """
 
-    local_options = ("sites", "views", "labels", "mask", "id_column", "samples_in", "skip_columns", "encoding")
+    local_options = (
+        *("sites", "views", "labels", "mask", "id_column", "samples_in", "encoding"),
+        *("skip_columns", "keep_columns", "skip_rows", "missing_values"),
+    )
     exports: ClassVar[dict[str, str]] = {"assignments.csv": "id,cluster,confidence,views,site"}
 
     def __init__(
@@ -80,9 +88,13 @@ class MultiViewDataModule(FederatedDataModule):
         batch_size: int = 4096,
         supervised: bool = False,
         held_out: float = 0.2,
-        skip_columns: list[str] | str | None = None,
+        skip_columns: Several = None,
         vertical: bool = False,
         encoding: str | None = None,
+        keep_columns: Several = None,
+        skip_rows: Several = None,
+        missing_values: Several = None,
+        categories: dict[str, list[str | int | float]] | None = None,
     ) -> None:
         super().__init__()
         require_positive("data", batch_size=batch_size, held_out=held_out)
@@ -92,11 +104,23 @@ class MultiViewDataModule(FederatedDataModule):
         self._scenario = Scenario(
             num_clients, multi_view_fraction, client_views, dirichlet_alpha, classes_per_client, size_ratio
         )
-        self._layout = Layout.of(views, labels, mask, id_column, samples_in, skip_columns)
+        self._layout = Layout.of(
+            views,
+            labels,
+            mask,
+            id_column,
+            samples_in,
+            skip_columns,
+            keep_columns,
+            skip_rows,
+            missing_values,
+            categories,
+        )
         self.data: MultiView
         self.shares: list[Share] = []
         self.vertical, self._real_site = vertical, ""
-        self.encoding = encoding
+        self.encoding, self._as_stored = encoding, False
+        self._inherited: dict[str, list[str]] = {}
         self._results: dict[str, Tensors] = {}
         self._terms: dict[str, Any] = {}
 
@@ -113,7 +137,10 @@ class MultiViewDataModule(FederatedDataModule):
         if self.vertical and self._holding == "samples" and not getattr(self.trainer, "pooled", False):
             raise NotApplicableError(f"this method needs the views of a sample at one site. {VERTICAL_ADVICE}")
         with text_encoding(self.encoding):
-            self.data = data = self.read()
+            data = self.read()
+        for name in self._layout.categories.keys() - {name.casefold() for view in data.views for name in view.texts}:
+            require(self._real_site, f"data.categories: no view has {name} among its features.")
+        self.data = data = pool_categories(data, self._minimum, self._inherited | self._layout.categories, self._hashes)
         has_ids = any(note.startswith(("rows are joined", "the ids are")) for note in data.notes)
         as_held = self.vertical or (self._holding in BY_VIEW and "rows are joined on their ids" in data.notes)
         require(
@@ -145,6 +172,11 @@ class MultiViewDataModule(FederatedDataModule):
         multi = sum(share.present.any(0).sum() > 1 for share in self.shares)
         where = f"at {multi} multi-view and {len(self.shares) - multi} single-view clients"
         self._lay_out()
+        if set(data.classes) < set(stored := self._layout.trained.get("classes", ())):  # it took NA for a class
+            self.data = replace(self.data, agreed_classes=stored)
+        self._protect(self.data if self._as_stored else with_common_classes(self.data, self._minimum))
+        for notice in self.data.notices[len(data.notices) :]:
+            say(f"{notice[0].upper()}{notice[1:]}.")
         if self._holding != "samples":
             where = (
                 f"{self._present.all(1).sum()} of them with every view, at {listing((s.name for s in self.shares), 3)}"
@@ -171,6 +203,30 @@ class MultiViewDataModule(FederatedDataModule):
             whole = self._holding == "views" or self.vertical
             self.shares = by_view(self.data, [pooled(groups, self._real_site)] if whole else groups)
 
+    def _protect(self, data: MultiView) -> None:
+        """Training and scores get no rare values. Noise covers those in a private run, which must not look for them."""
+        self._as_given = data
+        self.data = data if self.private else without_rare_values(data, self._present, self._minimum)
+
+    @property
+    def _minimum(self) -> int:
+        return 1 if self._as_stored else self.policy.fewest
+
+    @property
+    def _hashes(self) -> bool:
+        return self.private and not self._as_stored
+
+    def resume(self, description: dict[str, Any]) -> None:
+        """Without ``reading``, nothing was left out or pooled: there was nothing, or the run is from fedcv 0.1.0."""
+        self._as_stored = "reading" not in description
+        if self._as_stored:
+            self._layout = replace(self._layout, keep_columns=("*",), trained=description)
+
+    def inherit(self, description: dict[str, Any]) -> None:
+        """A run that starts from a model has its categories, whichever are common now."""
+        kinds = (item for view in description.get("views", ()) for item in view.get("kinds", {}).items())
+        self._inherited = {name.casefold(): kind for name, kind in kinds if isinstance(kind, list)}
+
     def _of_model(self, name: str, default: Any) -> Any:
         return getattr(getattr(self.trainer, "lightning_module", None), name, default)
 
@@ -189,11 +245,11 @@ class MultiViewDataModule(FederatedDataModule):
     def offer(self, site: str) -> dict[str, Any]:
         self._real_site = site
         self.setup("fit")
-        self._as_read = self.data, self.shares
+        self._as_read = self._as_given, self.shares
         return {"description": self.describe(), "links": view_links(self.shares).tolist()}
 
     def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        return agree_on_views(offers)
+        return agree_on_views(offers, self._inherited)
 
     def adopt(self, terms: dict[str, Any]) -> None:
         (data, shares), agreed, self._terms = self._as_read, terms["description"], terms
@@ -202,6 +258,7 @@ class MultiViewDataModule(FederatedDataModule):
         places = np.array([[view.name == name for view in views] for name in own])
         self.data = replace(data, views=views, agreed_classes=agreed["classes"])
         self.shares = [replace(share, present=share.present @ places) for share in shares]
+        self._protect(self.data)
 
     def describe(self) -> dict[str, Any]:
         if self._terms:
@@ -210,20 +267,35 @@ class MultiViewDataModule(FederatedDataModule):
         laid_out: dict[str, Any] = {} if self._holding == "samples" else {"holding": self._holding}
         if self._holding == "pool":
             laid_out |= {"samples": len(self.data), "complete": int(self._present.all(1).sum())}
+        views = [view.describe() for view in self._as_given.views]
+        if self._hashes and self.data.reading is not None:  # whether a cell is empty is data
+            views = [view | {"gaps": True} for view in views]
         return (
             skipped
             | laid_out
+            | self._reading()
             | {
-                "views": [view.describe() for view in self.data.views],
+                "views": views if self._real_site else list(map(without_free_text, views)),
                 "classes": self.data.classes,
                 "clients": len(self.shares),
                 "supervised": self.supervised,
             }
         )
 
+    def _reading(self) -> dict[str, Any]:
+        """How the tables were read, so that the model can read new ones alike. Even empty, it tells ``resume``
+        that the data was changed."""
+        layout = self._layout
+        found = {"views": self.data.reading, "samples_in": layout.samples_in, "encoding": self.encoding}
+        given = found | {"keep_columns": list(layout.keep_columns), "missing_values": list(layout.missing_values)}
+        reading = {name: value for name, value in given.items() if value}
+        changed = not self._real_site and (self.data.notices or (self.private and self.data.reading is not None))
+        return {"reading": reading} if (reading or changed) and not self._as_stored else {}
+
     def remarks(self) -> dict[str, str]:
         seen = "SUPERVISED: training saw labels, and only held-out samples are scored"
-        read = {"data": "; ".join(self.data.notices)} if self.data.notices else {}
+        told = self.data.notices and not self._real_site  # a site's remarks go to the server, and these count samples
+        read = {"data": "; ".join(self.data.notices)} if told else {}
         if getattr(self.trainer, "pooled", False):
             read["central"] = "a method that is marked so is not federated, and was given all sites' data"
         return {"labels": seen if self.supervised else "training saw none"} | read
@@ -250,7 +322,7 @@ class MultiViewDataModule(FederatedDataModule):
                 sites[share.rows] = self._real_site
                 continue
             clusters[share.rows], confidence[share.rows] = assign_all(
-                model, select(self.data, share.rows, share.present, model.takes_sparse)
+                model, select(self._as_given, share.rows, share.present, model.takes_sparse)
             )
         self._assigned = clusters
         columns = tabulate(self.data, self._present, clusters, confidence) | {"site": sites.tolist()}

@@ -8,7 +8,8 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from fedclust.data.readers.dataset import MultiView
-from fedclust.data.readers.grids import Source
+from fedclust.data.readers.folder import respelled
+from fedclust.data.readers.sources import Source
 from fedcv.data.tables import natural_key, read_table, warn_of_twins
 from fedcv.errors import FedCVError, listing, require, require_positive, suggestion
 
@@ -116,8 +117,9 @@ def own_sites(data: MultiView, table: Source | Path | None) -> list[Share]:
     if table is not None:
         table = table if isinstance(table, Source) else Source(table)
         rows, seen = {name: row for row, name in enumerate(data.ids)}, set()
-        for line, cells in read_table(table.path, ("id", "site"), ("views",), table.as_csv()):
-            name, where = cells["id"], f"{table}, line {line}"
+        listed = read_table(table.path, ("id", "site"), ("views",), table.as_csv())
+        for (line, cells), name in zip(listed, respelled([cells["id"] for _, cells in listed], rows), strict=True):
+            where = f"{table}, line {line}"
             require(name in rows, f"{where}: the data has no sample {name}. Its ids start {listing(data.ids[:3])}.")
             require(name not in seen, f"{where}: sample {name} is listed twice.")
             seen.add(name)

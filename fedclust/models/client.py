@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from fedclust import metrics
 from fedclust.data.batches import Batch
 from fedclust.data.holdings import Holding
-from fedclust.data.readers.dataset import Layout
+from fedclust.data.readers.dataset import Layout, Several
 from fedclust.serving import prediction
 from fedclust.serving.evaluation import score_clusters
 from fedclust.serving.exported import exportable
@@ -119,13 +119,18 @@ class ClusterClient(ClientModule):
         mask: str | None = None,
         id_column: str | None = None,
         samples_in: str | None = None,
-        skip_columns: list[str] | str | None = None,
+        skip_columns: Several = None,
+        keep_columns: Several = None,
+        skip_rows: Several = None,
+        missing_values: Several = None,
     ) -> dict[str, list[Any]]:
         """The cluster of each sample in a data set, from whichever of the model's views it has.
 
         The options are the data module's. A view may be given as "NAME=TRAINED", to say which of the model's it is.
         """
-        layout = Layout.of(views, labels, mask, id_column, samples_in, skip_columns)
+        layout = Layout.of(
+            views, labels, mask, id_column, samples_in, skip_columns, keep_columns, skip_rows, missing_values
+        )
         return prediction.predict(self, Path(path), layout)[0]
 
     def evaluate(

@@ -12,8 +12,9 @@ from lightning.fabric.utilities import move_data_to_device
 
 from fedclust.data.batches import Batch, Batches, select
 from fedclust.data.readers import read_multiview
-from fedclust.data.readers.columns import sources_of
+from fedclust.data.readers.categories import UNKNOWN, encoded, places_of, sources_of
 from fedclust.data.readers.dataset import Layout, MultiView, View
+from fedcv.data.tables import text_encoding
 from fedcv.errors import listing, require, suggestion
 from fedcv.system.console import say
 
@@ -49,80 +50,97 @@ def tabulate(
 
 def predict(model: ClusterClient, path: Path, layout: Layout) -> tuple[dict[str, list[Any]], list[str] | None]:
     """The table of assignments, and the data's labels."""
-    layout = replace(layout, skip_columns=layout.skip_columns or tuple(model.description.get("skipped_columns", ())))
+    trained, reading = model.description, model.description.get("reading", {})
     pairs = [view.partition("=")[::2] for view in layout.views or ()]
-    kinds = {
-        name.casefold(): kind for view in model.description["views"] for name, kind in view.get("kinds", {}).items()
-    }
-    layout = replace(layout, views=[n for n, _ in pairs] or None, known_widths=tuple(model.widths), known_kinds=kinds)
-    data = read_multiview(path, layout)
-    told = {name.removesuffix(".csv"): trained for name, trained in pairs if trained}
-    data = replace(data, views=arrange_views(data, model.description["views"], told, path))
+    layout = replace(
+        layout,
+        views=[name for name, _ in pairs] or None,
+        skip_columns=layout.skip_columns or tuple(trained.get("skipped_columns", ())),
+        keep_columns=(*layout.keep_columns, *reading.get("keep_columns", ())),
+        missing_values=(*layout.missing_values, *reading.get("missing_values", ())),
+        trained=trained,
+        renamed={name.removesuffix(".csv"): then for name, then in pairs if then},
+    )
+    with text_encoding(reading.get("encoding"), unless_utf8=True):
+        data = read_multiview(path, layout)
+    data = replace(data, views=arrange_views(data, trained["views"], layout.renamed, path))
+    for notice in data.notices:
+        if "is left out" in notice or "ids are joined" in notice:
+            say(f"{notice[0].upper()}{notice[1:]}.")
+    for view in data.views:
+        unknown = (
+            f"{n}={text}"
+            for n, texts in view.texts.items()
+            for text in sorted({*texts[places_of(texts, view.kinds[n]) == UNKNOWN]})
+        )
+        if named := listing(unknown):
+            say(f"In {view.name}, the model does not know {named}, which counts for nothing.")
     samples = select(data, np.arange(len(data)), data.present, model.takes_sparse)
     columns = tabulate(data, data.present, *assign_all(model, samples))
     return columns | ({"supervised": ["new"] * len(data)} if model.supervised else {}), data.labels
 
 
 def arrange_views(data: MultiView, trained: list[dict[str, Any]], told: dict[str, str], path: Path) -> list[View]:
-    """The data's views in the model's order: as told, by name, by position if all are there, or else by width."""
-    names, widths = [view["name"] for view in trained], [view["width"] for view in trained]
-    data = replace(data, views=[_with_categories(view, trained, told.get(view.name, view.name)) for view in data.views])
-    complete = [view.width for view in data.views] == widths
-    # The elements of a cell are named by position, which says nothing once some are missing.
-    by_name = all(view.name in names and (complete or "{" not in view.name) for view in data.views)
+    """The data's views in the model's order and columns: as told or by name, and the rest by their columns."""
+    names = [view["name"] for view in trained]
+    known = listing(f"{view['name']} (width {view['width']})" for view in trained)
+    complete = [view.width for view in data.views] == [view["width"] for view in trained]
+    places: dict[str, int] = {}
+    for view in data.views:
+        name = told.get(view.name, view.name)
+        same = [n for n, other in enumerate(names) if other == name] or [
+            n for n, other in enumerate(names) if other.casefold() == name.casefold()
+        ]
+        require(
+            same or view.name not in told,
+            f"views: the model has no view {name}.{suggestion(name, names)} It has {listing(names)}.",
+        )
+        # The elements of a cell are named by position, which says nothing once some are missing.
+        if same and (view.name in told or complete or "{" not in name):
+            require(
+                same[0] not in places.values(),
+                f"{path}: two views are taken as the model's {name}. Choose with --views.",
+            )
+            places[view.name] = same[0]
+    # Tables come in the order of their names, which is the model's only if its views are numbered.
+    in_order = complete and all(places.get(view.name, n) == n for n, view in enumerate(data.views))
+    in_order &= data.reading is None or all(name.rstrip("}")[-1].isdigit() for name in names)
+
     arranged = [View(name, np.zeros((0, 0)), np.zeros(len(data), bool)) for name in names]
     for position, view in enumerate(data.views):
-        if (name := told.get(view.name, view.name if by_name else None)) is not None:
+        if view.name not in places:
+            free = [number for number in range(len(names)) if number not in places.values()]
+            fitting = [number for number in free if _fits(view, trained[number])]
+            fitting = [position] if in_order and position in fitting else fitting
             require(
-                name in names, f"views: the model has no view {name}.{suggestion(name, names)} It has {listing(names)}."
+                fitting,
+                f"{path}: {view.name} has width {view.width} and columns that fit no view of the model. "
+                f"Its views are {known}. Choose views with --views, and say which is which as in 'new=trained'.",
             )
-            fitting = [names.index(name)]
-        else:
-            fitting = [position] if complete else [number for number, width in enumerate(widths) if width == view.width]
-        known = listing(f"{name} (width {width})" for name, width in zip(names, widths, strict=True))
+            require(
+                len(fitting) == 1,
+                f"{path}: it is unclear which of the model's views {view.name} is: {known}. "
+                f"Say which, as in --views '{view.name}={names[fitting[0]]}'.",
+            )
+            places[view.name] = fitting[0]
+        target = trained[places[view.name]]
+        if view.columns is not None and target["columns"]:
+            kinds = target.get("kinds", {})
+            view = encoded(view, sources_of(target["columns"], kinds), kinds)
         require(
-            fitting and widths[fitting[0]] == view.width,
+            view.width == target["width"],
             f"{path}: {view.name} has width {view.width}, which does not fit the model. Its views are {known}.",
         )
-        require(
-            len(fitting) == 1 and not arranged[fitting[0]].present.any(),
-            f"{path}: it is unclear which of the model's views {view.name} is: {known}. "
-            f"Say which, as in --views '{view.name}={names[fitting[0]]}'.",
-        )
-        columns = trained[fitting[0]]["columns"]
-        if columns and view.columns and columns != view.columns:
-            ours, theirs = ([column.casefold() for column in side] for side in (columns, view.columns))
-            missing = [column for column in columns if column.casefold() not in theirs]
-            require(not missing, f"{path}: {view.name} lacks the column {listing(missing)}, which the model has.")
-            view = replace(view, values=view.values[:, [theirs.index(column) for column in ours]])
-        arranged[fitting[0]] = view
+        arranged[places[view.name]] = view
     return arranged
 
 
-def _with_categories(view: View, trained: list[dict[str, Any]], name: str) -> View:
-    """The view in the columns of a trained one that has its table's columns, whichever categories occur here."""
-    columns = [column.casefold() for column in view.columns or ()]
-    sources = [source.casefold() for source in sources_of(view.columns or [], view.kinds)]
-    held = {*sources, *(source.casefold() for source in view.kinds)}
-    for target in sorted(trained, key=lambda target: target["name"] != name):
-        wanted = [source.casefold() for source in sources_of(target["columns"] or [], target.get("kinds", {}))]
-        if not wanted or not set(wanted) <= held or (target["name"] != name and set(wanted) != held):
-            continue
-        if target["columns"] == view.columns or (len(wanted) == len(columns) and "kinds" not in target):
-            break
-        values = np.full((len(view.values), len(wanted)), np.nan, np.float32)
-        for place, (column, source) in enumerate(zip(target["columns"], wanted, strict=True)):
-            if column.casefold() in columns:
-                values[:, place] = view.values[:, columns.index(column.casefold())]
-            elif source in sources:
-                as_numbers = source in columns and not np.isnan(view.values[view.present, columns.index(source)]).all()
-                require(
-                    not as_numbers and column.casefold() != source,
-                    f"In {view.name}, {source} holds numbers for some samples and categories for others. "
-                    "Write it alike everywhere.",
-                )
-                values[:, place] = 0 * view.values[:, sources.index(source)]
-        if unknown := sorted(set(columns) - {column.casefold() for column in target["columns"]}):
-            say(f"In {view.name}, the model does not know {listing(unknown)}, which counts for nothing.")
-        return replace(view, values=values, columns=target["columns"], kinds=target.get("kinds", {}))
-    return view
+def _fits(view: View, target: dict[str, Any]) -> bool:
+    """Whether it has the trained view's columns, apart from text that the model left out; or its width, if unnamed."""
+    if view.columns is None or not target["columns"]:
+        return view.width == target["width"]
+    ours, theirs = (
+        set(map(str.casefold, sources_of(columns, kinds)))
+        for columns, kinds in ((view.columns, view.kinds), (target["columns"], target.get("kinds", {})))
+    )
+    return theirs <= ours <= theirs | set(map(str.casefold, view.texts))

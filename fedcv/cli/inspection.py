@@ -32,7 +32,7 @@ def run(options: Namespace) -> None:
         found, lines = audit.summarise(*log)
     elif _is_multi_view(path):
         # By name, as a config would: nothing in fedcv imports fedclust.
-        found, lines = pkgutil.resolve_name("fedclust.data.readers.inspect")(path, **layout)
+        found, lines = pkgutil.resolve_name("fedclust.data.inspection.inspect")(path, **layout)
     else:
         require(not layout, f"--{next(iter(layout), '')} is for multi-view data, and {path} holds clips.")
         found, lines = _inspect_clips(path)

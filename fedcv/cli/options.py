@@ -35,13 +35,17 @@ def no_such_option(name: str, known: dict[str, str]) -> str:
     return f"There is no option {name}." + (f" Did you mean --{known[near[0]]}?" if near else "")
 
 
+_SEVERAL = list[str | int | float] | str | int | float | None
 LAYOUT_OPTIONS: dict[str, tuple[Any, str]] = {
     "views": (list[str] | str | None, "The variables or CSV files that are views, joined by commas."),
     "labels": (str | None, "The variable, CSV file or column with the labels, or none."),
     "mask": (str | None, "The variable that is 1 where a sample has a view."),
     "id_column": (str | None, "The column or variable that names the samples."),
     "samples_in": (str | None, "rows or columns."),
-    "skip_columns": (list[str] | str | None, "Columns of tables that are not features, joined by commas."),
+    "skip_columns": (_SEVERAL, "Columns of tables that are not features, joined by commas."),
+    "keep_columns": (_SEVERAL, "Columns that are features, though they look like ids, labels or codes."),
+    "skip_rows": (_SEVERAL, "Rows that are not samples: lines such as 2-3 or TABLE:2, or their first cells."),
+    "missing_values": (_SEVERAL, "What stands for a missing value, such as -999, or COLUMN=99 for one column."),
 }
 """How to read multi-view data, where it is not to be inferred. ``fit`` has the same under ``data``."""
 

@@ -12,10 +12,12 @@ from lightning.fabric import Fabric
 from lightning.fabric.accelerators import MPSAccelerator
 from lightning.fabric.loggers import Logger
 from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from fedcv.data.partition import Partitioner
 from fedcv.data.policy import SitePolicy
+from fedcv.data.sites import FederatedDataModule
 from fedcv.engine.callback import Callback, arrange, find_summation
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Link
@@ -35,7 +37,7 @@ from fedcv.run.origin import Origin, find_origin, refuse_overlap
 from fedcv.run.run import Run
 from fedcv.run.setup import Setup
 from fedcv.run.simulation import Simulation
-from fedcv.storage.checkpoint import of_the_model
+from fedcv.storage.checkpoint import of_the_model, read_server_state
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.run_folder import RunFolder
 from fedcv.system.allocator import keep_freed_memory
@@ -338,6 +340,10 @@ class Trainer:
             spill = folder.spill if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcv-")))
             if given := from_first(processes, origin and origin.for_others()):
                 origin = origin or Origin(**given)
+            if isinstance(data, FederatedDataModule) and is_overridden("resume", data, FederatedDataModule):
+                stored = checkpoint and read_server_state(checkpoint)["identity"]["data settings"]
+                if stored := from_first(processes, stored):
+                    data.resume(stored)
             setup = Setup(uncompiled(model), data, self.callbacks, self.plan, fits, origin)
             stack.callback(setup.close)
             states = ClientStates(spill, self._state_bytes, STATE_SHARE * memory_of(self.fabric.device))

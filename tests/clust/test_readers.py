@@ -1,3 +1,4 @@
+import struct
 from pathlib import Path
 
 import h5py
@@ -68,6 +69,26 @@ def test_matlab_73_with_a_sparse_view():
         file["#refs#/a"], file["Y"] = A.T, Y[None].astype(float)
         file.create_dataset("X", data=[[file["#refs#/a"].ref], [group.ref]], dtype=h5py.ref_dtype)
     assert_is_the_sample(read("data.mat"))
+
+
+@pytest.mark.parametrize("kind", ["categorical", "string"])
+@pytest.mark.parametrize("version", [7, 7.3])
+def test_matlab_objects_are_refused_as_such(kind, version):
+    def element(code, content):
+        return struct.pack("<II", code, len(content)) + content + bytes(-len(content) % 8)
+
+    if version == 7.3:
+        with h5py.File("data.mat", "w", userblock_size=512) as file:
+            file.update({"X1": A.T, "X2": B.T, "Y": np.uint32([[0xDD000000, 2, 1, 1, 1, 1]])})
+            file["Y"].attrs.update({"MATLAB_class": np.bytes_(kind), "MATLAB_object_decode": 3})
+    else:
+        handle = Path(mat(h=np.uint32([0xDD000000, 2, 1, 1, 1, 1]))).read_bytes()[128:]
+        names = b"".join(element(1, name.encode()) for name in ("Y", "MCOS", kind))
+        with Path(mat(X1=A, X2=B)).open("ab") as file:
+            file.write(element(14, element(6, struct.pack("<II", 17, 0)) + names + handle))
+    with pytest.raises(FedCVError, match=f"Y is a MATLAB {kind}.*cellstr"):
+        read("data.mat")
+    assert_is_the_sample(read("data.mat", labels="none"), labelled=False)
 
 
 def test_absent_views_by_mask_or_by_nan():

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import fedcv
+from fedclust.data.disclosure import pool_categories
 from fedcv import FedCVError
 from fedcv.cli import main
 from tests.clust.test_readers import folder, read
@@ -50,7 +51,7 @@ def test_categories_dates_and_empty_cells_in_every_format(save):
     assert view.columns == ["weight", "smoker", "ward=north", "ward=south", "seen"]
     np.testing.assert_array_equal(view.values, VALUES)
     said = " ".join(data.notices)
-    assert "ward holds categories" in said and "seen holds dates" in said and "weight (1), ward (1), seen (1)" in said
+    assert "seen holds dates" in said and "weight (1), ward (1), seen (1)" in said
 
 
 def test_every_table_is_a_view_or_is_named():
@@ -74,7 +75,8 @@ def test_free_text_is_left_out_with_a_notice_and_a_first_column_may_be_a_categor
     rows = "".join(f"{'FM'[n % 2]},note {n},{n},7\n" for n in range(12))
     data = read(folder(a="sex,remark,age,batch\n" + rows), skip_columns="Batch")
     assert data.views[0].columns == ["sex=F", "sex=M", "age"] and data.ids[:2] == ["0", "1"]
-    assert "remark is left out" in data.notices[1] and "batch is left out" in data.notices[2]
+    said = " ".join(pool_categories(data, 5).notices)
+    assert "remark is left out" in said and "batch is left out" in said
     with pytest.raises(FedCVError, match="no view has batsh"):
         read("views", skip_columns="batsh")
 
@@ -142,7 +144,7 @@ def test_from_fit_to_predict(blobs, method, capsys):
     assert model.predict("labs.csv")["cluster"] == np.array(whole)[labs.ward == "a"][:3].tolist()
     assert "does not know ward=new" in capsys.readouterr().err
     labs.assign(lab0="high").to_csv("labs.csv")
-    with pytest.raises(FedCVError, match="lab0 holds numbers for some"):
+    with pytest.raises(FedCVError, match="column lab0: 'high' is not a number"):
         model.predict("labs.csv")
 
 

@@ -1,14 +1,13 @@
 """Reading multi-view data sets: .mat, .npz, and tables."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedclust.data.readers.arrays import read_arrays
 from fedclust.data.readers.dataset import Layout, MultiView
 from fedclust.data.readers.folder import read_folder
-from fedclust.data.readers.grids import SUFFIXES, list_tables
+from fedclust.data.readers.sources import SUFFIXES, list_tables
 from fedcv.data.tables import warn_of_twins
 from fedcv.errors import listing, require
 
@@ -29,25 +28,6 @@ def read_multiview(path: Path, layout: Layout) -> MultiView:
     )
     data = (read_folder if tables else read_arrays)(path, layout)
     bare = [data.ids[row] for row in np.flatnonzero(~data.present.any(1))]
-    require(not bare, f"{path}: sample {listing(bare, 5)} has no view at all. Remove it.")
-    warn_of_twins(data.labels or (), "label")
+    require(not bare, f"{path}: sample {listing(bare, 5)} has no view at all. Remove it, or set --data.skip_rows.")
     warn_of_twins(data.sites or (), "site")
     return data
-
-
-def inspect(path: Path, **options: Any) -> tuple[dict[str, Any], list[str]]:
-    """What ``fedcv inspect`` prints: as JSON values, and as lines."""
-    data = read_multiview(path, Layout.of(**options))
-    found = {
-        "samples": len(data),
-        "classes": len(data.classes),
-        "views": [view.width for view in data.views],
-        "view_names": [view.name for view in data.views],
-        "samples_by_view": data.present.sum(0).tolist(),
-        "sites": len(set(data.sites or ())),
-        "notes": data.notes + data.notices,
-    }
-    classes = f"{len(data.classes)} classes" if data.classes else "no labels"
-    lines = [f"{path}: {len(data)} samples, {len(data.views)} views, {classes}"]
-    lines += [f"view {view.name}: {view.width} features, for {view.present.sum()} samples" for view in data.views]
-    return found, lines + data.notes + data.notices

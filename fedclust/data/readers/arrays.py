@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from fedclust.data.readers.containers import Variables, read_variables
+from fedclust.data.readers.containers import Opaque, Variables, read_variables
 from fedclust.data.readers.dataset import NO_LABELS, Layout, MultiView, make_view, require_size
 from fedcv.data.tables import natural_key
 from fedcv.errors import FedCVError, listing, require, suggestion
@@ -34,6 +34,7 @@ class _Reading:
     def result(self) -> MultiView:
         layout = self.layout
         unlabelled = layout.labels == NO_LABELS
+        self._refuse_objects()
         labels = self._vector("labels", _LABELS, None if unlabelled else layout.labels, "labels")
         ids = self._vector("ids", _IDS, layout.id_column, "id_column")
         sites = self._vector("sites", _SITES, None, "sites")
@@ -74,6 +75,19 @@ class _Reading:
         ]
         notices = [f"not taken as a view: {listing(spare)}; the option views chooses"] if spare else []
         return MultiView(views, ids, None if unlabelled else labels, sites, self.notes, notices=notices)
+
+    def _refuse_objects(self) -> None:
+        """A MATLAB object may hold the labels, unless the user has said where those are."""
+        layout = self.layout
+        asked = {layout.labels, layout.id_column, layout.mask, *(layout.views or ())}
+        objects = {name: value for name, value in self.variables.items() if isinstance(value, Opaque)}
+        labelled = any(_is_called(name, _LABELS) for name in self.variables if name not in objects)
+        for name, value in objects.items():
+            require(
+                name not in asked and (layout.labels or labelled),
+                f"{self.path}: {name} is a MATLAB {value.kind}, which only MATLAB can read. Save it as cellstr({name}) "
+                f"or double({name}), or a table with writetable. To go on without it, set --data.labels none.",
+            )
 
     def _get(self, name: str, option: str) -> Any:
         """A variable, or an element of a cell, such as X{2}."""

@@ -1,6 +1,8 @@
 """The variables of .mat and .npz files, as plain arrays."""
 
 import math
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,13 @@ from fedcv.errors import FedCVError
 
 Variables = dict[str, Any]
 """By name: a dense or sparse array, an array of text, or a list for a cell. A struct's fields are ``name.field``."""
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A MATLAB object, such as a categorical, string or table, whose format is not published."""
+
+    kind: str
 
 
 def read_variables(path: Path) -> Variables:
@@ -61,13 +70,23 @@ def _read_npz(path: Path) -> Variables:
 
 
 def _read_mat(path: Path) -> Variables:
-    require_size(path, sum(math.prod(shape) for _, shape, kind in scipy.io.whosmat(path) if kind != "sparse"))
-    return {name: _plain(value) for name, value in scipy.io.loadmat(path).items() if not name.startswith("__")}
+    with suppress(TypeError):  # SciPy cannot list a file that holds an object
+        require_size(path, sum(math.prod(shape) for _, shape, kind in scipy.io.whosmat(path) if kind != "sparse"))
+    found = {}
+    for name, value in scipy.io.loadmat(path).items():
+        if isinstance(value, scipy.io.matlab.MatlabOpaque) and name == "None":
+            name = value[0][0].decode()
+        if not name.startswith("__"):
+            found[name] = _plain(value)
+    return found
 
 
 def _plain(value: Any) -> Any:
     if scipy.sparse.issparse(value):
         return value
+    if isinstance(value, scipy.io.matlab.MatlabOpaque):
+        kind = value[0][-2]
+        return Opaque(kind.decode() if isinstance(kind, bytes) else str(kind))
     if value.dtype.names:
         records = [{name: _plain(record[name]) for name in value.dtype.names} for record in value.ravel()]
         if len(records) == 1:
@@ -94,6 +113,8 @@ def _read_hdf5(path: Path) -> Variables:
 
     def read(node: Any) -> Any:
         nonlocal total
+        if "MATLAB_object_decode" in node.attrs or node.attrs.get("MATLAB_class") in (b"categorical", b"string"):
+            return Opaque(bytes(node.attrs.get("MATLAB_class", b"object")).decode())
         if isinstance(node, h5py.Group):
             if "MATLAB_sparse" not in node.attrs:
                 return {name: read(child) for name, child in node.items() if not name.startswith("#")}

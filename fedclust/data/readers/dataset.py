@@ -1,5 +1,7 @@
 """Multi-view data in memory, and the options for reading it."""
 
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from fedcv.data.tables import natural_key
 from fedcv.errors import FedCVError, require, require_choice
 
 NO_LABELS = "none"
+Several = list[str | int | float] | str | int | float | None
+"""A list, or its items joined by commas."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,14 @@ class Layout:
         mask: The variable [samples, views] that is 1 where a sample has a view.
         id_column: The variable or column that names the samples.
         samples_in: Whether a matrix has a sample in each row or in each column.
-        skip_columns: Columns of tables that are not features, in lower case.
-        known_kinds: By name in lower case, the kinds of a trained model's columns that are not numbers.
-        known_widths: The widths of a trained model's views, which settle the orientation of new samples.
+        skip_columns: Columns of tables that are not features, in lower case. A * stands for any text.
+        keep_columns: Likewise, those that are features as they stand, even if they look like ids, labels or codes.
+        skip_rows: Rows of tables that are not samples: a line such as 2, lines such as 2-3, or a row's first cell.
+            "TABLE:" before one limits it to that table.
+        missing_values: What stands in a cell that has no value. "COLUMN=" before one limits it to that column.
+        categories: By a column's name in lower case, the categories that it may hold.
+        trained: The description of a trained model's data, which settles how new samples are read.
+        renamed: By a view's name in the new samples, its name in that model.
     """
 
     views: list[str] | None = None
@@ -34,9 +43,13 @@ class Layout:
     mask: str | None = None
     id_column: str | None = None
     samples_in: str | None = None
-    known_widths: tuple[int, ...] = ()
     skip_columns: tuple[str, ...] = ()
-    known_kinds: dict[str, Any] = field(default_factory=dict)
+    keep_columns: tuple[str, ...] = ()
+    skip_rows: tuple[str, ...] = ()
+    missing_values: tuple[str, ...] = ()
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    trained: dict[str, Any] = field(default_factory=dict)
+    renamed: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -46,15 +59,36 @@ class Layout:
         mask: str | None = None,
         id_column: str | None = None,
         samples_in: str | None = None,
-        skip_columns: list[str] | str | None = None,
+        skip_columns: Several = None,
+        keep_columns: Several = None,
+        skip_rows: Several = None,
+        missing_values: Several = None,
+        categories: Mapping[str, Sequence[str | int | float]] | None = None,
     ) -> "Layout":
         """From options as users give them."""
         require_choice("data", "samples_in", samples_in or "rows", ("rows", "columns"))
-        names, skipped = (
-            [name.strip() for name in given.split(",")] if isinstance(given, str) else given
-            for given in (views, skip_columns)
+        skipped, kept, rows, missing = (
+            tuple(item.casefold() for item in _items(given))
+            for given in (skip_columns, keep_columns, skip_rows, missing_values)
         )
-        return cls(names, labels, mask, id_column, samples_in, (), tuple(name.casefold() for name in skipped or ()))
+        listed = {name.casefold(): _items(list(values)) for name, values in (categories or {}).items()}
+        return cls(_items(views) or None, labels, mask, id_column, samples_in, skipped, kept, rows, missing, listed)
+
+    @property
+    def known_widths(self) -> list[int]:
+        return [view["width"] for view in self.trained.get("views", ())]
+
+
+def _items(given: Sequence[object] | str | float | None) -> list[str]:
+    items = [] if given is None else str(given).split(",") if isinstance(given, str | int | float) else given
+    return [text for item in items if (text := str(item).strip())]
+
+
+def is_among(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a column is one of those that an option lists."""
+    return any(
+        re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), name.casefold(), re.DOTALL) for pattern in patterns
+    )
 
 
 @dataclass
@@ -65,6 +99,7 @@ class View:
         values: [N, D] in FP32, as an array or a sparse one. Empty cells are NaN, and absent rows are zeros.
         present: Which samples have it [N].
         kinds: By a table's column that did not hold numbers: "date", or the list of its categories.
+        texts: By such a column of categories, each sample's own [N], or "". They never leave the site.
     """
 
     name: str
@@ -72,6 +107,7 @@ class View:
     present: np.ndarray
     columns: list[str] | None = None
     kinds: dict[str, Any] = field(default_factory=dict)
+    texts: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     def describe(self) -> dict[str, Any]:
         found = {"name": self.name, "width": self.width, "columns": self.columns}
@@ -95,13 +131,17 @@ class MultiView:
     agreed_classes: list[str] | None = None
     notices: list[str] = field(default_factory=list)
     """What a run must say: how columns were changed, and what was left out."""
+    reading: dict[str, Any] | None = None
+    """If it came from tables, by view, what a model must remember to read new ones alike."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def classes(self) -> list[str]:
-        return self.agreed_classes or sorted(set(self.labels or ()) - {""}, key=natural_key)
+        if self.agreed_classes is not None:
+            return self.agreed_classes
+        return sorted(set(self.labels or ()) - {""}, key=natural_key)
 
     @property
     def present(self) -> np.ndarray:

@@ -1,168 +1,130 @@
-"""One table of a multi-view data set: its header if it has one, its text columns, and its numbers."""
+"""One table of a multi-view data set: its ids, labels and sites, and its features."""
 
-import re
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fedclust.data.readers.columns import DECIMAL_COMMA, MISSING, NUMBER, Columns
-from fedclust.data.readers.grids import Grid, Source, as_text, used_width
-from fedcv.data.tables import from_text_cell
+from fedclust.data.readers.categories import sources_of
+from fedclust.data.readers.columns import DECIMAL_COMMA, Columns, missing_marks
+from fedclust.data.readers.dataset import Layout
+from fedclust.data.readers.doubts import ENOUGH, ends_in_totals
+from fedclust.data.readers.header import Header, find_header
+from fedclust.data.readers.names import ROLES, as_mark, is_value
+from fedclust.data.readers.roles import Roles
+from fedclust.data.readers.rows import TOTALS, SkippedRows, sample_rows, turned
+from fedclust.data.readers.sources import Source
+from fedcv.data.tables import as_text, from_text_cell
 from fedcv.errors import FedCVError, require
-
-ROLES = {
-    "id": r"(sample|subject|patient|record|row)?ids?|sample|index|unnamed:0",
-    "label": r"labels?|class|target",
-    "site": r"(site|client)(id)?",
-}
-_TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
 
 
 @dataclass
 class Sheet:
-    """``text`` has the columns that play a role, such as "id". ``values`` [rows, features] has all the others."""
+    """A table that has been read.
+
+    Attributes:
+        rows: How many samples it has.
+        names: All its columns, as the file has them.
+        text: By role, such as "id", the column that plays it.
+        gaps: Without ids, the rows that come after an empty line.
+        keys: The columns, in lower case, that could be ids with an unusual name.
+        values: The features by name, as numbers or as categories.
+        dates: The names of those that held dates.
+        reading: What a model must remember to read such a table again.
+    """
 
     path: Source
-    text: dict[str, list[str]]
-    values: np.ndarray
-    columns: list[str] | None
-    gaps: tuple[int, ...]
-    """The rows that come after an empty line."""
+    rows: int = 0
     has_header: bool = False
-    kinds: dict[str, Any] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)
+    text: dict[str, list[str]] = field(default_factory=dict)
+    gaps: tuple[int, ...] = ()
+    keys: list[str] = field(default_factory=list)
+    values: list[tuple[str, np.ndarray]] = field(default_factory=list)
+    dates: list[str] = field(default_factory=list)
+    reading: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
 
-def read_sheet(
-    path: Source,
-    chosen: dict[str, str],
-    only: str | None = None,
-    transposed: bool = False,
-    known: Mapping[str, Any] | None = None,
-    skipped: tuple[str, ...] = (),
-) -> Sheet:
-    """``chosen`` names columns by role. A file that is ``only`` for one role has it in its last column by default.
+def read_sheet(path: Source, table: str, layout: Layout, chosen: dict[str, str], only: str | None = None) -> Sheet:
+    """``chosen`` names columns by role. A file that is ``only`` for one role has it in its last column by default."""
+    grid, where = path.grid(), f"{path}, line"
+    skipped = SkippedRows(layout.skip_rows, table, unnamed_too=not only)
+    lines = [line for line, cells in grid.top.items() if skipped.has(line, cells[0])]
+    header = find_header(grid, lines, [name.casefold() for name in chosen.values()], bool(only))
+    sheet = Sheet(path, names=header.names or [])
+    if not only and _has_samples_in_columns(layout, header):
+        grid, skipped = turned(grid, header, skipped, layout, sheet.notices), SkippedRows((), table, False)
+        header, where, chosen = find_header(grid, (), ()), f"{path}, column", {"id": "id"} | chosen
+    names = header.names or [str(column + 1) for column in range(len(header.first))]
+    known, reading, is_whole = ({}, {}, False) if only else _trained_view(layout, table, names, bool(header.names))
+    roles = Roles(path, header, names, layout, known, {r: reading[r] for r in ROLES if r in reading} | chosen, only)
 
-    ``known`` has the kinds of a trained model's columns, and ``skipped`` the names of columns to leave out.
-    """
-    grid = Grid(path if isinstance(path, Source) else Source(path), transposed)
-    top = [(0, grid.top[0]), *enumerate(grid.top[1:2], 1)] if grid.has_header else _without_titles(grid.top)[:2]
-    require(top, f"{path} is empty.")
-    first, second = top[0][1], top[-1][1]
-    width = max(used_width(first), used_width(second))
-    first, second = first[:width], second[:width]
-    runs = _numbered(first, second)
-    named = [name.casefold() for name in chosen.values()]
-    header = first if grid.has_header or runs or _is_header(first, second, named, bool(only)) else None
-    roles, guessed = _find_roles(path, header, second, width, chosen, only)
-
-    start = top[0][0] + bool(header)
-    frame = _samples(path, grid.body(start, roles.values()), header, width)
+    frame = grid.body(header.start, roles.text_columns())
     texts = (as_text(frame[column].head(1000)) for column in frame if frame[column].dtype.kind not in "fiub")
     if any(DECIMAL_COMMA.fullmatch(cell) for column in texts for cell in column):
-        frame = _samples(path, grid.body(start, None), header, width)  # so that a decimal point shows too
-    if guessed and header and header[0] and 2 * frame[0].nunique() <= len(frame):
-        del roles["id"]  # a category
-    if runs[1:] == [1] and "label" not in roles and 2 * frame[width - 1].nunique() <= len(frame):
-        roles["label"] = width - 1  # as pandas.concat([features, labels], axis=1) leaves it
-    text = {role: list(map(from_text_cell, as_text(frame[column]))) for role, column in roles.items()}
-    for row, name in zip(frame.index, text.get("id", ()), strict=False):
-        require(name, f"{path}, line {row + 1}: the id is empty.")
-        advice = "looks like a row of totals, not a sample. Remove it"
-        require(name.casefold() not in _TOTALS, f"{path}, line {row + 1} {advice}.")
-    gaps = tuple((np.flatnonzero(np.diff(frame.index) > 1) + 1).tolist())
-    if only:
-        return Sheet(path, text, np.empty((len(frame), 0)), None, gaps, bool(header))
+        frame = grid.body(header.start)  # so that a decimal point shows too
+    frame = sample_rows(path, frame, header, skipped, sheet.notices)
+    roles.settle(frame)
+    sheet.rows, sheet.has_header, sheet.names = len(frame), bool(header.names), [*names, *sheet.names]
+    sheet.text = {role: list(map(from_text_cell, as_text(frame[column]))) for role, column in roles.columns.items()}
+    if "label" in sheet.text:
+        marks = missing_marks(layout, names[roles.columns["label"]])
+        sheet.text["label"] = ["" if as_mark(label) in marks else label for label in sheet.text["label"]]
+    sheet.gaps, sheet.keys = tuple((np.flatnonzero(np.diff(frame.index) > 1) + 1).tolist()), roles.keys(frame)
 
-    columns = Columns(str(path), known or {})
-    for column in (column for column in range(width) if column not in roles.values()):
-        if (name := header[column] if header else str(column + 1)).casefold() in skipped:
-            columns.notices.append(f"{name} is left out, as asked")
+    columns = Columns(where, table, layout, known, {key: how for key, how in reading.items() if key not in ROLES})
+    for column in () if only else roles.others(frame):
+        if reason := roles.why_not_a_feature(column, frame[column], is_whole):
+            sheet.notices.append(f"{'' if header.names else 'column '}{names[column]} is left out, {reason}")
         else:
-            columns.add(name, frame[column])
-    values, names = columns.finish(), columns.names if header or columns.kinds else None
-    return Sheet(path, text, values, names, gaps, bool(header), columns.kinds, columns.notices)
+            columns.add(names[column], frame[column])
+    _check_rows(where, table, frame.index.tolist(), sheet.text.get("id", []), columns.numbers()[1])
+    columns.check()
+    require(only or columns.values, f"{path} has no column of features. {'; '.join(sheet.notices)}".strip())
+    sheet.values, sheet.dates, sheet.reading = columns.values, columns.dates, columns.formats | roles.unusual()
+    return sheet
 
 
-def _samples(path: Source, frame: Any, header: list[str] | None, width: int) -> Any:
-    """Without empty rows, comments and repeats of the header."""
-    filled = frame.notna()
-    for column in (column for column in frame if frame[column].dtype.kind not in "fiub"):
-        filled[column] = as_text(frame[column]) != ""
-    firsts, kept = as_text(frame[0]), filled.any(axis=1)
-    kept &= ~firsts.str.startswith("#") | (filled.sum(axis=1) > 1)
-    for row in frame.index[kept & (firsts == header[0])] if header else ():
-        kept[row] = as_text(frame.loc[row].iloc[:width]).tolist() != header
-    for row in frame.index[kept & filled.iloc[:, width:].any(axis=1)]:
-        raise FedCVError(f"{path}, line {row + 1}: {used_width(filled.loc[row].tolist())} cells under {width} columns.")
-    require(kept.any(), f"{path} has a header and no rows.")
-    return frame.loc[kept].iloc[:, :width]
+def _check_rows(where: str, table: str, lines: list[int], ids: list[str], values: np.ndarray) -> None:
+    totals = [line for line, name in zip(lines, ids, strict=False) if TOTALS.fullmatch(name)]
+    if len(ids) >= ENOUGH and values.size and all(any(map(str.isdigit, name)) for name in ids[:-5]):
+        ends = zip(lines[-5:], ids[-5:], np.isnan(values[-5:]).mean(1), strict=True)  # such as "Rows:,90"
+        totals += [
+            line
+            for line, name, empty in ends
+            if 0.5 <= empty < 1 and not any(map(str.isdigit, name)) and line not in totals
+        ]
+    if totals := totals or lines[-1:] * ends_in_totals(values):
+        rows = ",".join(f"{table}:{line}" for line in totals)
+        way = f"--data.skip_rows '{rows}'" if where.endswith("line") else "--data.skip_columns"
+        raise FedCVError(f"{where} {totals[0]} looks like a row of totals, not a sample. Remove it, or set {way}.")
+    for line, name in zip(lines, ids, strict=False):
+        require(name, f"{where} {line}: the id is empty. Fill it in, or set --data.skip_rows '{table}:{line}'.")
+        require(
+            "E+" not in name.upper() or not is_value(name),
+            f"{where} {line}: a spreadsheet has rounded the id {name}. Export the table again, with the ids as text.",
+        )
 
 
-def _without_titles(rows: list[list[str]]) -> list[tuple[int, list[str]]]:
-    """The numbered rows from the header on, without empty ones and comments."""
-    kept = [(n, cells) for n, cells in enumerate(rows) if any(cells[1:]) or cells[0][:1] not in ("", "#")]
-    widths = Counter(used_width(cells) for _, cells in reversed(kept))
-    for place, (_, cells) in enumerate(kept):
-        if sum(map(bool, cells)) + (not cells[0]) >= widths.most_common(1)[0][0] or all(map(_is_value, cells)):
-            return kept[place:]
-    return kept
+def _has_samples_in_columns(layout: Layout, header: Header) -> bool:
+    """As the user says, or as in the training data unless the header has the model's columns."""
+    if layout.samples_in or layout.trained.get("reading", {}).get("samples_in") != "columns":
+        return layout.samples_in == "columns"
+    return not any(set(view["columns"] or ()) & set(header.names or ()) for view in layout.trained["views"])
 
 
-def _numbered(first: list[str], second: list[str]) -> list[int]:
-    """If the first row only numbers the columns, as pandas and R do, the lengths of its counting runs."""
-    counted = first[not first[0] :]  # pandas leaves its index unnamed
-    if not all(cell.isdecimal() for cell in counted) or len(first) <= 2 - (not first[0]):
-        return []
-    numbers = list(map(int, counted))
-    starts = [place for place, number in enumerate(numbers) if number == numbers[0]]
-    runs = np.diff([*starts, len(numbers)]).tolist()
-    counts = numbers[0] < 2 and numbers == [numbers[0] + step for length in runs for step in range(length)]
-    sure = runs[0] > 5 or (runs[0] > 2 and any("." in cell for cell in second))  # a row of small counts is a sample
-    return runs if counts and (sure or (len(runs) == 1 and not numbers[0])) else []
-
-
-def _is_header(first: list[str], second: list[str], chosen: list[str], only_text: bool) -> bool:
-    """A first row of numbers with one bad cell must not pass for a header, or a sample would silently be lost."""
-    if any(_role(cell) or cell.casefold() in chosen for cell in first):
-        return True
-    above_numbers = [above for above, below in zip(first, second, strict=False) if above and NUMBER.fullmatch(below)]
-    if not above_numbers and not only_text:
-        return not any(map(NUMBER.fullmatch, first)) and not all(map(_is_value, first))
-    return 2 * sum(not _is_value(cell) for cell in above_numbers) > len(above_numbers)
-
-
-def _is_value(cell: str) -> bool:
-    return cell.casefold() in (*MISSING, "true", "false") or bool(NUMBER.fullmatch(cell))
-
-
-def _role(cell: str) -> str | None:
-    plain = re.sub(r"[\s_-]", "", cell.casefold())
-    return next((role for role, pattern in ROLES.items() if re.fullmatch(pattern, plain)), None)
-
-
-def _find_roles(
-    path: Source, header: list[str] | None, row: list[str], width: int, chosen: dict[str, str], only: str | None
-) -> tuple[dict[str, int], bool]:
-    """Each role's column, and whether the first is taken as the id only because it is text."""
-    roles: dict[str, int] = {}
-    for role in ROLES:
-        columns = [i for i, name in enumerate(header or ()) if name.casefold() == chosen.get(role, "\0").casefold()]
-        columns = columns or [i for i, name in enumerate(header or ()) if _role(name) == role]
-        option = {"id": " Choose with the option id_column.", "label": " Choose with the option labels."}.get(role, "")
-        if len(columns) > 1 and header:
-            raise FedCVError(f"{path}: {header[columns[0]]} and {header[columns[1]]} could each be the {role}.{option}")
-        if columns:
-            roles[role] = columns[0]
-    if only and only not in roles:
-        roles[only] = width - 1
-    if header and "id" in roles and not header[0]:
-        roles["row number"] = 0
-    elif (
-        "id" not in roles and 0 not in roles.values() and (only or not _is_value(row[0]) or (header and not header[0]))
-    ):
-        return roles | {"id": 0}, not only
-    return roles, False
+def _trained_view(
+    layout: Layout, table: str, names: list[str], has_header: bool
+) -> tuple[dict[str, Any], dict[str, Any], bool]:
+    """Of the model's view that has this name, or else most of these columns and no others: the kinds of its columns,
+    how it was read, and whether other columns are certain not to be features."""
+    name, held = layout.renamed.get(table, table).casefold(), set(map(str.casefold, names))
+    fitting = []
+    for view in layout.trained.get("views", ()):
+        kinds = view.get("kinds", {})
+        known = {source.casefold(): kinds.get(source) for source in sources_of(view["columns"] or [], kinds)}
+        if (named := view["name"].casefold() == name) or (known and known.keys() <= held):
+            reading = layout.trained.get("reading", {}).get("views", {}).get(view["name"], {})
+            fitting.append((known, reading, named and has_header and bool(known.keys() & held)))
+    return max(fitting, key=lambda found: (found[2], len(found[0])), default=({}, {}, False))
