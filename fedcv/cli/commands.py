@@ -140,6 +140,7 @@ class FederatedCLI(LightningCLI):
         if not serves and not trainer.is_global_zero:
             trainer.fit(self._made.model, self._made.get("data"))
             return
+        made = [] if Path("runs").exists() else [Path("runs")]
         if self._picks_folder:
             trainer.run_dir = _new_run_dir()
             self._options.trainer.run_dir = str(trainer.run_dir)
@@ -153,7 +154,7 @@ class FederatedCLI(LightningCLI):
                 summary = trainer.fit(self._made.model, self._made.get("data"), self._options.ckpt_path)
         except FedCVError:
             if self._picks_folder and trainer.run_dir:  # they were made a moment ago
-                remove_if_empty(trainer.run_dir, trainer.run_dir.parent)
+                remove_if_empty(trainer.run_dir, *made)
             raise
         except (KeyboardInterrupt, OSError):
             folder = trainer.run_dir and RunFolder(trainer.run_dir)

@@ -112,6 +112,9 @@ class Runner:
 
     def _plan(self, cases: list[Case]) -> None:
         self._waiting = [case for case in cases if not self._finished(case)]
+        for folder in (self._folder / case.folder for case in self._waiting):
+            ours = (folder / RECORD).exists() or not (folder / LOG).exists()
+            require(ours, f"The study would replace your {folder / LOG}. Choose another --output.")
         outdated = [case.folder for case in cases if self._keeps_earlier_recipe(case)]
         self._design = replace(self._design, outdated=[*self._design.outdated, *outdated])
 
@@ -191,10 +194,6 @@ class Runner:
 
     def _start(self, context: Any, case: Case, threads: int) -> None:
         folder, identity = self._folder / case.folder, self._identity(case)
-        require(
-            (folder / RECORD).exists() or not (folder / LOG).exists(),
-            f"The study would replace your {folder / LOG}. Choose another --output.",
-        )
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):  # a run of a study that was killed may need a moment to end
             if read_record(folder).get("identity") != identity["identity"]:

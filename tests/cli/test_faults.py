@@ -165,3 +165,22 @@ def test_runs_that_start_together_share_a_cache_but_not_a_folder(manifest):
     os.kill(first.process.pid, signal.SIGCONT)
     assert first.status() == beside.status() == 0 and model("a") == model("b")
     assert sum(len(json.loads(path.read_text())["rows"]) for path in Path("cache").glob("*/*/*.json")) == 72
+
+
+def test_refused_commands_change_nothing_on_disk(manifest, capsys):
+    def disk():
+        return {p: p.is_file() and p.read_bytes() for p in Path().rglob("*") if p.parts[0] != "cache"}
+
+    assert main([*CLIPS.split(), "--trainer.rounds=1", "--trainer.run_dir=a"]) == 0
+    Path("old.csv").write_text("mine")
+    before = disk()
+    for command in (
+        f"{CLIPS} --data.only_cameras 7",
+        f"{CLIPS} --trainer.run_dir a --trainer.overwrite true --data.val_subjects p3 --trainer.monitor val/top",
+        "predict a nowhere -o old.csv --overwrite",
+        "calibrate a clips -o old.csv --overwrite",
+        "export a --client nobody -o old.csv --overwrite",
+        "report a --scores none -o new/report",
+        "keys new/keys --host host:1 --sites north",
+    ):
+        assert refused(command, capsys) and disk() == before, command
