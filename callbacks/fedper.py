@@ -17,6 +17,7 @@ class FedPer(LocalLayers):
             with a weight matrix.
         unseen: The head of the global model, which sites that did not train use. "mean" is the clients' heads weighted
             by samples, collected whenever that model is needed. With "initial" no head ever leaves a client.
+            By default it is the mean, but beside ClientDP the initial one.
     """
 
     kind = "head"
@@ -26,7 +27,7 @@ class FedPer(LocalLayers):
     means = ("head",)
     any_device = True
 
-    def __init__(self, layers: list[str] | None = None, unseen: Literal["mean", "initial"] = "mean") -> None:
+    def __init__(self, layers: list[str] | None = None, unseen: Literal["mean", "initial"] | None = None) -> None:
         super().__init__(unseen)
         self.layers = layers
 

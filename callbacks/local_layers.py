@@ -7,6 +7,7 @@ import torch
 
 from fedcv import Callback, Client, Server, Stage, Tensors, model_tensors
 from fedcv.errors import require_choice
+from fedcv.privacy import find_privacy
 
 
 class LocalLayers(Callback):
@@ -14,6 +15,7 @@ class LocalLayers(Callback):
 
     A site that did not train needs them too. It gets their mean, by samples, over the clients that have trained, which
     takes only a total; or with ``unseen`` "initial" the values that all clients began with, so that none ever travels.
+    ``None`` is the mean, unless the run is private for a whole client, which it would break.
 
     Attributes:
         kind: The name under which they travel. A subclass lists it in ``means``.
@@ -25,8 +27,8 @@ class LocalLayers(Callback):
     kind: ClassVar[str]
     exact: ClassVar[bool] = False
 
-    def __init__(self, unseen: Literal["mean", "initial"]) -> None:
-        require_choice(type(self).__name__, "unseen", unseen, ("mean", "initial"))
+    def __init__(self, unseen: Literal["mean", "initial"] | None = None) -> None:
+        require_choice(type(self).__name__, "unseen", "mean" if unseen is None else unseen, ("mean", "initial"))
         self.unseen = unseen
 
     def keep(self, names: list[str]) -> None:
@@ -34,7 +36,9 @@ class LocalLayers(Callback):
         self.trained: set[int] | None = set()
 
     def covered(self, unit: str) -> tuple[str, ...] | None:
-        return () if self.unseen == "initial" else (self.kind,) if unit == "sample" else None
+        if self.unseen == "initial" or (self.unseen is None and unit == "client"):
+            return ()
+        return (self.kind,) if unit == "sample" else None
 
     def on_round_start(self, server: Server) -> None:
         server.withhold(self.names, always=True)
@@ -44,7 +48,9 @@ class LocalLayers(Callback):
             self.trained.update(server.accepted)
 
     def on_global_model(self, server: Server, weights: Tensors) -> None:
-        if self.unseen == "initial":
+        privacy = find_privacy(server.callbacks)
+        may = self.trained is not None and not (privacy and privacy.unit == "client")
+        if self.unseen == "initial" or (self.unseen is None and not may):
             return
         kind, like = self.kind, {name: weights[name] for name in self.names if name not in server.frozen}
         wanted = {kind: {"wanted": torch.tensor([name in like for name in self.names])}}
@@ -61,4 +67,6 @@ class LocalLayers(Callback):
             client.send(self.kind, {name: tensors[name] for name in names}, self.exact)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.trained = state.get("trained")  # FedPer's checkpoints of fedcv 0.1.0 do not say, so all clients count
+        """FedPer's runs of fedcv 0.1.0 do not say who has trained. They continue as they began: by default no layer
+        travels, and a mean is over all clients."""
+        self.trained = state.get("trained")

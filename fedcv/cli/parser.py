@@ -63,7 +63,7 @@ class Parser(LightningArgumentParser):
         super().__init__(**{"parser_mode": "fedcv", **kwargs})
         self.precision = _Precision()
 
-    def parse_args(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def parse_args(self, *args: Any, **kwargs: Any) -> Any:
         self.precision = _Precision()
         return super().parse_args(*args, **kwargs)
 

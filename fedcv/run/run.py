@@ -170,7 +170,7 @@ class Run:
         return state | self.federation.state_dict() | {"fixed": self.federation.fixed_options()}
 
     def _save(self, folder: Path) -> None:
-        federation, best = self.federation, self.best and self.best.path
+        federation, best = self.federation, self.best.path if self.best else None
         saved = save_checkpoint(folder, federation.server.round, self._state(), federation.client_states, best)
         if self.best and best:
             self.best.path = saved / BEST  # its earlier place may be a checkpoint that goes now

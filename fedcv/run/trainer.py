@@ -353,7 +353,8 @@ class Trainer:
             else:
                 federation = federate(setup, states, checkpoint)
             run = Run(federation, folder, [], self._stopping, *self._cadence)
-            run.best = self._stopping and BestRound(self._stopping, federation, spill / "best")
+            if self._stopping is not None:
+                run.best = BestRound(self._stopping, federation, spill / "best")
             if checkpoint is not None:
                 run.restore(checkpoint)
             federation.start()

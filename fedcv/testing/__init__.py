@@ -63,8 +63,8 @@ def check_callback(
                 return link(local, self.callbacks, lambda: statics.append(_static_state(callbacks)))
 
             @contextmanager
-            def _run(self, *arguments: Any) -> Iterator[Run]:  # type: ignore[override]
-                with super()._run(*arguments) as run:
+            def _run(self, *arguments: Any, **named: Any) -> Iterator[Run]:
+                with super()._run(*arguments, **named) as run:
                     yield run
                 faults.append(run.federation.rounds.transport.last_fault)
 

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule
 from torch import nn
 
 import fedcv
-from callbacks import SLA, Ditto, FedAdam, FedNova, FedPer, FedSAM, Rivals, SecureSum, TrainAlone, VSNorm
+from callbacks import SLA, ClientDP, Ditto, FedAdam, FedNova, FedPer, FedSAM, Rivals, SecureSum, TrainAlone, VSNorm
 from fedcv import FedCVError
 from fedcv.testing import check_callback
 from fedcv.testing.toy import ToyData, ToyModel
@@ -58,6 +58,8 @@ def test_fedper_by_hand():
     for others in ([], [SecureSum()]):
         trained = fit(Headed(), Tested([4, 12, 4, 12, 99]), callbacks=[FedPer(), NotTheLast(), *others], wire="fp32")
         assert trained.model.head.weight.item() == pytest.approx(3) and "local layers" not in trained.summary["remarks"]
+    private = fit(Headed(), Tested([4, 12]), callbacks=[FedPer(), ClientDP()])
+    assert private.model.head.weight.item() == 0 and "up/head" not in private.summary["bytes_by_kind"]
 
 
 class NotTheLast(fedcv.Callback):
