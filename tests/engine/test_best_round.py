@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import fedcv
-from callbacks import FedPer
+from callbacks import FedPer, Scaffold
 from fedcv.storage.finished import FinishedRun
 from fedcv.testing.toy import ToyData, ToyModel
+from tests.deploy.test_protocol import deploy
 from tests.helpers import Tapped, assert_same_weights, fit
 
 WATCHED = {"rounds": 9, "monitor": "val/seen/merit", "patience": 2}
@@ -61,3 +62,15 @@ def test_a_resume_and_a_branch_know_the_best_round_and_go_on_from_the_last():
     unwatched = run("last", run_dir="a", rounds=5)
     assert_same_weights(unwatched.model, run(rounds=5).model)
     assert "best_round" not in unwatched.summary and not list(Path("a").glob("checkpoints/*/best"))
+
+
+@pytest.mark.parametrize(("callbacks", "best"), [([Scaffold], 2), ([FedPer], None)])
+def test_real_sites_end_at_the_best_round_unless_they_have_models_of_their_own(callbacks, best):
+    def options():
+        return {"callbacks": [kind() for kind in callbacks]}
+
+    found = deploy(BestInRoundTwo, {"a": Validated((4, 6))}, options, run_dir="server", **WATCHED)
+    assert (found.summary["rounds"], found.summary.get("best_round")) == (4, best)
+    expected = fit(BestInRoundTwo(), Validated((4, 6)), rounds=best or 4, **options())
+    (folder,) = Path("a").glob("2*")
+    assert_same_weights(fedcv.load_model(folder, BestInRoundTwo), expected.model)
