@@ -1,11 +1,13 @@
 import codecs
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedcv import FedCVError
 from fedcv.data.tables import write_table
 from fedcv.video import ClipDataModule
+from fedcv.video.data.synthetic import write_video
 from fedcv.video.io.layouts import survey
 from fedcv.video.io.manifest import read_manifest
 from tests.cli.test_command import run
@@ -87,3 +89,65 @@ def test_names_that_nearly_match_draw_a_warning(caplog):
     write_table(Path("clips.csv"), ["path", "camera", "label"], [["a.mp4", name, "x"] for name in names])
     survey(Path("clips.csv"))
     assert caplog.text.endswith(": '01' and '1', 'lobby' and 'lobby.' and 'ｌｏｂｂｙ', 'sit down' and 'sit-down'.\n")
+
+
+def segments(header, *rows):
+    """Of two videos of 10 seconds and 50 frames, and of features."""
+    for name in "ab":
+        write_video(Path(f"{name}.mp4"), np.zeros((50, 16, 16, 3), np.uint8), rate=5)
+    np.save("f.npy", np.zeros((9, 2)))
+    Path("clips.csv").write_text("\n".join([f"path,{header}", *rows]))
+    return [(clip.start, clip.end) for clip in read_manifest(Path("clips.csv"), labelled=False)]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        *((names, "1.5,4") for names in ("time_start,time_end", "start,stop", "t0,t1", "onset,offset", "From,To")),
+        ("StartTime,EndTime", "0:01.5,0:04"),
+        ("begin (ms),end (ms)", "1500,4000"),
+        ("start,duration", "1.5,2.5"),
+        ("start,end,duration,start_frame", "1.5,4,2.5,7"),
+    ],
+)
+def test_times_under_other_plain_names_are_read(header, cells):
+    assert segments(header, f"a.mp4,{cells}") == [(1.5, 4)]
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("start_frame,end_frame", "a.mp4,5,20"),
+        ("start_time,end_time", "f.npy,1,2"),
+        ("begin,end_ms", "a.mp4,1,2000"),
+        ("offset,duration", "a.mp4,1,2"),
+        ("duration", "a.mp4,3"),
+        ("frames", "a.mp4,5-20"),
+        ("timestamp", "a.mp4,3.5"),
+        ("start_time", "a.mp4,1900-01-01T00:00:02"),
+        ("anfang,ende", "a.mp4,1,2"),
+        ("when", "a.mp4,00:00:03:12"),
+        ("part", "a.mp4,1.5-3"),
+        ("p", "a.mp4,1 a.mp4,4"),
+        ("p,q", "a.mp4,1,3 b.mp4,2.5,8"),
+    ],
+)
+def test_other_columns_that_may_be_times_are_refused_by_name(header, rows):
+    with pytest.raises(FedCVError, match=f"times in {header.replace(',', ', ')}, .*start and end.*note_"):
+        segments(header, *rows.split())
+    assert set(segments("note_" + header.replace(",", ",note_"), *rows.split())) == {(None, None)}
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("duration,num_frames,length_ms", "a.mp4,10.0,50,10000"),
+        ("frames", "f.npy,9"),
+        ("fps,frame_width,height,clip_id", "a.mp4,5,16,16,1 b.mp4,5,16,16,2"),
+        ("recorded,time,from", "a.mp4,2024-03-01T10:00:00,morning,Oslo"),
+        ("rank,confidence", "a.mp4,1,0.7 a.mp4,2,0.2"),
+        ("p,q", "a.mp4,1,300 b.mp4,2,800"),
+    ],
+)
+def test_columns_that_describe_whole_files_are_let_be(header, rows):
+    assert set(segments(header, *rows.split())) == {(None, None)}

@@ -3,11 +3,18 @@
 import os
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
-from fedcv.data.tables import find_tables, natural_key, read_number, read_table, spelling_key
+import av
+import numpy as np
+
+from fedcv.data.tables import find_tables, natural_key, read_table, spelling_key
 from fedcv.errors import FedCVError, listing, require
+from fedcv.video.io.containers import opened, rough_seconds
+from fedcv.video.io.times import read_segments
 
 _SPLITS = {
     "": "",
@@ -69,7 +76,11 @@ def read_manifest(path: Path, labelled: bool = True) -> list[Clip]:
     manifest = find_manifest(path)
     folder, clips = manifest.absolute().parent, []
     columns, needed = ("path", "camera", "label", "subject", "split", "start", "end"), 3 if labelled else 1
-    for line, row in read_table(manifest, columns[:needed], columns[needed:]):
+    table = read_table(manifest, columns[:needed], columns[needed:], others=True)
+    require(table, f"{manifest} lists no clips.")
+    others, lengths = [name for name in table[0][1] if name not in columns], cache(_lengths)
+    segments = read_segments(manifest, table, others, lambda row: lengths(_locate(folder, row["path"])))
+    for (line, row), (start, end) in zip(table, segments, strict=True):
         where = f"{manifest}, line {line}"
         for column in ("path", "camera")[:needed]:
             require(row[column], f"{where}: the {column} is empty.")
@@ -77,14 +88,11 @@ def read_manifest(path: Path, labelled: bool = True) -> list[Clip]:
         require(
             split in _SPLITS, f"{where}: split must be train, val, test, query or gallery, not {row.get('split')!r}."
         )
-        start, end = (_read_time(row.get(column, ""), f"{where}, {column}") for column in ("start", "end"))
-        require(end is None or end > (start or 0), f"{where}: end ({end}) must come after start ({start or 0}).")
         camera, label, subject = (" ".join(row.get(column, "").split()) for column in ("camera", "label", "subject"))
         source, role = _locate(folder, row["path"]), split if split in ("query", "gallery") else ""
         frames = _matching(source) if "*" in source.name and not source.exists() else ()
         source = source.with_name(frames[0]) if frames else source
         clips.append(Clip(source, camera, label, subject, _SPLITS[split], start, end, line, role, frames))
-    require(clips, f"{manifest} lists no clips.")
     for column in ("camera", "label", "subject"):
         _refuse_respellings(manifest, clips, column)
     return clips
@@ -104,15 +112,18 @@ def _matching(pattern: Path) -> tuple[str, ...]:
     return tuple(sorted((name for name in found if not name.startswith(".")), key=natural_key))
 
 
-def _read_time(text: str, where: str) -> float | None:
-    """A number, or a time such as 1:02:03.5."""
-    if not text:
-        return None
-    value = 0.0
-    for part in text.split(":", 2):
-        value = value * 60 + read_number(part, where)
-    require(not text.startswith("-"), f"{where}: {text} is negative.")
-    return value
+def _lengths(source: Path) -> tuple[float, float] | None:
+    """Its seconds, which only a video has, and its frames; as far as a header or a listing tells."""
+    with suppress(OSError, ValueError, EOFError, TypeError, av.FFmpegError):
+        if source.suffix.lower() == ".npy":
+            return 0, len(np.load(source, mmap_mode="r", allow_pickle=False))
+        if source.is_dir() or source.suffix.lower() in IMAGE_SUFFIXES:
+            names = _matching(source / "*" if source.is_dir() else source)
+            return 0, len([name for name in names if "flow" not in name.lower()] or names)
+        with opened(source) as stream:
+            if seconds := rough_seconds(stream):
+                return seconds, stream.frames or seconds * float(stream.average_rate or 0)
+    return None
 
 
 def _locate(folder: Path, text: str) -> Path:
