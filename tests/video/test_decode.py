@@ -22,7 +22,7 @@ def write(
     """A video at 10 frames a second whose frames are these grey levels or pictures."""
     with av.open(name, "w", options=options) as container:
         stream = container.add_stream(
-            codec, rate=10, options={"g": "12", "qmin": "2", "qmax": "2", "x264-params": x264}
+            codec, rate=10, options={"g": "12", "qmin": "2", "qmax": "2"} | ({"x264-params": x264} if x264 else {})
         )
         stream.codec_context.height, stream.codec_context.width = size
         stream.codec_context.sample_aspect_ratio = Fraction(pixel)

@@ -10,6 +10,7 @@ from callbacks import Calibrate, VSNorm
 from fedcv import FedCVError
 from fedcv.run.configs import find_config, read_config
 from fedcv.testing import check_callback
+from fedcv.testing.toy import ToyModel
 from fedcv.video import ActionClient, ClipDataModule, MotionEncoder, ReIDClient, ReIDDataModule
 from fedcv.video.camera_norm import measure, merge
 from fedcv.video.data.tracklets import IdentityBatches
@@ -197,7 +198,7 @@ def test_an_action_model_loads_with_its_encoder_and_classes(capsys):
 
 
 def test_a_model_file_cannot_name_foreign_code():
-    fit(run_dir="run")
+    fit(type("Own", (ToyModel,), {"__module__": "mine"})(), run_dir="run")
     with pytest.raises(FedCVError, match="not fedcv's"):
         fedcv.load_model("run")
 
