@@ -55,7 +55,7 @@ def test_a_few_bad_clips_are_named_and_left_out_and_many_stop_the_run(manifest, 
 
     np.save("clips/0000.npy", np.full((4, 6), 1e6))
     np.save("clips/1000.npy", np.full((4, 6), np.inf))
-    assert set_up() == (70, {"clips": "2 could not be read, and were left out"})
+    assert set_up() == (70, {"data": "2 of the clips could not be read, and were left out"})
     assert "0000.npy (line 2): its features are" in caplog.text and "1000.npy" in caplog.text
     assert set_up(private=True)[0] == 71  # there, whether a clip trains must not depend on the others
     for file in Path("clips").glob("20*.npy"):

@@ -209,7 +209,9 @@ class ClipDataModule(FederatedDataModule):
 
     def remarks(self) -> dict[str, str]:
         remarks = (
-            {"clips": f"{lost} could not be read, and were left out"} if (lost := len(self._latents.faults)) else {}
+            {"data": f"{lost} of the clips could not be read, and were left out"}
+            if (lost := len(self._latents.faults))
+            else {}
         )
         if self.calibration and self.split.unseen_cameras:
             remarks["calibration"] = _CALIBRATIONS[self.calibration]

@@ -1,5 +1,6 @@
 """Clip manifests: a CSV with path, camera and label, and optionally subject, split, start and end."""
 
+import math
 import os
 import unicodedata
 from collections.abc import Iterable
@@ -121,8 +122,8 @@ def _lengths(source: Path) -> tuple[float, float] | None:
             names = _matching(source / "*" if source.is_dir() else source)
             return 0, len([name for name in names if "flow" not in name.lower()] or names)
         with opened(source) as stream:
-            if seconds := rough_seconds(stream):
-                return seconds, stream.frames or seconds * float(stream.average_rate or 0)
+            seconds = rough_seconds(stream) or math.nan
+            return seconds, stream.frames or seconds * float(stream.average_rate or 0)
     return None
 
 

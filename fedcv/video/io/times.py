@@ -18,19 +18,18 @@ from fedcv.system.console import say
 Row = dict[str, str]
 Segment = tuple[float | None, float | None]
 Lengths = Callable[[Row], tuple[float, float] | None]
-"""The seconds and the frames of a row's whole source, if it can be read. Only a video has seconds."""
+"""The seconds and frames of a row's source, if it can be read. Only a video has seconds; NaN is unknown."""
 
-_STARTS = "start starts started starting begin begins beginning onset from first t0 tstart tbegin tmin inpoint"
-_ENDS = "end ends ended ending stop finish offset to until last t1 tend tstop tmax outpoint"
+_STARTS = "start starts started starting begin begins beginning onset from t0 tstart tbegin tmin inpoint"
+_ENDS = "end ends ended ending stop finish offset to until t1 tend tstop tmax outpoint"
 _SPANS = "duration dur length len"
 _ROLES = {"start": set(_STARTS.split()), "end": set(_ENDS.split()), "span": set(_SPANS.split())}
-_UNITS = dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1) | dict.fromkeys(
-    ("ms", "msec", "milliseconds"), 1000
-)
+_UNITS = {"s": 1, "sec": 1, "secs": 1, "second": 1, "seconds": 1, "ms": 1000, "msec": 1000, "milliseconds": 1000}
 _FILLERS = {"time", "t", "ts", "timestamp", "clip", "segment", "seg", "action", "event", "at", "in"}
 _FRAMES = {"frame", "frames", "nframes", "numframes", "framecount"}
 _WORDS = (
-    "time times timestamp timestamps timecode tc smpte pts millis minute minutes interval segment segments span window "
+    "time times timestamp timestamps timecode tc smpte pts millis minute minutes first last "
+    "interval segment segments span window "
     "anfang beginn ende dauer zeit von bis début debut fin durée duree temps inicio início fim duración tiempo inizio "
     "fine durata eind einde начало конец время 开始 结束 开始时间 结束时间 開始 終了 開始時間 終了時間 시작 종료"
 )
@@ -80,7 +79,7 @@ def _columns(rows: list[Row], others: list[str], lengths: Lengths) -> dict[str, 
         words = [word for word in _words(name) if word not in _FILLERS]
         unit = _UNITS[words.pop()] if len(words) == 2 and words[1] in _UNITS else 1
         for role in (role for role, names in _ROLES.items() if len(words) == 1 and words[0] in names):
-            found[role] += [(name, unit)] * all(_is_time(row[name]) for row in rows if row[name])
+            found[role] += [(name, unit)] * _most(_is_time, [row[name] for row in rows if row[name]])
     taken = {role: names[0] for role, names in found.items() if len(names) == 1} | own
     if "end" in taken:
         taken.pop("span", None)
@@ -122,8 +121,10 @@ def _doubtful(clips: list[tuple[Row, Segment]], names: list[str], lengths: Lengt
 
 
 def _is_something_else(name: str) -> bool:
-    """As frame_width or clip_id are, but not frame_id."""
+    """As frame_width or clip_id are, but not frame_id or take_start."""
     words = set(_words(name))
+    if words & {"start", "end"}:
+        return bool(words & {"x", "y"})
     return bool(words & _NOT_TIMES or (words & _NUMBERINGS and not words & {*_EDGES, *_FRAMES, "time"}))
 
 
@@ -149,7 +150,7 @@ def _is_whole_length(rows: list[Row], name: str, lengths: Lengths) -> bool:
             (seconds, frames), value = length, _read_time(row[name], name)
             slack = 0.15 + 0.01 * seconds + 0.85 * rounded
             in_time = seconds and min(abs(value - seconds), abs(value / 1000 - seconds)) <= slack
-            if not in_time and abs(value - frames) > 1 + 0.01 * frames:
+            if not (in_time or abs(value - frames) <= 1 + 0.01 * frames):
                 return False
     return True
 
