@@ -74,9 +74,8 @@ class SampleDP(DifferentialPrivacy):
 
     def step_gradients(self, client: Client) -> Tensors:
         (rate, steps), samples = self._schedule(client), client.site.samples
-        if not self.spend(client, 1 / steps):
-            return client.clipped_gradients((), self.clip)
-        rows = (self.uniform(client, samples) < rate).nonzero().flatten().tolist()
+        paid = self.spend(client, 1 / steps)  # if not, it still adds its noise, which others may rely on
+        rows = (self.uniform(client, samples) < rate).nonzero().flatten().tolist() if paid else []
         among = self.hidden_among(client, "update") if self._can_share(client) else 1
         deviation = self.clip * noise_for(self.epsilon, self.delta, rate, steps) / among**0.5
         sums = self.noised(client, client.clipped_gradients(rows, self.clip), deviation)
