@@ -13,7 +13,7 @@ import torch
 from matplotlib.figure import Figure
 from runs import fit
 
-from fedclust.cca import PrivateClustering
+from callbacks.cca.private import PrivateClustering
 
 EPSILONS = (1, 2, 4, 8)
 FOLDS = {"4,5": "rk,tola", "5,1": "jerome,apu", "1,2": "daniel,engin", "2,3": "rk,jerome", "3,4": "tola,engin"}
@@ -32,7 +32,7 @@ SUMMED, PRIVATE = "--config method/secure_sum", "--config method/dp_sample --tra
 def random_start(self: PrivateClustering) -> tuple[float, ...]:
     """The simplest private clustering: five Lloyd's steps in the views."""
     for view, width in enumerate(self._widths):
-        self._given[f"centres/{view}"] = 0.01 * torch.randn(self._count, width) / width**0.5
+        self._centres[view] = 0.01 * torch.randn(self._count, width) / width**0.5
     return (0.19,) * 5
 
 

@@ -1,13 +1,33 @@
 """Cross-view contrastive alignment, from FedCVU (Zhang et al.)."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv import Callback, Client, Server, losses, require_embedding
+from fedcv import Callback, Client, Query, Server, Summands, Total, losses, require_embedding
 from fedcv.errors import require_positive, require_rate
+from fedcv.video import each_clip
+
+
+class ClassStatistics(Query):
+    """Each class's sum [K, d] and count [K] of the embeddings that a client has just met in training."""
+
+    def totals(self, model: Any) -> dict[str, Total]:
+        return {
+            "sums": Total((model.embedding_dim,), model.num_classes, dtype=None),
+            "counts": Total((), model.num_classes),
+        }
+
+    def summands(self, client: Client) -> Iterator[dict[str, Summands]]:
+        if not (met := client.state.pop("cv_align", None)):
+            return
+        classes = torch.arange(len(met["counts"]), device=client.model.device).where(met["counts"] > 0, -1)
+        samples = _distinct(client, met["counts"])
+        yield {name: Summands(met[name], group=classes, samples=samples) for name in ("sums", "counts")}
 
 
 class CVAlign(Callback):
@@ -25,8 +45,8 @@ class CVAlign(Callback):
 
     saved = ("prototypes", "known")
     terms = ("cv_align",)
+    queries = (ClassStatistics,)
     single_replies = ()
-    means = ()
     any_device = True
 
     def __init__(self, momentum: float = 0.5, temperature: float = 0.2) -> None:
@@ -41,7 +61,6 @@ class CVAlign(Callback):
 
     def on_round_start(self, server: Server) -> None:
         server.send("prototypes", {"values": self.prototypes, "known": self.known})
-        server.expect("class_statistics", _no_statistics(self.prototypes))
 
     def on_train_start(self, client: Client) -> None:
         client.scratch["class_statistics"] = _no_statistics(client.received["prototypes"]["values"])
@@ -58,15 +77,26 @@ class CVAlign(Callback):
         return {"cv_align": term}
 
     def on_train_end(self, client: Client) -> None:
-        client.send("class_statistics", client.scratch["class_statistics"])
+        client.state["cv_align"] = client.scratch["class_statistics"]
 
     def on_round_end(self, server: Server) -> None:
-        totals = server.sum("class_statistics")
+        totals = server.ask(ClassStatistics(), server.accepted)
         counts = totals["counts"]
-        means = totals["sums"] / counts.clamp(min=1)[:, None]
+        means = totals["sums"] / counts.where(counts > 0, 1)[:, None]
         kept = torch.where(counts > 0, self.momentum * self.known, 1.0)[:, None]
         self.prototypes = kept * self.prototypes + (1 - kept) * means
         self.known = self.known | (counts > 0)
+
+
+def _distinct(client: Client, met: Tensor) -> Tensor:
+    """How many samples at least stand behind each class's count [K], which counts a sample once in every pass."""
+    if client.plan.policy is None:
+        return met.long()
+    if not (held := client.state["cv_align classes"]):
+        labels = torch.cat([client.embed(batch, {})[1] for batch in each_clip(client)])
+        held["counts"] = labels[labels >= 0].bincount(minlength=len(met))
+    passes = math.ceil(int(met.sum()) / max(1, int(held["counts"].sum())))
+    return torch.minimum(held["counts"], -(-met.long() // max(1, passes)))
 
 
 def _no_statistics(prototypes: Tensor) -> dict[str, Tensor]:

@@ -6,18 +6,69 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from callbacks.support import send_moments, solving_round, standardisation
-from fedcv import Callback, Client, Server, Stage
-from fedcv.data.matrices import symmetric, upper_half
+from fedcv import Client, Query, Server, Solver, Summands, Total
 from fedcv.errors import require, require_positive
+from fedcv.stats.moments import Moments, standardisation
 from fedcv.video import ReIDClient, each_clip
 
-_MOMENTS, _SCATTER = "discriminant moments", "discriminant scatter"
 _EVEN = 0.6  # the ratio of scatters at which a direction has half its weight
 _FEW_PEOPLE = 40
 
 
-class Discriminant(Callback):
+class TokenMoments(Moments):
+    def values(self, client: Client) -> Iterator[tuple[Tensor, None]]:
+        return ((latents, None) for latents, _ in _clips(client))
+
+
+class Scatter(Query):
+    """Over the standardised tokens x: Σ x xᵀ [D, D], and each identity's sum [C, D] and count [C]."""
+
+    mean: Tensor
+    gain: Tensor
+
+    def totals(self, model: ReIDClient) -> dict[str, Total]:
+        people, width = model.num_classes, len(self.mean)
+        second = Total((width, width), people, pooled=True, symmetric=True)
+        return {"second": second, "sums": Total((width,), people), "counts": Total((), people)}
+
+    def summands(self, client: Client) -> Iterator[dict[str, Summands]]:
+        for latents, labels in _clips(client):
+            rows = (latents - self.mean) * self.gain
+            yield {
+                "second": Summands(rows, rows, labels),
+                "sums": Summands(rows.sum(1), group=labels),
+                "counts": Summands(torch.full_like(labels, rows.shape[1]), group=labels),
+            }
+
+
+class LocalScatter(Query):
+    """For the ``withheld`` identities [C]: the scatter about each one's mean at its client, and the means' own."""
+
+    mean: Tensor
+    gain: Tensor
+    withheld: Tensor
+
+    def totals(self, model: ReIDClient) -> dict[str, Total]:
+        matrix = Total((len(self.mean),) * 2, symmetric=True)
+        return {"within": matrix, "between": matrix, "sum": Total(self.mean.shape), "count": Total()}
+
+    def summands(self, client: Client) -> Iterator[dict[str, Summands]]:
+        sums, counts = self.mean.new_zeros(len(self.withheld), len(self.mean)), self.mean.new_zeros(len(self.withheld))
+        for latents, labels in _clips(client):
+            sums.index_add_(0, labels, (latents.mean(1) - self.mean) * self.gain)
+            counts += labels.bincount(minlength=len(counts))
+        for latents, labels in _clips(client):
+            means, counted, tokens = sums[labels] / counts[labels, None], self.withheld[labels], latents.shape[1]
+            apart = (latents - self.mean) * self.gain - means[:, None]
+            yield {
+                "within": Summands(apart, apart, counted),
+                "between": Summands(tokens * means, means, counted),
+                "sum": Summands(tokens * means, group=counted),
+                "count": Summands(torch.full_like(labels, tokens), group=counted),
+            }
+
+
+class Discriminant(Solver):
     """Finds, in one round, the linear embedding that pooled data would give.
 
     Each client sends its second moment Σ x xᵀ [D, D], and each identity's sum and count, over its standardised tokens.
@@ -25,14 +76,14 @@ class Discriminant(Callback):
     means then have the scatter e is weighted by e / (e + 0.6). The means of C identities span only C − 1 directions,
     so if the embedding keeps all D, none has a weight below 40 / C.
 
+    A minimum count withholds the sum of an identity with few clips. Those identities are not linked across clients:
+    each client works out their scatters from its own clips.
+
     Args:
         shrinkage: s, relative to the data's own scatter.
     """
 
-    saved = ("clients",)
-    single_replies = ()
-    means = ()
-    order = Stage.FINAL_MODEL
+    queries = (TokenMoments, Scatter, LocalScatter)
 
     def __init__(self, shrinkage: float = 0.5) -> None:
         require_positive("Discriminant", shrinkage=shrinkage)
@@ -42,57 +93,42 @@ class Discriminant(Callback):
         fixed = isinstance(model, ReIDClient) and model.hparams["backbone"] == "fixed"
         require(fixed, "Discriminant needs a ReIDClient with the backbone fixed: use --config method/ridge.")
         assert isinstance(model, ReIDClient)
-        self._shape = model.num_classes, model.head.in_features
         self._same_unit = bool(model.description["encoder"]["encoder"])
-        self.clients: list[int] = []
+        self.reset()
 
-    def on_round_end(self, server: Server) -> None:
-        """Later rounds have work only if a client was missing."""
-        if not solving_round(server, self) or len(self.clients) == len(server.samples):
-            return
-        people, width = self._shape
-        mean, gain = standardisation(server, _MOMENTS, width, self._same_unit)
-        shapes = {"second": (width * (width + 1) // 2,), "sums": (people, width), "counts": (people,)}
-        like = {"scatter": {name: torch.empty(shape, dtype=torch.float64) for name, shape in shapes.items()}}
-        replies = server.exchange(_SCATTER, like, send={"standardisation": {"mean": mean, "gain": gain}}, exact=True)
-        if len(answered := [client_id for client_id, _ in replies]) > len(self.clients):
-            self.clients, total = answered, server.sum("scatter")
-            centre, projection = self._solve(symmetric(total["second"], width), total["sums"], total["counts"])
-            projection = projection[:, : len(server.weights["head.weight"])].float()
-            server.put({"centre": mean + (centre / gain).nan_to_num(0, 0, 0), "head.weight": projection.T * gain})
-        require(self.clients, "No client has sent its scatter.")
-
-    def _solve(self, second: Tensor, sums: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean [D], and a projection [D, D] whose most telling columns come first."""
-        sums, counts = sums[counts > 0], counts[counts > 0, None]
-        centre, weighted = sums.sum(0) / counts.sum(), sums / counts.sqrt()
-        within = second - weighted.T @ weighted
-        level = float(within.diagonal().mean())
+    def solve(self, server: Server) -> None:
+        size, width = server.weights["head.weight"].shape
+        mean, gain = standardisation(server.ask(TokenMoments(width)), self._same_unit)
+        second, sums, counts = (total.double() for total in server.ask(Scatter(mean, gain)).values())
+        people, withheld = len(counts), counts == 0
+        weighted = sums[~withheld] / counts[~withheld, None].sqrt()
+        between, total, count = weighted.T @ weighted, sums.sum(0), counts.sum()
+        within = second - between
+        if server.plan.policy is not None and withheld.any():
+            rest = server.ask(LocalScatter(mean, gain, withheld))
+            within, between = within + rest["within"], between + rest["between"]
+            total, count = total + rest["sum"], count + rest["count"]
+        else:
+            people -= int(withheld.sum())
         require(
-            level > 1e-6 * float(second.diagonal().mean()),
+            within.trace() > 1e-6 * between.trace(),
             "Discriminant analysis needs at least one training identity with two different pictures.",
         )
-        within.diagonal().add_(self.shrinkage * level)
-        root = torch.linalg.cholesky(within)
-        between = torch.linalg.solve_triangular(root, (weighted - counts.sqrt() * centre).T, upper=False)
-        directions, spreads, _ = torch.linalg.svd(between, full_matrices=len(counts) < len(root))
-        weights = torch.nn.functional.pad(spreads**2 / (spreads**2 + _EVEN), (0, len(root) - len(spreads)))
-        weighed = directions * weights.clamp(min=min(1, _FEW_PEOPLE / len(counts)))
-        return centre, torch.linalg.solve_triangular(root.T, weighed, upper=True)
+        centre = total / count
+        projection = self._projection(within, between - count * centre.outer(centre), people)[:, :size].float()
+        server.put({"centre": mean + (centre / gain).nan_to_num(0, 0, 0), "head.weight": projection.T * gain})
 
-    def on_request(self, client: Client) -> None:
-        if client.exchange == _MOMENTS:
-            send_moments(client, (latents for latents, _ in _clips(client)))
-        elif client.exchange == _SCATTER:
-            given, (people, width) = client.received["standardisation"], self._shape
-            zeros = given["mean"].double().new_zeros
-            second, sums, counts = zeros(width, width), zeros(people, width), zeros(people)
-            for latents, labels in _clips(client):
-                rows = (latents - given["mean"]) * given["gain"]
-                second += rows.flatten(0, 1).T @ rows.flatten(0, 1)
-                sums.index_add_(0, labels, rows.sum(1).double())
-                counts += labels.bincount(minlength=people) * rows.shape[1]
-            client.send("scatter", {"second": upper_half(second), "sums": sums.float(), "counts": counts}, exact=True)
+    def _projection(self, within: Tensor, between: Tensor, people: int) -> Tensor:
+        """[D, D], with the most telling columns first."""
+        root = torch.linalg.cholesky(
+            within.diagonal_scatter(within.diagonal() + self.shrinkage * within.diagonal().mean())
+        )
+        whitened = torch.linalg.solve_triangular(
+            root, torch.linalg.solve_triangular(root, between, upper=False).T, upper=False
+        )
+        ratios, directions = (part.flip(-1) for part in torch.linalg.eigh(whitened))
+        weights = (ratios / (ratios.abs() + _EVEN)).clamp(min=min(1, _FEW_PEOPLE / people))
+        return torch.linalg.solve_triangular(root.T, directions * weights, upper=True)
 
 
 def _clips(client: Client) -> Iterator[tuple[Tensor, Tensor]]:

@@ -11,6 +11,7 @@ from fedclust import MIN_GROUP, ClusterClient, kmeans
 from fedclust.h2 import LEADER
 from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require, require_choice, require_positive
+from fedcv.stats.kmeans import merge_cells, moved
 
 _RESTARTS = 20
 _SETTLED = 1e-3
@@ -35,6 +36,7 @@ class FederatedKMeans(Callback):
     provides = ("cluster centres",)
     needs = ("scaled views",)
     single_replies = ("group_sums",)
+    discloses = "the sums of groups of as few as three samples"
     any_device = True
     order = Stage.FINAL_MODEL  # it clusters what the other callbacks have left
 
@@ -91,7 +93,7 @@ class FederatedKMeans(Callback):
             send = {"centres": {"values": centres.unflatten(0, (len(starts), -1))}}
             server.exchange("kmeans/lloyd", {"cluster_sums": kmeans.no_sums(*centres.shape)}, send=send)
             totals = {name: total.cpu() for name, total in server.sum("cluster_sums").items()}
-            centres, before = kmeans.moved(centres, totals), centres
+            centres, before = moved(centres, totals), centres
             if (centres - before).norm(dim=1).max() < _SETTLED:
                 break
         best = centres.split(len(old))[totals["sums"].norm(dim=1).view(len(starts), -1).sum(1).argmax()]
@@ -102,9 +104,9 @@ class FederatedKMeans(Callback):
         sums, sizes = (torch.cat([group[name] for group in groups]).cpu() for name in ("sums", "counts"))
         sums, sizes = sums[sizes > 0], sizes[sizes > 0]
         require(len(sizes) >= count, f"The clients are too small to show {count} clusters. Use fewer of either.")
-        members = F.one_hot(kmeans.fit_kmeans(sums / sizes[:, None], count, restarts, sizes), count).float()
+        merged = merge_cells(sums, sums / sizes[:, None], sizes, count, restarts)
         spare = F.normalize(torch.randn(count, sums.shape[1]), dim=1)  # if the embeddings have collapsed
-        return kmeans.moved(spare, {"sums": members.T @ sums, "counts": members.sum(0)})
+        return moved(spare, merged)
 
     @torch.no_grad()
     def on_request(self, client: Client) -> None:

@@ -44,7 +44,7 @@ class SecureSum(MaskedSum):
             return "masked values must travel exactly, and a codec decodes each client's own"
         if other.single_replies is None and type(other).on_reply is not Callback.on_reply:
             return f"{name} reads single replies in on_reply, and does not list their kinds in single_replies"
-        hidden = [kind for kind in other.single_replies or () if kind not in self.revealed and not other.summable]
+        hidden = [kind for kind in other.single_replies or () if kind not in self.revealed]
         if hidden and isinstance(other, Aggregator):
             return f"{name} needs each client's own {hidden[0]}, and a secure sum shows only their total"
         if hidden:

@@ -20,7 +20,12 @@ from .engine.client.interface import Client as Client
 from .engine.message import Message as Message
 from .engine.message import Tensors as Tensors
 from .engine.plan import Phase as Phase
+from .engine.query import Query as Query
+from .engine.query import Summands as Summands
+from .engine.query import Sums as Sums
+from .engine.query import Total as Total
 from .engine.server.interface import Server as Server
+from .engine.solver import Solver as Solver
 from .engine.totals import Tally as Tally
 from .engine.weights import model_tensors as model_tensors
 from .errors import FedCVError as FedCVError

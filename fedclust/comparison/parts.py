@@ -8,8 +8,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedclust.kmeans import fit_kmeans
 from fedclust.models.autoencoders import mlp
+from fedcv.stats.kmeans import fit_kmeans
 
 
 class Autoencoder(nn.Module):

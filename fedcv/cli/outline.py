@@ -20,7 +20,7 @@ CHOICES = {
     },
     "model": {
         "fedcv.video.ActionClient": ["fedcv/video/models/action.py", "fedcv/video/models/client.py"],
-        "fedclust.CCAClient": ["fedclust/cca/model.py"],
+        "fedclust.CCAClient": ["fedclust/cca.py"],
     },
 }
 """The classes that the help describes, each with its file and those of the bases that take its other options."""

@@ -27,6 +27,7 @@ class Site:
         groups: Its scores count towards each of these: in group ``seen``, ``top1`` is reported as ``seen/top1``.
             The empty name adds no prefix.
         fingerprint: Identifies its training data, so that a resume with other data is refused.
+        secret: At a real site, a lasting secret, from which it draws the weights of a minimum count.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Site:
     groups: tuple[str, ...] = ("",)
     fingerprint: str = ""
     unlabelled: Iterable[Any] | None = field(default=None, repr=False)
+    secret: str = field(default="", repr=False)
 
 
 class FederatedDataModule(LightningDataModule):

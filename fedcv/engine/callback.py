@@ -3,13 +3,27 @@
 from collections.abc import Container, Iterable
 from enum import IntEnum
 from itertools import permutations
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fedcv.engine.client.interface import Client
-from fedcv.engine.message import BUFFERS, TRAIN, UPDATE, Message, Tensors, from_wire, to_wire
+from fedcv.engine.message import (
+    BUFFERS,
+    JOIN,
+    MASK,
+    SCORES,
+    SCORING,
+    TRAIN,
+    UPDATE,
+    WEIGHTS,
+    Message,
+    Tensors,
+    from_wire,
+    to_wire,
+)
+from fedcv.engine.query import QUERY, Query, Sums
 from fedcv.engine.server.interface import Server
 from fedcv.engine.totals import Tally
 from fedcv.errors import FedCVError, require
@@ -28,6 +42,7 @@ TRAINING_HOOKS = (
     "on_send",
 )
 CLIENT_HOOKS = (*TRAINING_HOOKS, "on_request", "on_score_start")
+_OWN_KINDS = (WEIGHTS, BUFFERS, UPDATE, MASK, SCORES, QUERY, JOIN, TRAIN, *SCORING)
 _CLAIMED_HOOKS = (
     *(*SERVER_HOOKS, "setup", "aggregate"),
     *("encode_request", "decode_reply", "encode_message", "decode_message", "encode_update", "decode_update"),
@@ -67,6 +82,9 @@ class Callback:
     fixed: ClassVar[tuple[str, ...]] = ()
     """The attributes that its state depends on. A resume with other values is refused."""
 
+    queries: ClassVar[tuple[type[Query], ...]] = ()
+    """The queries that it asks. A site answers no others."""
+
     terms: ClassVar[tuple[str, ...]] = ()
     """The names of the loss terms that it adds."""
 
@@ -75,6 +93,9 @@ class Callback:
 
     needs: ClassVar[tuple[str, ...]] = ()
     """What another callback must provide. A ``ClientModule`` has this attribute too."""
+
+    discloses: ClassVar[str] = ""
+    """What it sends that may describe single samples, in words. Real sites run it only if they allow samples."""
 
     variants: tuple[str, ...] = ()
     """Further scorings of the clients after the last round, whose scores start with these names.
@@ -91,9 +112,6 @@ class Callback:
     ``()`` says that ``server.sum`` and ``server.mean`` are enough. ``None`` says nothing, and shows it every kind.
     """
 
-    summable: ClassVar[bool] = False
-    """Whether it does without its ``single_replies`` where ``plan.summed`` is set."""
-
     means: ClassVar[tuple[str, ...] | None] = None
     """Of the kinds that it expects, those whose weighted ``server.mean`` it takes. Of the others it takes the sum.
 
@@ -107,7 +125,7 @@ class Callback:
         """What a class says of its hooks does not hold for a subclass with hooks of its own."""
         super().__init_subclass__(**kwargs)
         if any(name in _CLAIMED_HOOKS for name in vars(cls)):
-            for claim in {"single_replies", "summable", "means", "any_device"} - vars(cls).keys():
+            for claim in {"single_replies", "means", "any_device"} - vars(cls).keys():
                 setattr(cls, claim, getattr(Callback, claim))
         if any(name in CLIENT_HOOKS for name in vars(cls)) and "covered" not in vars(cls):
             cls.covered = Callback.covered  # type: ignore[method-assign]
@@ -120,7 +138,7 @@ class Callback:
         return None
 
     def covered(self, unit: str) -> tuple[str, ...] | None:
-        """Vouch that it keeps the differential privacy of a ``unit``, "sample" or "client", or return ``None``.
+        """Declare that it keeps the differential privacy of a ``unit``, "sample" or "client", or return ``None``.
 
         The result names the kinds that it sends without noise of their own, because they depend on the data only
         through what is private already. For a sample, its hooks may read the data only in ``loss_terms``, and keep
@@ -181,7 +199,7 @@ class Callback:
         """``client.update`` is now what the server will read, after rounding or quantisation."""
 
     def on_request(self, client: Client) -> None:
-        """Answer the ``server.exchange`` named ``client.exchange``, with ``client.send``."""
+        """Answer the ``server.exchange`` named ``client.exchange``, with ``client.send``. It precedes a query too."""
 
     def on_score_start(self, client: Client) -> None:
         """The model holds the weights that a site is about to score. Nothing written to ``client.state`` is kept."""
@@ -221,9 +239,11 @@ class Summation(Callback):
 
     Attributes:
         revealed: The kinds that travel as they are.
+        shares_noise: Whether differential privacy may rely on it, so that each client adds only a share of the noise.
     """
 
     revealed: Container[str] = ()
+    shares_noise = True
 
     def add_up(self, server: Server, tally: Tally) -> tuple[Message, Message]:
         """Server half: run the exchange, and return the sums and the weighted means that it asks for, in FP64."""
@@ -236,6 +256,53 @@ class Summation(Callback):
     def hidden_among(self, client: Client, kind: str) -> int:
         """Client half: the fewest replies in any total that shows this one's kind."""
         return 1
+
+    def hidden_in_query(self, server: Server, asked: list[int]) -> float:
+        """Server half: the harmonic mean of ``hidden_among`` over the replies to a query."""
+        return self.fewest(len(asked))
+
+    def unseal(self, client: Client, sealed: Tensor) -> Tensor:
+        """Client half: the integers of a ``sealed`` total that it has just added to, which the server has passed on."""
+        raise NotImplementedError
+
+
+class Request(Protocol):
+    """One attempt at a query. Its methods give ``None`` if a secure sum lacks a reply, and the engine tries again.
+
+    Attributes:
+        clients: Whom it goes to.
+        share: The share of the privacy budget that it may cost.
+        missing: The clients that did not answer.
+    """
+
+    query: Query
+    clients: list[int]
+    share: float
+    missing: set[int]
+
+    def send(self, added: Message) -> Sums | None:
+        """Send the query with these further kinds, and return its totals."""
+
+    def send_sealed(self, kind: str, like: Tensors) -> Tensors | None:
+        """Send it for integers of another kind, and return their total in a form that only the clients can read."""
+
+
+class Guard(Callback):
+    """Limits what the totals of queries give away, with noise or with a minimum count. The first in order does so."""
+
+    adds_noise: ClassVar[bool] = False
+
+    def can_ask(self, server: Server) -> bool:
+        """Server half: whether queries can be answered in this round."""
+        return True
+
+    def ask(self, server: Server, request: Request) -> Sums | None:
+        """Server half: send the request."""
+        raise NotImplementedError
+
+    def answer(self, client: Client, query: Query) -> None:
+        """Client half: put its totals in the reply, under the query's kind."""
+        raise NotImplementedError
 
 
 class Codec(Callback):
@@ -331,6 +398,21 @@ def find_aggregator(callbacks: Iterable[Callback]) -> Aggregator | None:
 
 def find_summation(callbacks: Iterable[Callback]) -> Summation | None:
     return next((callback for callback in callbacks if isinstance(callback, Summation)), None)
+
+
+def find_guard(callbacks: Iterable[Callback]) -> Guard | None:
+    return next((callback for callback in callbacks if isinstance(callback, Guard)), None)
+
+
+def find_queries(callbacks: Iterable[Callback]) -> dict[str, type[Query]]:
+    """The run's queries, by kind."""
+    known: dict[str, type[Query]] = {}
+    for query in (query for callback in callbacks for query in callback.queries):
+        require(
+            known.setdefault(query.kind, query) is query and query.kind not in _OWN_KINDS,
+            f"The name of the query {query.__name__} is taken in this run. Rename it.",
+        )
+    return known
 
 
 def needs_cpu(callback: Callback) -> bool:

@@ -65,10 +65,6 @@ def is_continuous(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
-def all_finite(tensor: Tensor) -> bool:
-    return first_not_finite([("", tensor)]) is None
-
-
 def first_not_finite(tensors: Iterable[tuple[str, Tensor]]) -> str | None:
     """The first name whose tensor holds a NaN or an infinity. Unless one does, it waits for the device only once."""
     # A sum carries any NaN or infinity, and needs no mask as large as the tensor. But it can overflow by itself.

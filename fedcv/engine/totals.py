@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class RunningMean:
         return self._sums[name]
 
 
-class Total:
+class KindTotal:
     """One kind of the accepted replies: its weighted mean, and its plain sum.
 
     Args:
@@ -70,6 +70,10 @@ class Total:
 
     def add(self, tensors: Mapping[str, Tensor], weight: float) -> None:
         self._weighted.add(tensors, weight)
+        self.add_plainly(tensors)
+
+    def add_plainly(self, tensors: Mapping[str, Tensor]) -> None:
+        """To the sum alone."""
         if self._with_sum and tensors:
             torch._foreach_add_([self._sum_for(name, t, 1) for name, t in tensors.items()], list(tensors.values()))
 
@@ -111,6 +115,9 @@ class Tally:
         deliver: Runs the exchange itself, once. It takes, by client, kinds to add to the message; and a function of a
             client's id and reply, which gives what that must hold in place of these kinds, or the reason to drop it.
             It yields the accepted replies.
+        whole: It is a query's. If a reply is missing, the summation may give no totals, and it is asked again.
+        sealed: Its totals are for the clients alone, which read them with ``Summation.unseal``.
+        missing: Where it gives no totals, the summation adds the clients that are the cause.
     """
 
     exchange: str
@@ -118,9 +125,12 @@ class Tally:
     sums: Message
     means: Message
     deliver: Callable[[Mapping[int, Message], Callable[[int, Message], Message | str]], Iterator[tuple[int, Message]]]
+    whole: bool = False
+    sealed: bool = False
+    missing: set[int] = field(default_factory=set)
 
 
-class GivenTotal(Total):
+class GivenTotal(KindTotal):
     """One that a ``Summation`` has found, in FP64. It may have only the sum, or only the weighted mean."""
 
     def __init__(

@@ -1,9 +1,9 @@
 """What both units of differential privacy share: the budget, the noise, and the gate that every reply passes."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import FunctionType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,43 +11,28 @@ from lightning.pytorch import LightningModule
 from scipy.stats import binom
 from torch import Tensor
 
-from fedcv.engine.callback import CLIENT_HOOKS, Callback, Codec, find_summation, having
+from fedcv.engine.callback import CLIENT_HOOKS, Callback, Codec, Guard, Request, find_summation, having
 from fedcv.engine.client.interface import Client
 from fedcv.engine.client.snapshot import names_in
 from fedcv.engine.message import BUFFERS, SCORES, SCORING, STALLED, TRAIN, UPDATE, Message, Tensors
 from fedcv.engine.plan import Plan
+from fedcv.engine.query import Batch, Query, Summands, Sums
 from fedcv.engine.server.interface import Server
 from fedcv.errors import listing, require
 from fedcv.privacy.accounting import noise_for
 from fedcv.privacy.libraries import library
 
-BUDGET, NOISY, _ASK_BUDGET = "budget", "noisy_sums", "privacy/budget"
+BUDGET, _ASK_BUDGET = "budget", "privacy/budget"
 _ROUNDING = 1e-9
 _USUAL_TURNS = 0.9  # the quantile of a client's number of rounds that its budget lasts for
 
-Outer = tuple[Tensor, Tensor]
-"""Rows [N, A] and [N, B]. Sample i contributes the outer product [A, B] of its two rows."""
 
-
-class Release(NamedTuple):
-    """A noisy sum of contributions that are each at most 1 long.
-
-    Attributes:
-        means: The sums, over the number of units in them.
-        noise: The deviation of the noise in each value of those.
-    """
-
-    means: Tensors
-    noise: float
-
-
-class DifferentialPrivacy(Callback):
+class DifferentialPrivacy(Guard):
     """The base of ``SampleDP`` and ``ClientDP``.
 
     A client's ledger has the share of its budget that it has spent. Gaussian sums compose exactly: those with
     variances σ² / sᵢ, where the shares sᵢ add up to 1, are together as private as one with σ² (Dong et al., 2022).
-    So a server may choose each share as it goes. A solver uses ``left`` and ``ask``, and its client half ``answer``.
-    It lists ``budget`` in its ``single_replies``.
+    So a server may choose each share as it goes, and a query says which share it takes.
     """
 
     unit: ClassVar[str]
@@ -56,6 +41,7 @@ class DifferentialPrivacy(Callback):
     single_replies = (BUDGET,)
     means: ClassVar[tuple[str, ...] | None] = ()
     any_device = True
+    adds_noise = True
 
     def __init__(self, epsilon: float, delta: float, public_scores: bool) -> None:
         name = type(self).__name__
@@ -66,12 +52,15 @@ class DifferentialPrivacy(Callback):
     def setup(self, model: LightningModule) -> None:
         library("dp_accounting")
         self.unpaid_rounds = 0
+        self._round, self._left, self._unplanned = 0, dict[int, float](), 1.0
 
     def conflict(self, other: Callback) -> str | None:
         if isinstance(other, DifferentialPrivacy):
             return "a run has one budget"
         if isinstance(other, Codec):
             return "a codec encodes an update where the noise does not cover it"
+        if other.queries and not any(query.bound for query in other.queries):
+            return f"no query of {type(other).__name__} has a bound on one sample's contribution"
         if other.covered(self.unit) is not None:
             return None
         owners = [cls for cls in type(other).__mro__ if cls.__module__ != Callback.__module__]
@@ -97,9 +86,8 @@ class DifferentialPrivacy(Callback):
 
     def left(self, server: Server) -> dict[int, float]:
         """Ask the clients what share of their budget they have, and return those that have any."""
-        replies = server.exchange(_ASK_BUDGET, {BUDGET: {"spent": torch.zeros((), dtype=torch.float64)}})
-        spent = {client_id: float(reply[BUDGET]["spent"]) for client_id, reply in replies}
-        left = {client_id: 1 - share for client_id, share in spent.items() if share < 1 - 10 * _ROUNDING}
+        spent = self._ask_spent(server)
+        left = _unspent(spent)
         require(
             left or not spent or server.round > 1,
             "Every client has spent its privacy budget before round 1. To grant a new one, move its ledger.json away.",
@@ -112,26 +100,40 @@ class DifferentialPrivacy(Callback):
     def on_eligibility(self, server: Server) -> None:
         server.exclude(server.samples.keys() - self.left(server).keys())
 
-    def ask(
-        self,
-        server: Server,
-        name: str,
-        shapes: Mapping[str, tuple[int, int]],
-        share: float,
-        clients: Iterable[int],
-        given: Message,
-    ) -> Release:
-        """Run an exchange, which costs each client this share of its budget. Results are on the CPU."""
+    def can_ask(self, server: Server) -> bool:
+        """The first call in a round finds the budget that the round's queries share, and the clients that have any."""
+        if self._round != server.round:
+            self._round, self._left, self._unplanned = server.round, self.left(server), 1.0
+            server.leave_out(server.samples.keys() - self._left.keys())
+        return bool(self._left)
+
+    def ask(self, server: Server, request: Request) -> Sums | None:
+        """After a failed attempt, which its clients have paid for, this and the later queries share what is left."""
+        query, name = request.query, type(request.query).__name__
         require(not server.plan.trains, "A private run either solves for its model or trains it. Remove one phase.")
-        asked, price = list(clients), {BUDGET: {"share": torch.tensor(share, dtype=torch.float64)}}
-        like = {NOISY: {key: torch.empty(shape) for key, shape in shapes.items()}}
-        came = [client_id for client_id, _ in server.exchange(name, like, asked, given | price, exact=True)]
-        require(came, f"No client has answered the exchange {name}.")
-        units = sum(server.samples[i] for i in came) if self.unit == "sample" else len(came)
-        summation = find_summation(server.callbacks)
-        among = summation.fewest(len(asked)) if summation and NOISY not in summation.revealed else 1
-        noise = noise_for(self.epsilon, self.delta) * (len(came) / among / share) ** 0.5
-        return Release({key: total.cpu() / units for key, total in server.sum(NOISY).items()}, noise / units)
+        require(query.bound, f"A private run cannot ask for {name}, which has no bound on one sample's contribution.")
+        require(
+            request.share <= self._unplanned + _ROUNDING,
+            f"{name} would take this round's queries over the privacy budget. Give each server.ask its share of it.",
+        )
+        if not (left := min(self._left.get(client_id, 0.0) for client_id in request.clients)):
+            zeros = {key: total.zeros(server.device) for key, total in query.totals(server.model).items()}
+            return Sums(zeros, sum(server.samples[client_id] for client_id in request.clients), math.inf)
+        share = left * min(1.0, request.share / self._unplanned)
+        if (sums := request.send({BUDGET: {"share": torch.tensor(share, dtype=torch.float64)}})) is None:
+            self._left = _unspent(self._ask_spent(server))
+            server.leave_out(set(request.clients) & request.missing - self._left.keys())
+            return None
+        self._left, self._unplanned = {i: own - share for i, own in self._left.items()}, self._unplanned - request.share
+        came, summation = len(request.clients) - len(request.missing), find_summation(server.callbacks)
+        among = summation.hidden_in_query(server, request.clients) if summation and summation.shares_noise else 1
+        scale = sums.samples / max(came, 1) if self.unit == "client" else 1  # there each client has sent its mean
+        noise = (query.bound or 0) * noise_for(self.epsilon, self.delta) * (came / among / share) ** 0.5
+        return Sums({key: scale * total for key, total in sums.items()}, sums.samples, scale * noise, share)
+
+    def _ask_spent(self, server: Server) -> dict[int, float]:
+        replies = server.exchange(_ASK_BUDGET, {BUDGET: {"spent": torch.zeros((), dtype=torch.float64)}})
+        return {client_id: float(reply[BUDGET]["spent"]) for client_id, reply in replies}
 
     @staticmethod
     def against(summed: bool) -> str:
@@ -189,28 +191,18 @@ class DifferentialPrivacy(Callback):
         """Put tensors that have their noise into the reply, past the gate."""
         client.scratch.setdefault(BUDGET, {})[kind] = tensors
 
-    def answer(self, client: Client, shapes: Mapping[str, tuple[int, int]], parts: Iterable[dict[str, Outer]]) -> None:
-        """Answer ``ask`` with the sum over batches of samples. A batch may leave out names, which count as zeros.
-
-        A sample's rows must depend on no other sample. Its contribution, over all names, is clipped to length 1.
-        Where the unit is the client, it sends the mean.
-        """
+    def answer(self, client: Client, query: Query) -> None:
+        """Where the unit is the client, it sends the mean over its samples."""
         share = float(client.received[BUDGET]["share"])
-        if client.plan.trains or not self.spend(client, share):
+        if not query.bound or client.plan.trains or not self.spend(client, share):
             return
-        totals, count = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}, 0
-        for part in filter(None, parts):
-            rows = {name: (left.cpu().double(), right.cpu().double()) for name, (left, right) in part.items()}
-            lengths = torch.stack([a.norm(dim=1) * b.norm(dim=1) for a, b in rows.values()]).norm(dim=0)
-            sound, count = lengths.isfinite(), count + len(lengths)
-            for name, (left, right) in rows.items():
-                totals[name] += left[sound].T @ (right / lengths.clamp(min=1)[:, None])[sound]
+        batches = (_clipped(batch, query.bound) for batch in query.batches(client) if batch)
+        totals = query.add_up(client, batches, torch.float64)
         if self.unit == "client":
-            totals = {name: total / max(count, 1) for name, total in totals.items()}
-        deviation = noise_for(self.epsilon, self.delta) / (share * self.hidden_among(client, NOISY)) ** 0.5
-        self.cover(
-            client, NOISY, {name: total.float() for name, total in self.noised(client, totals, deviation).items()}
-        )
+            totals = {name: total / client.site.samples for name, total in totals.items()}
+        deviation = noise_for(self.epsilon, self.delta) / (share * self.hidden_among(client, query.kind)) ** 0.5
+        noisy = self.noised(client, totals, query.bound * deviation)
+        self.cover(client, query.kind, {name: total.float() for name, total in noisy.items()})
 
     def on_request(self, client: Client) -> None:
         if client.exchange == _ASK_BUDGET:
@@ -245,6 +237,28 @@ class DifferentialPrivacy(Callback):
             "numbers of rounds or batches. Restore those; or, to grant a new budget, move its ledger.json away.",
         )
         return float(client.ledger["spent"])
+
+
+def _unspent(spent: dict[int, float]) -> dict[int, float]:
+    return {client_id: 1 - share for client_id, share in spent.items() if share < 1 - 10 * _ROUNDING}
+
+
+def _clipped(batch: Batch, bound: float) -> Batch:
+    """Each sample's summands, together no longer than the bound. A sample with any that is not finite is left out."""
+    require(all(part.samples is None for part in batch.values()), "Summands that are sums cannot be private.")
+    lengths = torch.stack([_lengths(part) for part in batch.values()]).norm(dim=0)
+    factors = bound / lengths.clamp(min=bound)
+    return {name: part.scaled(factors).only(lengths.isfinite()) for name, part in batch.items()}
+
+
+def _lengths(part: Summands) -> Tensor:
+    """[B], or for a sum of outer products an upper bound."""
+    values = part.values.to_dense().double()
+    if part.times is None:
+        lengths = values.reshape(len(values), -1).norm(dim=1)
+    else:
+        lengths = (values.norm(dim=-1) * part.times.double().norm(dim=-1)).reshape(len(values), -1).sum(1)
+    return lengths.where(part.groups() >= 0, 0)
 
 
 def find_privacy(callbacks: Iterable[Callback]) -> DifferentialPrivacy | None:

@@ -3,21 +3,24 @@
 import json
 import math
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
+from torch import Tensor
 
 from fedcv.engine.callback import Summation
 from fedcv.engine.client.interface import Client
 from fedcv.engine.message import SCORES, SCORING, STALLED, THAWED, TRAIN, Message, Tensors, find_fault
+from fedcv.engine.query import Query
 from fedcv.engine.scores import value_key
 from fedcv.engine.server.interface import Server
 from fedcv.engine.totals import Tally
 from fedcv.errors import require
-from fedcv.privacy import primitives, secure_site
+from fedcv.privacy import cohort, primitives, secure_site
+from fedcv.privacy.minimum import COUNTS
 from fedcv.privacy.rings import Narrow, Wide
 from fedcv.privacy.secure_server import ANNOUNCE, PROTOCOL, SHARE, UNMASK, Meeting
 
@@ -30,15 +33,16 @@ Layout = dict[str, list[tuple[str, str, list[int]]]]
 
 
 class MaskedSum(Summation):
-    """The protocol of Bonawitz et al. (CCS 2017). ``callbacks.SecureSum`` gives it its options.
+    """The protocol of Bonawitz et al. (CCS 2017), and for queries that of ``cohort``. ``SecureSum`` has its options.
 
     A client divides its values by the number of clients, or multiplies them by its share of the weights. So if each
     value is within its ring's limit, the total is too.
     """
 
-    threshold: float
-    narrow: Collection[str]
-    narrow_limit: float
+    threshold = 2 / 3
+    narrow: Collection[str] = ("update", "control")
+    narrow_limit = 32.0
+    revealed: Container[str] = frozenset({"views", "labelled", "budget", PROTOCOL})
 
     single_replies = (PROTOCOL,)
     any_device = True
@@ -46,6 +50,7 @@ class MaskedSum(Summation):
 
     def setup(self, model: LightningModule) -> None:
         primitives.check_installed()
+        self._cohort = cohort.Cohort()
 
     def covered(self, unit: str) -> tuple[str, ...]:
         return (PROTOCOL,)
@@ -66,6 +71,8 @@ class MaskedSum(Summation):
             server.sampled = sorted([*server.sampled[:-1], random.choice(others)])
 
     def add_up(self, server: Server, tally: Tally) -> tuple[Message, Message]:
+        if tally.whole:
+            return self._cohort.add_up(server, tally), {}
         wanted = {"sum": tally.sums, "mean": tally.means}
         if tally.exchange == TRAIN:
             wanted["sum"] = tally.sums | {SCORES: {_LOSS: torch.zeros(2)}}
@@ -109,6 +116,9 @@ class MaskedSum(Summation):
             server.log("train/loss", loss / weight)
         return found["sum"], found["mean"]
 
+    def hidden_in_query(self, server: Server, asked: list[int]) -> float:
+        return len(asked) * (1 - 1 / len({server.sites[client_id] for client_id in asked}))
+
     # The client half
 
     def on_request(self, client: Client) -> None:
@@ -119,14 +129,26 @@ class MaskedSum(Summation):
             client.send(PROTOCOL, secure_site.share(client, given, self.fewest))
         elif client.exchange == UNMASK:
             client.send(PROTOCOL, secure_site.unmask(client, given))
+        elif client.exchange == cohort.KEYS:
+            client.send(PROTOCOL, cohort.announce(client))
+        elif client.exchange == cohort.PEERS:
+            client.send(PROTOCOL, cohort.meet(client, given))
+
+    def unseal(self, client: Client, sealed: Tensor) -> Tensor:
+        return cohort.unseal(client, sealed)
 
     def hidden_among(self, client: Client, kind: str) -> int:
+        if client.query is not None:
+            return cohort.hidden_among(client)
         hides = kind not in self.revealed and secure_site.at(client, secure_site.SHARED)
         return secure_site.noise_shares(client) if hides else 1
 
     def on_send(self, client: Client, reply: Message) -> None:
         """Whatever the server asks, a kind that is not revealed leaves masked, or not at all."""
         if client.exchange in SCORING:
+            return
+        if client.query is not None:
+            self._mask_query(client, client.query, reply)
             return
         require(THAWED not in reply, "A secure sum cannot carry a frozen parameter that the module has changed.")
         hidden = {kind: reply.pop(kind) for kind in list(reply) if kind not in self.revealed}
@@ -147,6 +169,16 @@ class MaskedSum(Summation):
         secure_site.mask(client, client.received[PROTOCOL], list(vectors.values()))
         for kind, (ring, vector) in vectors.items():
             reply[_travels(kind)] = {"masked": torch.from_numpy(vector).view(ring.travels_as)}
+
+    def _mask_query(self, client: Client, query: Query, reply: Message) -> None:
+        kind = COUNTS if COUNTS in reply else query.kind
+        totals = reply.get(kind, {})
+        reply.clear()
+        if query.totals(client.model):
+            masked = cohort.mask(client, totals, sealed=kind == COUNTS)
+            reply.update(
+                {PROTOCOL: {masked: torch.empty(0)}} if isinstance(masked, str) else {kind: {"masked": masked}}
+            )
 
     def _encode(self, client: Client, hidden: Message, layout: Layout) -> dict[str, tuple[Narrow, np.ndarray]]:
         if not secure_site.at(client, secure_site.SHARED):

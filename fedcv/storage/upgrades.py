@@ -1,4 +1,4 @@
-"""Bringing what the first release stored up to the form that the code reads. The files themselves stay as they are."""
+"""Bringing what earlier releases stored up to the form that the code reads. The files themselves stay as they are."""
 
 import json
 from collections.abc import Iterator
@@ -12,6 +12,11 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     versions.setdefault("frozen", [])  # its frozen parameters keep travelling in every round
     if "LabelsFirst" in state["identity"]["callbacks"]:  # which held clients back by giving them nothing to train
         versions["parts"] = {client_id: part for client_id, part in versions["parts"].items() if part[0]}
+    for name, saved in zip(state["identity"]["callbacks"], state["server"]["callbacks"], strict=True):
+        if name == "CCAClustering":
+            saved.setdefault("clients", sorted(saved["held"]))
+        elif name == "Calibrate":
+            saved |= {"joint": {}, "joint_samples": 0} | saved
     return state
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcv.engine.message import Tensors
+from fedcv.stats.moments import mean_and_deviation
 
 __all__ = ["CameraNorm", "measure", "merge"]
 
@@ -37,8 +38,13 @@ def measure(batches: Iterable[Tensor]) -> Tensors:
     for batch in batches:
         rows = batch.flatten(0, 1).double()
         count, total, squares = count + len(rows), total + rows.sum(0), squares + rows.square().sum(0)
-    mean = total / count
-    variance = (squares / count - mean**2).clamp(min=0)
+    return from_moments(torch.full_like(total, count), total, squares)
+
+
+def from_moments(count: Tensor, total: Tensor, squares: Tensor) -> Tensors:
+    """The same from each dimension's count, sum and sum of squares."""
+    mean, deviation, _ = mean_and_deviation(count, total, squares)
+    variance = deviation**2
     floor = _VARIANCE_FLOOR * float(variance.median()) or _VARIANCE_FLOOR * float(variance.mean()) or 1.0
     return {"mean": mean.float(), "scale": variance.clamp(min=floor).sqrt().float()}
 

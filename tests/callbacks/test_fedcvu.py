@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
 from callbacks import SLA, CVAlign, VSNorm
-from callbacks.sla import fill
+from callbacks.sla.selection import fill
+from callbacks.sla.signatures import CountSketch, agreement_and_salience, signature
 from callbacks.support.blocks import find_blocks
-from callbacks.support.signatures import BlockAgreement, CountSketch
 from fedcv import FedCVError
 from fedcv.run.configs import find_config, read_config
 from fedcv.testing.toy import ToyModel
@@ -146,8 +146,7 @@ def one_block(**options):
 
 def test_equations_7_and_8_signatures():
     signatures = fit(Stack(4), MOVES, callbacks=[one_block()], wire="fp32").trained(1)[0].reply["signatures"]
-    assert signatures["blocks.1/direction"].tolist() == pytest.approx([0.6, 0.8])
-    assert signatures["blocks.1/norm"] == 5
+    assert signatures["blocks.1"].tolist() == pytest.approx([0.6, 0.8, 3, 4, 1])  # ĝ, r ĝ with r = 5, and ‖ĝ‖²
 
 
 def test_equations_9_and_10_agreement_and_salience():
@@ -160,11 +159,9 @@ def test_equations_9_and_10_agreement_and_salience():
 def test_the_streamed_agreement_is_the_mean_over_pairs(seed):
     directions = nn.functional.normalize(torch.randn(3 + seed, 7, generator=torch.Generator().manual_seed(seed)))
     directions[0] = 0  # a block that did not move
-    consensus = BlockAgreement(7)
-    for direction in directions:
-        consensus.add(direction, tensor(1.0))
+    total = sum(signature(direction, direction) for direction in directions)
     pairs = [float(a @ b) for a, b in combinations(directions, 2)]
-    assert consensus.agreement == pytest.approx(sum(pairs) / len(pairs), abs=1e-6)
+    assert agreement_and_salience(total, len(directions))[0] == pytest.approx(sum(pairs) / len(pairs), abs=1e-6)
 
 
 def test_the_sketch_is_linear_shared_and_keeps_inner_products():

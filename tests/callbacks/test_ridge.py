@@ -160,7 +160,7 @@ def test_clips_without_labels_join_in_stages_and_end_as_if_they_were_labelled():
     run = solve(Ridge("direct", 0.1), clips=data(unlabelled_cameras=[1, 2]), wire="fp32")
     counted = [0] * 5
     for sent in run.sent:
-        if sent.exchange == "ridge targets" and sent.round > 1:
+        if sent.exchange == "class_sums" and sent.round > 1:
             counted[sent.round - 1] += int(sent.reply["class_sums"]["counts"].sum())
     assert all(
         32 + share * 64 <= n <= 40 + share * 64 for n, share in zip(counted[1:], (0.4, 0.6, 0.8, 1), strict=True)
@@ -182,7 +182,7 @@ def test_a_client_that_drops_out_is_in_every_sum_or_in_none(returns, monkeypatch
     deliver = Tapped.deliver
 
     def lossy(self, call, messages):
-        away = (call.round == 2 if returns else call.round >= 2) and call.exchange.startswith("ridge")
+        away = (call.round == 2 if returns else call.round >= 2) and call.exchange != "test"
         return ((site, reply) for site, reply in deliver(self, call, messages) if not (away and site == 2))
 
     monkeypatch.setattr(Tapped, "deliver", lossy)
@@ -212,7 +212,7 @@ def test_discriminant_analysis_is_scipys_generalised_eigenproblem():
     expected = torch.nn.functional.normalize(torch.tensor(embedded * np.maximum(ratios / (ratios + 0.6), 40 / 60)))
     found = run.model(tested).double()
     torch.testing.assert_close(found @ found.T, expected @ expected.T, atol=1e-4, rtol=0)
-    assert {sent.round for sent in run.sent if sent.exchange.startswith("discriminant")} == {1}
+    assert {sent.round for sent in run.sent if sent.exchange == "scatter"} == {1}
 
 
 @pytest.mark.parametrize("reid", [False, True])

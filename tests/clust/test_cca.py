@@ -16,9 +16,9 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import fedcv
 from callbacks import CCAClustering
+from callbacks.cca.directions import SharedDirections
 from fedclust import CCAClient, MultiViewDataModule
-from fedclust.cca import SharedDirections
-from fedclust.cca.model import ViewMap
+from fedclust.cca import ViewMap
 from fedcv import FedCVError, Phase
 from fedcv.cli import main
 from fedcv.testing import check_callback
@@ -174,7 +174,7 @@ def test_a_client_that_stops_answering_is_left_out_and_named(npz, monkeypatch):
     deliver = Tapped.deliver
 
     def lossy(self, call, messages):
-        return (found for found in deliver(self, call, messages) if (found[0], call.round) != (1, 2))
+        return (found for found in deliver(self, call, messages) if found[0] != 1 or call.round < 2)
 
     monkeypatch.setattr(Tapped, "deliver", lossy)
     run = solve(npz)

@@ -14,6 +14,7 @@ from fedcv.data.sites import Site
 from fedcv.engine.client.state import Draft
 from fedcv.engine.message import VARIANT, Message, Tensors, from_wire, to_wire
 from fedcv.engine.plan import Phase, Plan
+from fedcv.engine.query import Query, Weighting
 from fedcv.storage.client_states import PERSONAL, RESULTS
 from fedcv.storage.vault import LEDGER, SECRETS
 
@@ -80,6 +81,9 @@ class Client:
         batch: The batch of the current optimiser step. If gradients are accumulated, it is the latest.
         outputs: What ``training_step`` returned for the current batch, as a dict.
         scratch: Anything that a callback needs until this exchange ends.
+        query: The query that it is answering, if any.
+        weighting: Under a minimum count, by the name of a query's total, what counts in it. Otherwise it is empty.
+        samples_behind: Under a minimum count, the fewest samples of all sites behind a row that this reply adds to.
     """
 
     id: int
@@ -100,6 +104,9 @@ class Client:
     reply: Message = field(default_factory=dict)
     frozen: Set[str] = frozenset()
     batch: Any = None
+    query: Query | None = None
+    weighting: dict[str, Weighting] = field(default_factory=dict)
+    samples_behind: int | None = None
     _loop: Loop = field(default=None, repr=False)  # type: ignore[assignment]
 
     @property

@@ -9,7 +9,7 @@ from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from fedcv.data.sites import Site
-from fedcv.engine.callback import Callback, having
+from fedcv.engine.callback import Callback, find_guard, find_queries, having
 from fedcv.engine.client.interface import Client
 from fedcv.engine.client.isolation import Isolation
 from fedcv.engine.client.loop import ClientLoop
@@ -17,8 +17,10 @@ from fedcv.engine.client.resident import Resident
 from fedcv.engine.link import Call, Job, Outcome
 from fedcv.engine.message import JOIN, ROSTER, SCORING, TRAIN, Message, Tensors
 from fedcv.engine.plan import Plan
+from fedcv.engine.query import QUERY, Query
 from fedcv.engine.seeds import reseed
 from fedcv.engine.stacked.stacker import Stacker
+from fedcv.errors import require
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.vault import Vault
 
@@ -38,6 +40,7 @@ class Worker:
         self.resident = Resident(model, data, sites, callbacks, plan)
         self.loop = ClientLoop(fabric, self.resident)
         self.stacker = Stacker(self.resident, self.loop)
+        self._queries, self._guard = find_queries(callbacks), find_guard(callbacks)
 
     def work(self, call: Call, jobs: list[Job]) -> list[Outcome]:
         together = self.stacker.train(call, jobs)
@@ -77,9 +80,25 @@ class Worker:
             resident.check_layout()
             resident.conclude(client)
         else:
+            client.query = self._query_in(client)
             for callback in resident.callbacks:
                 callback.on_request(client)
+            if client.query is not None:
+                self._answer(client, client.query)
         return resident.outcome(client, resident.recorder.tensors())
+
+    def _query_in(self, client: Client) -> Query | None:
+        if (kind := next(iter(client.received.get(QUERY, ())), None)) is None:
+            return None
+        require(kind in self._queries, f"The server has asked for {kind[:100]!r}, which is not a query of this run.")
+        return self._queries[kind].read(client.received.get(kind, {}))
+
+    @torch.no_grad()
+    def _answer(self, client: Client, query: Query) -> None:
+        if self._guard is not None:
+            self._guard.answer(client, query)
+        else:
+            client.reply[query.kind] = query.add_up(client, query.batches(client))
 
 
 class InProcessLink:

@@ -7,7 +7,7 @@ from fedcv.engine.message import BUFFERS, SCORES, THAWED, UPDATE, Message, Tenso
 from fedcv.engine.rows import Block, Row
 from fedcv.engine.server.interface import Server
 from fedcv.engine.server.state import ServerState
-from fedcv.engine.totals import RunningMean, Total
+from fedcv.engine.totals import KindTotal, RunningMean
 from fedcv.engine.weights import Update, apply_change
 from fedcv.errors import listing, require
 
@@ -83,11 +83,11 @@ class Aggregation:
         self._weight += weight
         return weight
 
-    def _total(self, kind: str) -> Total:
+    def _total(self, kind: str) -> KindTotal:
         totals = self._training.totals
         if kind not in totals:
             dtype = torch.float64 if kind == BUFFERS else torch.float32  # rounding must not turn a variance negative
-            totals[kind] = Total(
+            totals[kind] = KindTotal(
                 self._training.expected.get(kind, {}), self._state.model.device, dtype, self._with_sums
             )
         return totals[kind]

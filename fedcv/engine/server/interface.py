@@ -1,16 +1,17 @@
 """What a callback's server half sees."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from typing import Protocol
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from fedcv.engine.message import JOIN, SCORING, TRAIN, Message, Tensors, to_wire
 from fedcv.engine.plan import Phase
+from fedcv.engine.query import Query, Sums
 from fedcv.engine.server.state import ServerState
-from fedcv.engine.totals import Total
+from fedcv.engine.totals import KindTotal
 from fedcv.errors import FedCVError, listing, require, require_positive, suggestion
 
 _log = logging.getLogger("fedcv")
@@ -18,6 +19,8 @@ _log = logging.getLogger("fedcv")
 
 class Engine(Protocol):
     """What the interface needs of the round behind it."""
+
+    queries: Any
 
     def exchange(
         self, name: str, asked: list[int], message_for: Callable[[int], Message], expected: Message
@@ -123,7 +126,7 @@ class Server:
     def withhold(self, names: Iterable[str], always: bool = False) -> None:
         """Have clients keep these tensors to themselves this round.
 
-        They go on training their own copies, and upload the accumulated change when next asked.
+        They continue training their own copies, and upload the accumulated change when next asked.
         With ``always`` the tensors are local for the rest of the run, and are not downloaded either.
         """
         names = self._known(names)
@@ -198,6 +201,39 @@ class Server:
         """Scale this round's step for these tensors, after every ``on_server_update`` has shaped it."""
         self._state.training.damping |= dict.fromkeys(names, weight)
 
+    # Queries
+
+    def ask(
+        self,
+        query: Query,
+        clients: Iterable[int] | None = None,
+        parts: Mapping[int, Container[int]] | None = None,
+        share: float = 1.0,
+    ) -> Sums:
+        """A query's totals over the clients that answer it. One that does not is left out for the rest of the round.
+
+        Args:
+            query: Its class must be among the callback's ``queries``.
+            clients: Whom to ask. By default, all that are ``present``.
+            parts: By client, the keys that it is sent of the query's dicts, such as the views that it holds.
+            share: Under differential privacy, its share of the budget that was left when this round began.
+        """
+        asked = self.samples if clients is None else self._clients(clients)
+        return self._engine.queries.ask(query, asked, parts, share)
+
+    def can_ask(self) -> bool:
+        """Whether queries can be answered in this round. They cannot once a privacy budget is spent."""
+        return self._engine.queries.can_ask()
+
+    @property
+    def present(self) -> list[int]:
+        """The clients that queries go to."""
+        return sorted(self.samples.keys() - self._state.left_out)
+
+    def leave_out(self, clients: Iterable[int]) -> None:
+        """Send these clients no more queries in this round."""
+        self._state.left_out.update(self._clients(clients))
+
     # Other exchanges, and totals
 
     def exchange(
@@ -261,7 +297,7 @@ class Server:
         total = self._state.training.totals.get(kind) or self._exchanged(kind)
         return {} if total is None else total.mean(weighted)
 
-    def _exchanged(self, kind: str) -> Total | None:
+    def _exchanged(self, kind: str) -> KindTotal | None:
         return self._state.exchanged.get((id(self._state.caller), kind))
 
     def _known(self, names: Iterable[str]) -> set[str]:

@@ -43,12 +43,13 @@ from fedcv.engine.scores import merge_scores
 from fedcv.engine.seeds import derive_seed, reseed
 from fedcv.engine.server.aggregation import Aggregation
 from fedcv.engine.server.interface import Server
+from fedcv.engine.server.queries import Queries
 from fedcv.engine.server.state import ServerState, Training
 from fedcv.engine.server.summed import SummedExchanges
 from fedcv.engine.server.transport import Transport
 from fedcv.engine.server.versions import TensorVersions
 from fedcv.engine.stalls import explain_stall
-from fedcv.engine.totals import Total
+from fedcv.engine.totals import KindTotal
 from fedcv.engine.traffic import Traffic
 from fedcv.engine.weights import Update, change_like
 from fedcv.errors import FedCVError, require
@@ -87,6 +88,7 @@ class Rounds:
             self._state.samples[client_id] = int(reply[ROSTER]["samples"])
         if summation := find_summation(callbacks):
             self._summed = SummedExchanges(self.server, self._state, self.transport, summation)
+        self.queries = Queries(self.server, self._state, self.transport, self._summed)
         for callback in callbacks:
             callback.setup(model)
         self.versions.frozen = {name for name, own in model.named_parameters() if not own.requires_grad}
@@ -101,7 +103,7 @@ class Rounds:
         """Run the next round, and return what was logged. ``replies`` is there if any client was asked to train."""
         state = self._state
         state.round += 1
-        self.transport.diverged = 0
+        self.transport.diverged, state.left_out = 0, set()
         state.logs, state.excluded, state.local_work, state.factors = {}, set(), {}, {}
         phase, reports, stalls, asked = self.server.phase, list[Tensors](), list[Tensors](), 0
         sampled = self._sample() if phase.train else []
@@ -122,7 +124,7 @@ class Rounds:
     ) -> Iterator[tuple[int, Message]]:
         """Run an exchange to its end. Of single replies it holds only the kinds that the caller has asked for."""
         state, caller = self._state, self._state.caller
-        totals = {kind: Total(like, self.server.device) for kind, like in expected.items()}
+        totals = {kind: KindTotal(like, self.server.device) for kind, like in expected.items()}
         replies, reports = [], []
 
         def take(client_id: int, reply: Message) -> None:

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from fedcv.engine.message import Message, Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.server.versions import TensorVersions
-from fedcv.engine.totals import Total
+from fedcv.engine.totals import KindTotal
 from fedcv.engine.traffic import Traffic
 
 
@@ -32,7 +32,7 @@ class Training:
     askers: dict[str, Any] = field(default_factory=dict)
     damping: dict[str, float] = field(default_factory=dict)
     factors: dict[int, list[float]] = field(default_factory=dict)
-    totals: dict[str, Total] = field(default_factory=dict)
+    totals: dict[str, KindTotal] = field(default_factory=dict)
     replying: int | None = None
 
     def weight(self, client_id: int, samples: int) -> float:
@@ -50,6 +50,7 @@ class ServerState:
     Attributes:
         factors: Those of ``Training`` that were given while clients were sampled.
         sites: By client, the name of the real site that holds it. A simulated client is a site by itself.
+        left_out: The clients that have failed to answer a query in this round.
         caller: The callback whose hook is running.
         exchanged: By callback and kind, the totals of its latest exchanges in this round.
     """
@@ -64,9 +65,10 @@ class ServerState:
     sites: dict[int, str] = field(default_factory=dict)
     local: set[str] = field(default_factory=set)
     excluded: set[int] = field(default_factory=set)
+    left_out: set[int] = field(default_factory=set)
     local_work: dict[int, Tensors] = field(default_factory=dict)
     factors: dict[int, list[float]] = field(default_factory=dict)
     logs: dict[str, float] = field(default_factory=dict)
     training: Training = field(default_factory=lambda: Training([], set()))
     caller: Any = None
-    exchanged: dict[tuple[int, str], Total] = field(default_factory=dict)
+    exchanged: dict[tuple[int, str], KindTotal] = field(default_factory=dict)

@@ -49,11 +49,17 @@ class Transport:
         return message
 
     def deliver(
-        self, name: str, messages: Iterable[tuple[int, Message]], expected: Expected, takes_rows: bool = False
+        self,
+        name: str,
+        messages: Iterable[tuple[int, Message]],
+        expected: Expected,
+        takes_rows: bool = False,
+        settles: bool = True,
     ) -> Iterator[tuple[int, Message]]:
         """Yield the replies that pass the checks. Only the state behind those counts, and never that of scoring.
 
         With ``takes_rows``, a reply may be a ``Row``. All rows of its block then come.
+        Without ``settles``, the state behind the accepted replies waits for ``settle``.
         """
         server, codec, metered = self._server, None if name == JOIN else self._codec, not self._server.plan.pooled
 
@@ -89,13 +95,18 @@ class Transport:
             if fault is None:
                 like = expected(site_id, reply)
                 fault = like if isinstance(like, str) else find_fault(reply, like)
-            self._link.settle(site_id, accepted=fault is None and name not in SCORING)
+            if settles or fault is not None:
+                self._link.settle(site_id, accepted=fault is None and name not in SCORING)
             if fault is None:
                 yield site_id, reply
             else:
                 self.last_fault, self.diverged = fault, self.diverged + fault.endswith("not finite")
                 site = self._names.get(site_id, site_id)
                 _log.warning("Round %d: dropped the %s reply of %s: %s.", server.round, name, site, fault)
+
+    def settle(self, clients: Iterable[int], accepted: bool) -> None:
+        for client_id in clients:
+            self._link.settle(client_id, accepted)
 
     def _check(self, row: Row, expected: Message) -> None:
         """A block's rows have one form, so only their values need to be looked at together."""

@@ -40,38 +40,21 @@ def _hashes(length: int, width: int, seed: int, device: torch.device) -> tuple[T
     return buckets.to(device), (torch.randint(2, (length,), generator=generator).float() * 2 - 1).to(device)
 
 
-def signature(change: Tensor, sketched: Tensor) -> tuple[Tensor, Tensor]:
-    """The direction ĝ = g / ‖g‖ (equation 7), as a unit sketch, and the norm r = ‖g‖ (equation 8)."""
-    return torch.nn.functional.normalize(sketched, dim=0, eps=1e-30), change.norm()
+def signature(change: Tensor, sketched: Tensor) -> Tensor:
+    """ĝ, r ĝ and ‖ĝ‖² in one vector, whose sum over clients is all that the server needs.
+
+    ĝ = g / ‖g‖ is the direction (equation 7), as a unit sketch, and r = ‖g‖ the norm (equation 8). The square is 1, or
+    0 for a block that did not move.
+    """
+    direction = torch.nn.functional.normalize(sketched, dim=0, eps=1e-30)
+    return torch.cat([direction, change.norm() * direction, direction.square().sum()[None]])
 
 
-class BlockAgreement:
-    """One block's agreement and salience, from running sums over clients."""
+def agreement_and_salience(total: Tensor, clients: int) -> tuple[float, float]:
+    """From the sum of C signatures: equation 9, the mean cosine over pairs, and equation 10, ‖Σ r ĝ‖ / C.
 
-    def __init__(self, width: int, device: torch.device | str = "cpu") -> None:
-        self.clients = 0
-        self._directions, self._changes = torch.zeros(2, width, dtype=torch.float64, device=device)
-        self._squares = self._changes.new_zeros(())
-
-    def add(self, direction: Tensor, norm: Tensor) -> None:
-        direction = direction.double()
-        self.add_sums(1, direction, norm * direction, direction.square().sum())
-
-    def add_sums(self, clients: int, directions: Tensor, changes: Tensor, squares: Tensor) -> None:
-        """Σ ĝ, Σ r ĝ and Σ ‖ĝ‖². A square is 1, but for rounding, or 0 for a block that did not move."""
-        self.clients += clients
-        self._directions += directions
-        self._changes += changes
-        self._squares += squares
-
-    @property
-    def agreement(self) -> float:
-        """Equation 9, the mean cosine over pairs, as (‖Σĝ‖² − Σ‖ĝ‖²) / (C(C − 1)). A lone client agrees with itself."""
-        if self.clients < 2:
-            return 1.0
-        return float(self._directions.square().sum() - self._squares) / (self.clients * (self.clients - 1))
-
-    @property
-    def salience(self) -> float:
-        """Equation 10: ‖Σ r ĝ‖ / C."""
-        return float(self._changes.norm()) / self.clients
+    The first is (‖Σĝ‖² − Σ‖ĝ‖²) / (C(C − 1)). A lone client agrees with itself.
+    """
+    (directions, changes), squares = total[:-1].double().chunk(2), float(total[-1])
+    pairs = clients * (clients - 1)
+    return (float(directions.square().sum()) - squares) / pairs if pairs else 1.0, float(changes.norm()) / clients

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
-from fedclust.cca.model import CCAClient
-from fedclust.cca.sums import KERNEL, LINEAR, Sums
-from fedcv import Tensors
-from fedcv.data.matrices import symmetric
+from callbacks.cca.holders import Holders
+from callbacks.cca.queries import Codes, Columns, FourierMoment, FourierSum, Products, Scaling
+from callbacks.cca.site import KERNEL, LINEAR
+from fedclust.cca import CCAClient
+from fedcv import Query, Sums, Tensors
 from fedcv.errors import require
+from fedcv.stats import subspace
+from fedcv.stats.moments import mean_and_deviation
 
 _SPARSE = 0.1  # the share of values above 0, below which a view is taken as counts of words
 _MIXED_UNITS = 10  # how far apart the columns' usual sizes may be within one unit
@@ -25,21 +28,21 @@ class Features:
             and ``offset/VIEW`` [m]. It is changed in place.
     """
 
-    def __init__(self, sums: Sums, model: CCAClient, found: Tensors) -> None:
-        self._sums, self._model, self._found = sums, model, found
+    def __init__(self, holders: Holders, model: CCAClient, found: Tensors) -> None:
+        self._holders, self._model, self._found = holders, model, found
 
     def scale(self, view: int) -> str:
         """Choose how a view's columns are scaled, and say how."""
-        like = {"columns": torch.empty(6, self._model.widths[view], dtype=torch.float64)}
-        total = self._ask("columns", view, like)["columns"]
-        filled, nonzero, negative, roots, values, squares = total
-        require(filled.any(), f"No client has three samples with the view {self._name(view)}.")
-        takes_roots, count = not negative.any(), filled.clamp(min=1)
-        mean, second = (roots / count, values / count) if takes_roots else (values / count, squares / count)
-        deviation = (second - mean**2).clamp(min=0).sqrt()
-        varies = deviation > 1e-6 * mean.abs()
+        total = self._ask(view, Columns(self._model.widths[view], view))
+        nonzero, values, squares = (total[name] for name in ("nonzero", "sum", "squares"))
+        filled = total["count"] + total["sparse"]
+        takes_roots = not total["negative"].any()
+        mean, deviation, varies = mean_and_deviation(
+            filled, *((total["roots"], values) if takes_roots else (values, squares))
+        )
+        cells = filled.where(filled > 0, filled.max()).sum()  # a minimum count withholds the emptiest columns
         mixed = "kinds" in self._model.description["views"][view]
-        words = takes_roots and not mixed and bool(nonzero.sum() < _SPARSE * filled.sum() and (nonzero > 1).any())
+        words = takes_roots and not mixed and bool(nonzero.sum() < _SPARSE * cells and (nonzero > 1).any())
         require(varies.any(), f"The view {self._name(view)} is the same in all samples. Leave it out with data.views.")
         sizes = (squares / nonzero.clamp(min=1)).sqrt()
         low, usual, high = sizes[varies].quantile(sizes.new_tensor([0.1, 0.5, 0.9]))
@@ -61,37 +64,31 @@ class Features:
     def reduce(self, view: int) -> None:
         """Principal components by subspace iteration, so that no D × D matrix is formed for a wide view."""
         own, width = self._model.view_map(view), self._model.widths[view]
-        scaling = {name: getattr(own, name) for name in ("roots", "unit_rows", "mean", "gain")}
-        total = self._ask("scaling", view, {"sum": (width,), "count": torch.tensor(0)}, **scaling)
-        count = int(total["count"])
-        mean, size = total["sum"] / count, own.components + _SPARE
-        spanning = torch.eye(width) if width <= size else torch.randn(width, size)
-        for _ in range(1 if width <= size else _PASSES):
-            directions = self._sums.rounded(torch.linalg.qr(spanning)[0])
-            given = {"directions": directions, "offset": mean @ directions.float()}
-            spanning = self._ask("products", view, {"products": directions.shape}, **given)["products"]
-        projected = directions.float().T @ spanning / count
-        variances, rotation = (
-            part.flip(-1)[..., : own.components] for part in torch.linalg.eigh(projected + projected.T)
-        )
-        basis = self._sums.rounded(directions.float() @ rotation / (variances.clamp(min=0).sum() / 2).sqrt())
+        total = self._ask(view, Scaling(view, own.roots, own.unit_rows, own.mean, own.gain))
+        mean, size = total["sum"] / total["count"], own.components + _SPARE
+
+        def multiply(directions: Tensor) -> tuple[Tensor, Tensor]:
+            sent = self._holders.rounded(directions)
+            return sent.float(), self._ask(view, Products(view, sent, mean @ sent.float()))["products"]
+
+        start, passes = (torch.eye(width), 1) if width <= size else (torch.randn(width, size), _PASSES)
+        directions, products = subspace.iterate(multiply, start, passes)
+        variances, vectors = subspace.eigenvectors(directions, products / total["count"], own.components)
+        basis = self._holders.rounded(vectors / variances.clamp(min=0).sum().sqrt())
         self._put(view, basis=basis, offset=mean @ basis.float())
-        self._keep("components", LINEAR, view, own.components, basis=basis, offset=own.offset)
+        self._keep(LINEAR, view, basis, own.offset)
 
     def kernelise(self, view: int) -> None:
         """Principal components of the Fourier features."""
-        width = self._model.hparams["random_features"]
-        total = self._ask("fourier_sum", view, {"sum": (width,), "count": torch.tensor(0)})
-        mean, count = total["sum"] / total["count"], int(total["count"])
-        half = self._ask("fourier_moment", view, {"upper": (width * (width + 1) // 2,)}, mean=mean)["upper"]
-        size, moment = min(_KERNEL_COMPONENTS, width, count - 1), symmetric(half, width)
-        spanning = torch.randn(width, min(width, size + _SPARE))
-        for _ in range(_PASSES):
-            spanning = torch.linalg.qr(moment @ spanning)[0]
-        rotation = torch.linalg.eigh(spanning.T @ moment @ spanning)[1].flip(1)[:, :size]
-        self._found[f"basis/{view}"] = basis = self._sums.rounded(spanning @ rotation)
+        total = self._ask(view, FourierSum(view))
+        mean, width = total["sum"] / total["count"], len(total["sum"])
+        moment = self._ask(view, FourierMoment(view, mean))["moment"]
+        size = min(_KERNEL_COMPONENTS, width, int(total["count"]) - 1)
+        start = moment @ torch.randn(width, min(width, size + _SPARE))
+        vectors = subspace.eigenvectors(*subspace.iterate(lambda q: (q, moment @ q), start, _PASSES), size)[1]
+        self._found[f"basis/{view}"] = basis = self._holders.rounded(vectors)
         self._found[f"offset/{view}"] = offset = mean @ basis.float()
-        self._keep("kernel_components", KERNEL, view, size, basis=basis, offset=offset)
+        self._keep(KERNEL, view, basis, offset)
 
     def put_readout(self, view: int, form: str, weights: Tensor) -> None:
         """Put weights on a view's code [m, K] in the model, as weights on its features."""
@@ -104,19 +101,21 @@ class Features:
             bias[:count] = -self._found[f"offset/{view}"] @ weights
         self._put(view, readout=readout, bias=bias)
 
-    def _keep(self, question: str, form: str, view: int, size: int, **given: Tensor) -> None:
-        total = self._ask(question, view, {"squares": (size,), "count": torch.tensor(0)}, **given)
+    def _keep(self, form: str, view: int, basis: Tensor, offset: Tensor) -> None:
+        total = self._ask(view, Codes(view, form == KERNEL, basis, offset))
         self._found[f"variances/{form}/{view}"] = total["squares"] / total["count"]
         self._found[f"count/{view}"] = total["count"]
 
-    def _ask(self, question: str, view: int, like: dict, **given: Tensor) -> Tensors:
-        clients = self._sums.having(view)
-        total = self._sums.ask(question, like, given | {"view": torch.tensor(view)}, clients=clients)
-        require(self._sums.having(view), f"No client that answers has three samples with the view {self._name(view)}.")
+    def _ask(self, view: int, query: Query) -> Sums:
+        total = self._holders.ask_view(view, query)
+        require(
+            "count" not in total or total["count"].any() or total.get("sparse", 0),
+            f"Too few samples have the view {self._name(view)}, or differ in it. Leave it out with data.views.",
+        )
         return total
 
     def _put(self, view: int, **tensors: Tensor) -> None:
-        self._sums.server.put({f"scalers.{view}.{name}": tensor for name, tensor in tensors.items()})
+        self._holders.server.put({f"scalers.{view}.{name}": tensor for name, tensor in tensors.items()})
 
     def _name(self, view: int) -> str:
         return self._model.description["views"][view]["name"]

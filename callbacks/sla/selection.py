@@ -1,4 +1,4 @@
-"""Selective layer aggregation, from FedCVU (Zhang et al.)."""
+"""Choosing the blocks that travel."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 import torch
 from lightning.pytorch import LightningModule
 
-from callbacks.support import BlockAgreement, CountSketch, find_blocks, signature
-from fedcv import Callback, Client, FedCVError, Message, Server, Stage, Tensors
-from fedcv.errors import require, require_non_negative, require_positive
+from callbacks.sla.signatures import CountSketch, agreement_and_salience, signature
+from callbacks.support import find_blocks
+from fedcv import Callback, Client, FedCVError, Server, Stage
+from fedcv.errors import listing, require, require_non_negative, require_positive
 
-_SUMMED = ("direction", "change", "square")
 _UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -18,7 +18,7 @@ class SLA(Callback):
     """Synchronises only the blocks on which clients agree most, under a budget (equations 7 to 13).
 
     A selected block is averaged in full. Any other moves by a small weight, or is gated if that is too small: then
-    it is not sent, and clients go on training their own copies. Tensors outside blocks are always synchronised.
+    it is not sent, and clients continue training their own copies. Tensors outside blocks are always synchronised.
     Signatures travel with the updates of a decision round, so a choice rests on earlier rounds' signatures.
 
     Args:
@@ -41,8 +41,7 @@ class SLA(Callback):
 
     saved = ("agreement", "salience", "last_selected")
     fixed = ("patterns",)
-    single_replies = ("signatures",)
-    summable = True
+    single_replies = ()
     means = ()
     any_device = True
     order = Stage.SHARED_TENSORS  # after VS-Norm, and before callbacks that must know what is gated
@@ -75,6 +74,8 @@ class SLA(Callback):
     def setup(self, model: LightningModule) -> None:
         self.blocks = find_blocks(model, self.patterns or getattr(model, "block_patterns", None))
         require(self.blocks, f"SLA finds no blocks in {type(model).__name__}. Name its modules in SLA's blocks.")
+        complex_ones = [name for name, parameter in model.named_parameters() if parameter.is_complex()]
+        require(not complex_ones, f"SLA cannot sketch the complex parameter {listing(complex_ones)}.")
         self.agreement = dict.fromkeys(self.blocks, 0.0)
         self.salience = dict.fromkeys(self.blocks, 0.0)
         self.last_selected = dict.fromkeys(self.blocks, 0)
@@ -86,14 +87,14 @@ class SLA(Callback):
     # The server half
 
     def on_round_start(self, server: Server) -> None:
-        self._tallies: dict[str, BlockAgreement] = {}
+        self._reporting: list[str] = []
         signature_bytes = 0
         for block, names in self._signed(server.parameters.keys() - server.local - server.frozen).items():
             width = self._sketch.width_for(sum(server.parameters[name].numel() for name in names))
-            signature_bytes += (width + 1) * server.plan.wire.itemsize
+            signature_bytes += (2 * width + 1) * server.plan.wire.itemsize
             if self._decides(server.round):
-                self._tallies[block] = BlockAgreement(width, server.device)
-                server.expect("signatures", _signature(block, torch.zeros(width), torch.zeros(()), server.plan.summed))
+                self._reporting.append(block)
+                server.expect("signatures", {block: torch.zeros(2 * width + 1)})
         self.weights = self._choose(server, signature_bytes)
         for block, weight in self.weights.items():
             server.log(f"sla/weight/{block}", weight)
@@ -102,20 +103,14 @@ class SLA(Callback):
             elif weight < 1:
                 server.damp(self.blocks[block], weight)  # equation 13: (1 − w) θ + w · mean θᶜ = θ + w · mean change
 
-    def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
-        for block, tally in () if server.plan.summed else self._tallies.items():
-            tally.add(reply["signatures"][f"{block}/direction"], reply["signatures"][f"{block}/norm"])
-
     def on_round_end(self, server: Server) -> None:
         if not server.accepted:
             return
         self.last_selected |= dict.fromkeys(self._selected, server.round)
-        sums = server.sum("signatures") if server.plan.summed and self._tallies else {}
-        for block, tally in self._tallies.items():
-            if sums:
-                tally.add_sums(len(server.accepted), *(sums[f"{block}/{part}"] for part in _SUMMED))
-            self.agreement[block], self.salience[block] = tally.agreement, tally.salience
-            server.log(f"sla/agreement/{block}", tally.agreement)
+        sums = server.sum("signatures") if self._reporting else {}
+        for block in self._reporting:
+            self.agreement[block], self.salience[block] = agreement_and_salience(sums[block], len(server.accepted))
+            server.log(f"sla/agreement/{block}", self.agreement[block])
 
     def soft_weight(self, agreement: float) -> float:
         """An unselected block's weight: λ σ(α (κ − τ_κ)) from equation 12, or 0 if that is below the gate."""
@@ -167,8 +162,7 @@ class SLA(Callback):
             change = live[names[0]].new_empty(sum(sizes))
             for name, part in zip(names, change.split(sizes), strict=True):
                 torch.sub(live[name], client.start_weights[name].to(change.device), out=part.view_as(live[name]))
-            direction, norm = signature(change, self._sketch(change, client.plan.seed))
-            client.send("signatures", _signature(block, direction, norm, client.plan.summed))
+            client.send("signatures", {block: signature(change, self._sketch(change, client.plan.seed))})
 
     # Both halves
 
@@ -180,14 +174,6 @@ class SLA(Callback):
         shared = set(shared)
         found = {block: [name for name in names if name in shared] for block, names in self.blocks.items()}
         return {block: names for block, names in found.items() if names}
-
-
-def _signature(block: str, direction: torch.Tensor, norm: torch.Tensor, summed: bool) -> Tensors:
-    """As it travels. For a secure sum it takes twice the values, in a form whose totals are enough."""
-    if not summed:
-        return {f"{block}/direction": direction, f"{block}/norm": norm}
-    parts = direction, norm * direction, direction.square().sum()
-    return {f"{block}/{name}": part for name, part in zip(_SUMMED, parts, strict=True)}
 
 
 def fill(ranked: Iterable[str], costs: Mapping[str, int], budget: float) -> list[str]:

@@ -7,16 +7,17 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedclust.cca.answers import SHARPNESSES
-from fedclust.cca.directions import SharedDirections
-from fedclust.cca.sums import Sums
-from fedclust.kmeans import fit_kmeans, moved
+from callbacks.cca.directions import SharedDirections
+from callbacks.cca.holders import Holders
+from callbacks.cca.queries import SHARPNESSES, Assign, Compare, Embed, Lloyd, Overlap, Reassign, Weigh
+from callbacks.cca.site import KERNEL
 from fedcv import Tensors
+from fedcv.stats.kmeans import merge_cells, moved
+from fedcv.stats.least_squares import solve_directly
 
 _SPLITS, _LLOYD_STEPS = 3, 4
 _SAMPLES_A_PENALTY = 2000  # beyond this many samples the penalty grows with them, to stay above the wire's rounding
 _SAMPLES_A_CELL = 20
-_EVERYONE = -1
 
 
 @dataclass
@@ -47,16 +48,16 @@ class Clustering:
 
 
 class Search:
-    """Every step is an exchange of sums for each cluster.
+    """Every step is a query for sums for each cluster.
 
     Args:
         found: What ``Features`` and ``SharedDirections`` keep.
     """
 
-    def __init__(self, sums: Sums, found: Tensors, views: int) -> None:
-        self._sums, self._found, self._views = sums, found, range(views)
+    def __init__(self, holders: Holders, found: Tensors, views: int) -> None:
+        self._holders, self._found, self._views = holders, found, range(views)
 
-    def cluster(self, form: str, count: int, steps: int, wide: bool, half: int = _EVERYONE) -> Clustering:
+    def cluster(self, form: str, count: int, steps: int, wide: bool, half: int | None = None) -> Clustering:
         """k-means in the shared directions, and then so many steps of refinement.
 
         Args:
@@ -84,7 +85,7 @@ class Search:
 
         All samples with one view start in that cluster. Those that resemble another then leave it.
         """
-        parts, samples = self._embed(form, count, False, _EVERYONE)
+        parts, samples = self._embed(form, count, False)
         self._refine(found := Clustering(form), self._start(count - 1, parts[0].shape[1], samples), steps, True)
         return found
 
@@ -94,23 +95,19 @@ class Search:
         Multi-view clients may hold little of a class that single-view clients have much of. So the samples are cut into
         cells, and a linked one counts by its cell's ratio of all samples to linked ones.
         """
-        parts, samples = self._embed(form, count, True, _EVERYONE)
+        parts, samples = self._embed(form, count, True)
         centres = self._start(min(4 * count, max(2, samples // _SAMPLES_A_CELL)), parts[0].shape[1], samples)
         total = self._lloyd(centres)
         counts, linked = total["counts"].double(), total["linked"].double()
         weights = (counts + 2) / (linked + 2)
-        given = {
-            "centres": self._sums.rounded(centres),
-            "weights": (weights * linked.sum() / (weights @ linked)).float(),
-        }
-        self._sums.ask("weigh", {}, given)
+        weights = (weights * linked.sum() / (weights @ linked)).float()
+        self._holders.ask(Weigh(self._holders.rounded(centres), weights))
 
-    def _embed(self, form: str, count: int, wide: bool, half: int) -> tuple[list[Tensor], int]:
+    def _embed(self, form: str, count: int, wide: bool, half: int | None = None) -> tuple[list[Tensor], int]:
         """The views' directions, and how many samples will place centres in them."""
         parts = SharedDirections(self._found, form, len(self._views)).solve(count, wide)
-        given = {"half": torch.tensor(half), "linked_only": torch.tensor(not wide and len(self._views) > 1)}
-        like: dict = {"count": torch.tensor(0)}
-        total = self._sums.ask(f"{form}_embed", like, given, lambda v: {"directions": self._sums.rounded(parts[v])})
+        directions = dict(enumerate(map(self._holders.rounded, parts)))
+        total = self._holders.ask(Embed(form == KERNEL, directions, half, not wide and len(self._views) > 1))
         return parts, int(total["count"])
 
     def stability(self, found: Clustering, steps: int, wide: bool, repeats: int) -> Tensor:
@@ -118,17 +115,14 @@ class Search:
         indices = torch.zeros(found.count)
         for repeat in range(repeats):
             pair = found, self.cluster(found.form, found.count, steps, wide, repeat)
-            like: dict = {"table": torch.zeros(found.count, found.count, dtype=torch.int32)}
-            weights = [self._sums.rounded(torch.stack([one.weights[view] for one in pair])) for view in self._views]
-            table = self._sums.ask(f"{found.form}_overlap", like, None, lambda v, w=weights: {"weights": w[v]})["table"]  # type: ignore[misc]
+            weights = {v: self._holders.rounded(torch.stack([one.weights[v] for one in pair])) for v in self._views}
+            table = self._holders.ask(Overlap(found.form == KERNEL, found.count, weights))["table"]
             jaccard = table / (table.sum(1, keepdim=True) + table.sum(0) - table).clamp(min=1)
             indices += jaccard[linear_sum_assignment(jaccard.numpy(), maximize=True)] / repeats
         return indices
 
     def _lloyd(self, centres: Tensor) -> Tensors:
-        counts = torch.zeros(len(centres), dtype=torch.int32)
-        like: dict = {"sums": centres.shape, "counts": counts, "linked": counts, "silhouette": ()}
-        return self._sums.ask("lloyd", like, {"centres": self._sums.rounded(centres)})
+        return self._holders.ask(Lloyd(self._holders.rounded(centres)))
 
     def _start(self, count: int, width: int, samples: int) -> Tensor:
         """Cut the samples into many small cells, by splitting the widest, and cluster the cells on the server."""
@@ -149,9 +143,7 @@ class Search:
         spare = F.normalize(torch.randn(count, width), dim=1)  # for when there are fewer distinct samples than clusters
         if not len(sums):
             return spare
-        members = fit_kmeans(sums / sizes[:, None], count, max(1, min(30, 500 // count)), sizes)
-        merged = torch.zeros_like(spare).index_add_(0, members, sums)
-        return torch.where(merged.any(1, keepdim=True), F.normalize(merged, dim=1), spare)
+        return moved(spare, merge_cells(sums, sums / sizes[:, None], sizes, count, max(1, min(30, 500 // count))))
 
     def _refine(self, found: Clustering, centres: Tensor, steps: int, one_unlinked: bool = False) -> None:
         """Each view learns the clusters by ridge regression, and each sample then goes where its views say.
@@ -159,40 +151,35 @@ class Search:
         A sample is scored as if it had been left out of the regression, or it would only confirm its own cluster. The
         codes are uncorrelated, so the regression needs just each cluster's sum, and leaving one out has a closed form.
         """
-        form, count, views = found.form, len(centres) + one_unlinked, self._views
-        inverses = []
-        for view in views:
-            variances, samples = self._found[f"variances/{form}/{view}"], int(self._found[f"count/{view}"])
-            penalty = max(float(self._found[f"penalty/{view}"]), samples / _SAMPLES_A_PENALTY)
-            inverses.append(1 / (samples * variances + penalty * variances.sum()))
-        like: dict = {f"sums/{view}": (count, len(inverses[view])) for view in views}
-        like["counts"] = torch.zeros(len(views), count, dtype=torch.int32)
-        like["members"] = torch.zeros(2, count, dtype=torch.int32)
-        shares: list[Tensor] = []
-
-        def fit(total: Tensors) -> None:
-            counts, (members, linked) = total["counts"], total["members"]
-            sizeable = members * count >= members.sum() / 3
-            found.least_linked = float((linked / members)[sizeable].min() * members.sum() / linked.sum().clamp(min=1))
-            shares[:] = counts.clamp(min=1) / counts.sum(1, keepdim=True).clamp(min=1)
-            targets = [total[f"sums/{v}"].T - total[f"sums/{v}"].sum(0)[:, None] * shares[v] for v in views]
-            found.weights = [inverses[v][:, None] * targets[v] / shares[v].sqrt() for v in views]
-
-        def model(view: int) -> Tensors:
-            return {"weights": self._sums.rounded(found.weights[view]), "shares": shares[view]}
-
-        given = {"centres": self._sums.rounded(centres), "widths": torch.tensor([len(one) for one in inverses])}
-        given["one_unlinked"] = torch.tensor(one_unlinked)
-        fit(self._sums.ask(f"{form}_assign", like, given, lambda view: {"inverse": inverses[view]}))
-        for step in range(steps):
-            fit(self._sums.ask(f"{form}_reassign", like, {"steps_left": torch.tensor(steps - 1 - step)}, model))
-        like = {"tables": (len(views), count, count), "losses": SHARPNESSES.shape}
-        linking = [client_id for client_id, held in self._sums.held.items() if len(held) > 1]
-        total = self._sums.ask(f"{form}_compare", like, None, model, linking)
-        if tables := [table.double() for table in total["tables"] if table.any()]:
+        kernel, count, rounded = found.form == KERNEL, len(centres) + one_unlinked, self._holders.rounded
+        scatters = {view: self._scatter(found.form, view) for view in self._views}
+        widths = [len(scatter) for scatter, _ in scatters.values()]
+        inverses = {view: 1 / (scatter + penalty) for view, (scatter, penalty) in scatters.items()}
+        total = self._holders.ask(Assign(kernel, count, widths, rounded(centres), inverses))
+        for left in range(steps, -1, -1):
+            shares, found.weights = {}, []
+            for view, (scatter, penalty) in scatters.items():
+                sums, counts = total[f"sums/{view}"], total[f"counts/{view}"]
+                shares[view] = counts.clamp(min=1) / counts.sum().clamp(min=1)
+                targets = sums.T - sums.sum(0)[:, None] * shares[view]
+                found.weights.append(solve_directly(scatter, targets, penalty) / shares[view].sqrt())
+            weights = dict(enumerate(map(rounded, found.weights)))
+            if left:
+                total = self._holders.ask(Reassign(kernel, count, widths, weights, shares, left - 1))
+        members, linked = total["members"], total["linked"]
+        sizeable = members * count >= members.sum() / 3
+        found.least_linked = float((linked / members)[sizeable].min() * members.sum() / linked.sum().clamp(min=1))
+        total = self._holders.ask_linking(Compare(kernel, count, weights, shares))
+        if tables := [table.double() for view in self._views if (table := total[f"table/{view}"]).any()]:
             found.information = sum(map(_information, tables)) / len(tables)
-            found.agreement = float(sum(table.trace() for table in tables) / total["tables"].sum())
+            found.agreement = float(sum(table.trace() for table in tables) / sum(table.sum() for table in tables))
             found.sharpness = float(SHARPNESSES[total["losses"].argmin()])
+
+    def _scatter(self, form: str, view: int) -> tuple[Tensor, Tensor]:
+        """The diagonal of a code's scatter [m], and the regression's penalty."""
+        variances, samples = self._found[f"variances/{form}/{view}"], int(self._found[f"count/{view}"])
+        penalty = max(float(self._found[f"penalty/{view}"]), samples / _SAMPLES_A_PENALTY)
+        return samples * variances, penalty * variances.sum()
 
 
 def _information(table: Tensor) -> float:

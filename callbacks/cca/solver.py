@@ -1,4 +1,4 @@
-"""The default clustering recipe: regularised generalised CCA, from sums over clients."""
+"""The recipe's stages, and its account of what it found."""
 
 import logging
 from typing import Any
@@ -6,24 +6,15 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from callbacks.support import solving_round
-from fedclust import MIN_GROUP
-from fedclust.cca import (
-    KERNEL,
-    LINEAR,
-    CCAClient,
-    Clustering,
-    Features,
-    PrivateClustering,
-    Search,
-    SharedDirections,
-    Sums,
-    answer,
-    answer_privately,
-)
-from fedcv import Callback, Client, Server, Stage, Tensors
+from callbacks.cca import private, queries
+from callbacks.cca.directions import SharedDirections
+from callbacks.cca.features import Features
+from callbacks.cca.holders import Holders
+from callbacks.cca.search import Clustering, Search
+from callbacks.cca.site import KERNEL, LINEAR, survey
+from fedclust import MIN_GROUP, CCAClient
+from fedcv import Client, Server, Solver, Tensors
 from fedcv.errors import listing, require, require_non_negative
-from fedcv.privacy import find_privacy
 
 _log = logging.getLogger("fedcv")
 _COUNTS = (*range(2, 13), 14, 16, 18, 20, 25, 30, 40, 50)
@@ -31,9 +22,10 @@ _LINKED_A_CLUSTER = 10  # with fewer, the views can agree on a cluster by chance
 _PATIENCE, _REWEIGHINGS = 6, 2
 _HARDLY_LINKED = 0.2
 _SIGNIFICANT = 2.0
+_STAGES, _SURVEY = 5, "cca/views"
 
 
-class CCAClustering(Callback):
+class CCAClustering(Solver):
     """Finds what the views have in common, clusters it, and lets each view learn those clusters.
 
     1. Each view is scaled by rules on its columns' sums, and reduced to principal components: its linear code.
@@ -46,18 +38,17 @@ class CCAClustering(Callback):
     5. It clusters random halves of the samples, to see which clusters come back.
 
     Each of these is one round, and the last round of the phase does all that are left.
-    Under differential privacy, ``PrivateClustering`` takes their place, in one round.
+    Under differential privacy, a dozen noisy sums take their place, in one round.
 
     Args:
         steps: How often the samples are reassigned. With 0, the clusters are those of k-means, under the linear form.
         repeats: How many halves are clustered. With 0, stability is not measured.
     """
 
-    saved = ("stages_done", "held", "found", "findings")
+    saved = ("clients", "stages_done", "held", "found", "findings")
     provides = ("cluster scores",)
-    single_replies = ("views", "budget")
-    means = ()
-    order = Stage.FINAL_MODEL
+    single_replies = ("views",)
+    queries = (*queries.QUERIES, *private.QUERIES)
 
     def __init__(self, steps: int = 8, repeats: int = 2) -> None:
         require_non_negative("CCAClustering", steps=steps, repeats=repeats)
@@ -69,42 +60,47 @@ class CCAClustering(Callback):
         self._names = [view["name"] for view in model.description["views"]]
         self._forms = (LINEAR, KERNEL) if model.hparams["random_features"] and self.steps else (LINEAR,)
         self._views, self._auto = range(len(self._names)), model.hparams["num_clusters"] == "auto"
+        self._count = model.num_clusters
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
         self.stages_done = 0
         self.held: dict[int, list[int]] = {}
         self.found: Tensors = {}
-        self.findings: dict[str, Any] = {"count": model.num_clusters}
+        self.findings: dict[str, Any] = {"count": self._count}
 
     def covered(self, unit: str) -> tuple[str, ...]:
         return ()
 
     def on_request(self, client: Client) -> None:
-        if privacy := find_privacy(client.callbacks):
-            answer_privately(client, privacy)
-        else:
-            answer(client)
+        if client.exchange == _SURVEY:
+            client.send("views", {"held": survey(client)})
 
-    def on_round_end(self, server: Server) -> None:
-        if not solving_round(server, self):
-            return
-        if privacy := find_privacy(server.callbacks):
-            if not self.stages_done:
-                PrivateClustering(server, privacy).run()
+    def due(self, server: Server) -> bool:
+        return self.stages_done < (1 if server.plan.private else _STAGES)
+
+    def solve(self, server: Server) -> None:
+        assert isinstance(server.model, CCAClient)
+        if server.plan.private:
+            private.PrivateClustering(server).run()
             self.stages_done = 1
             return
-        assert isinstance(server.model, CCAClient)
-        sums, stages = Sums(server, self.held), (self._reduce, self._kernelise, self._link, self._cluster, self._repeat)
-        last = server.plan.locate(server.round)[1] + 1 == server.phase.rounds
-        for stage in stages[self.stages_done : None if last else self.stages_done + 1]:
-            stage(sums, Features(sums, server.model, self.found), Search(sums, self.found, len(self._views)))
+        holders, rounds = Holders(server, self.held), server.plan.locate(server.round)[1] + 1
+        stages = self._reduce, self._kernelise, self._link, self._cluster, self._repeat
+        for stage in stages[self.stages_done : None if rounds == server.phase.rounds else rounds]:
+            stage(holders, Features(holders, server.model, self.found), Search(holders, self.found, len(self._views)))
             self.stages_done += 1
 
-    def _reduce(self, sums: Sums, features: Features, search: Search) -> None:
-        samples, count = sum(sums.server.samples.values()), 2 if self._auto else self.findings["count"]
-        require(
-            MIN_GROUP * count <= samples, f"model.num_clusters: {samples} samples are too few for {count} clusters."
-        )
+    def _reduce(self, holders: Holders, features: Features, search: Search) -> None:
+        server = holders.server
+        samples, count = sum(server.samples.values()), 2 if self._auto else self.findings["count"]
+        fewest = max(MIN_GROUP, server.plan.policy.fewest if server.plan.policy else 0)
+        require(fewest * count <= samples, f"model.num_clusters: {samples} samples are too few for {count} clusters.")
         like = {"views": {"held": torch.zeros(len(self._views), dtype=torch.bool)}}
-        for client_id, reply in sums.server.exchange("cca/views", like):
+        replies = dict(server.exchange(_SURVEY, like, server.present))
+        server.leave_out(server.samples.keys() - replies.keys())
+        for client_id, reply in replies.items():
             if views := reply["views"]["held"].nonzero().flatten().tolist():
                 self.held[client_id] = views
         require(self.held, f"No client that answers has {MIN_GROUP} samples with the same view.")
@@ -112,14 +108,14 @@ class CCAClustering(Callback):
         for view in self._views:
             features.reduce(view)
 
-    def _kernelise(self, sums: Sums, features: Features, search: Search) -> None:
+    def _kernelise(self, holders: Holders, features: Features, search: Search) -> None:
         for view in self._views if KERNEL in self._forms else ():
             features.kernelise(view)
 
-    def _link(self, sums: Sums, features: Features, search: Search) -> None:
+    def _link(self, holders: Holders, features: Features, search: Search) -> None:
         shared = [SharedDirections(self.found, form, len(self._views)) for form in self._forms]
         for directions in shared:
-            directions.measure(sums, self.findings["count"])
+            directions.measure(holders, self.findings["count"])
         if len(self._views) > 1:
             scores = map(max, zip(*(directions.evidence() for directions in shared), strict=True))
             self.findings["shared"] = {name: round(z, 1) for name, z in zip(self._names, scores, strict=True)}
@@ -130,7 +126,7 @@ class CCAClustering(Callback):
         for _ in range(_REWEIGHINGS * self.findings["skewed"]):
             search.reweigh(LINEAR, count)
             for directions in shared:
-                directions.measure(sums, self.findings["count"])
+                directions.measure(holders, self.findings["count"])
         if self._auto:
             self._choose_count(search, [k for k in _COUNTS if k <= max(4, shared[0].linked // _LINKED_A_CLUSTER)])
 
@@ -147,7 +143,7 @@ class CCAClustering(Callback):
                 break
         self.findings["count_evidence"] = [[count, round(value, 4)] for count, value in evidence.items()]
 
-    def _cluster(self, sums: Sums, features: Features, search: Search) -> None:
+    def _cluster(self, holders: Holders, features: Features, search: Search) -> None:
         count, starts = self.findings["count"], (False, True) if self.steps else (False,)
         tried = [(search.cluster(form, count, self.steps, wide), wide) for form in self._forms for wide in starts]
         best, wide = max(tried, key=lambda pair: _merit(pair[0]))
@@ -158,14 +154,14 @@ class CCAClustering(Callback):
         for view, weights in enumerate(best.weights):
             features.put_readout(view, best.form, weights)
             self.found[f"weights/{view}"] = weights
-        axes = torch.eye(len(sums.server.weights["centres"]))
+        axes = torch.eye(len(holders.server.weights["centres"]))
         axes[count:] = 0
-        sums.server.put({"centres": axes, "sharpness": torch.tensor(best.sharpness)})
+        holders.server.put({"centres": axes, "sharpness": torch.tensor(best.sharpness)})
         information = {form: max(round(c.information, 3) for c, _ in tried if c.form == form) for form in self._forms}
         self.findings |= {"form": best.form, "wide": wide, "information": information}
         self.findings["agreement"] = round(best.agreement, 4)
 
-    def _repeat(self, sums: Sums, features: Features, search: Search) -> None:
+    def _repeat(self, holders: Holders, features: Features, search: Search) -> None:
         if self.repeats:
             best = Clustering(self.findings["form"], [self.found[f"weights/{view}"] for view in self._views])
             indices = search.stability(best, self.steps, self.findings["wide"], self.repeats)

@@ -5,7 +5,9 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from fedclust.cca.sums import Sums
+from callbacks.cca.holders import Holders
+from callbacks.cca.queries import Links
+from callbacks.cca.site import KERNEL
 from fedcv import Tensors
 
 _SAMPLES_TO_TRUST = 150  # with this many linked samples, the regulariser equals the leading variances
@@ -26,14 +28,12 @@ class SharedDirections:
         self._variances = [found[f"variances/{form}/{view}"] for view in range(views)]
         self._pairs = list(combinations(range(views), 2))
 
-    def measure(self, sums: Sums, clusters: int) -> None:
-        most = max(100, 3 * clusters // 2)
-        sizes = [min(most, len(variances)) for variances in self._variances]
-        like: dict = {f"{a}/{b}": (2, sizes[a], sizes[b]) for a, b in self._pairs}
-        like["counts"] = torch.zeros(2, len(sizes), len(sizes), dtype=torch.long)
-        like |= {f"sum/{view}": (size,) for view, size in enumerate(sizes)} | {"linked": torch.tensor(sizes)}
-        linking = [client_id for client_id, views in sums.held.items() if len(views) > 1]
-        total = sums.ask(f"{self._form}_links", like, {"sizes": torch.tensor(sizes)}, clients=linking)
+    def measure(self, holders: Holders, clusters: int) -> None:
+        sizes = [min(max(100, 3 * clusters // 2), len(variances)) for variances in self._variances]
+        total, counts = holders.ask_linking(Links(self._form == KERNEL, sizes)), torch.zeros(2, len(sizes), len(sizes))
+        for a, b in self._pairs:
+            counts[:, a, b] = total.pop(f"count/{a}/{b}")
+        total |= {"counts": counts, "linked": torch.stack([total.pop(f"linked/{view}") for view in range(len(sizes))])}
         self._found |= {f"links/{self._form}/{name}": tensor for name, tensor in total.items()}
         self._found[f"sizes/{self._form}"] = torch.tensor(sizes)
 

@@ -1,0 +1,5 @@
+"""The default clustering recipe: regularised generalised CCA, from sums over clients."""
+
+from callbacks.cca.solver import CCAClustering
+
+__all__ = ["CCAClustering"]
