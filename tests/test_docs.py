@@ -16,6 +16,7 @@ import pytest
 
 import fedcv
 from fedcv.cli import main
+from fedcv.engine.callback import CLIENT_HOOKS
 from tests.helpers import Quadratic, Quadratics, fit
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +53,7 @@ def test_the_guides_commands_end_with_a_tuned_table(guide, capsys):
 
 
 def test_the_table_of_hooks_is_complete():
-    hooks = {name for name in vars(fedcv.Callback) if name.startswith("on_")} | {"setup", "loss_terms"}
+    hooks = {name for name in vars(fedcv.Callback) if name.startswith("on_")} | {"setup", *CLIENT_HOOKS}
     page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `(\w+)\(", page, re.MULTILINE)) == hooks
 

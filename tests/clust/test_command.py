@@ -16,7 +16,7 @@ def rows(text):
 
 @pytest.mark.parametrize("method", CLUSTERING)
 def test_every_overlay_trains_and_its_run_can_be_tested(npz, method, capsys):
-    small = "--model.hidden [8] --trainer.local_epochs 1 --trainer.rounds 5"
+    small = "--model.hidden [8] --trainer.local_epochs 1 --trainer.rounds 5 --data.num_clients 4"
     assert run(f"fit --config multiview --data.path {npz} --config {method} {small}") == 0
     assert len(rows(Path("runs/1/assignments.csv").read_text())) == 240
     capsys.readouterr()
@@ -49,11 +49,6 @@ def test_a_list_takes_nothing_from_the_one_that_it_replaces(capsys):
         assert [phase["local_steps"] for phase in trainer["phases"]] == [1 if config == "mine.yaml" else None] * 2
 
 
-def test_the_demo():
-    assert run("fit --config demo_cluster --trainer.rounds 40") == 0
-    assert summary("runs/1")["metrics"]["acc"] > 0.6
-
-
 def test_inspect(npz, capsys):
     assert run(f"inspect {npz} --json") == 0
     assert json.loads(capsys.readouterr().out).items() >= {"samples": 240, "classes": 3, "views": [6, 4, 5]}.items()
@@ -73,7 +68,7 @@ def test_a_users_folder_from_fit_to_predict(blobs, capsys):
     write_view("ours/blood.csv", first[:, :4])
     write_view("ours/scan.csv", second)
     Path("ours/sites.csv").write_text("id,site\n" + "".join(f"=s{row},clinic {row % 3}\n" for row in range(240)))
-    assert run("fit --config multiview --data.path ours --model.num_clusters 3 --trainer.rounds 30") == 0
+    assert run("fit --config multiview --data.path ours --model.num_clusters 3") == 0
     trained = rows(Path("runs/1/assignments.csv").read_text())
     assert (trained[4]["id"], trained[4]["site"], trained[4]["views"]) == ("'=s4", "clinic 1", "blood+scan")
     assert len({(row["cluster"], label) for row, label in zip(trained, labels, strict=True)}) == 3

@@ -48,20 +48,23 @@ def cluster(method, data, folder, more=""):
     return run(f"{start} {METHODS.get(method, '')} --trainer.run_dir {folder} {more}")
 
 
+@pytest.fixture(scope="module")
+def views_under_kmeans(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kmeans")
+    write(folder / "true.npz")
+    assert cluster("kmeans", folder / "true.npz", folder / "run", "--report false") == 0
+    return column(folder / "run/assignments.csv", "views")
+
+
 @pytest.mark.parametrize("method", METHODS)
-def test_it_clusters_the_usual_scenario_and_shuffled_labels_change_no_assignment(method, capsys):
+def test_it_clusters_the_usual_scenario_and_shuffled_labels_change_no_assignment(method, views_under_kmeans, capsys):
     write("true.npz")
     write("shuffled.npz", np.random.default_rng(1).permutation(LABELS))
-    assert (
-        cluster(method, "true.npz", "a")
-        == cluster(method, "shuffled.npz", "b")
-        == cluster("kmeans", "true.npz", "c")
-        == 0
-    )
+    assert cluster(method, "true.npz", "a") == cluster(method, "shuffled.npz", "b") == 0
     found = summary("a")
     assert found["metrics"]["acc"] > 0.8 > summary("b")["metrics"]["acc"]
     assert Path("a/assignments.csv").read_text() == Path("b/assignments.csv").read_text()
-    assert column("a/assignments.csv", "views") == column("c/assignments.csv", "views")
+    assert column("a/assignments.csv", "views") == views_under_kmeans
     assert ("central" in found["remarks"]) == (method in CENTRAL) == (not found["bytes_per_client"])
     assert bool(found["personal"]) == (method in ("feddmvc", "fcuif"))  # the others' clients keep only the scalers
     capsys.readouterr()

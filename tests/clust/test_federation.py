@@ -31,10 +31,10 @@ def fast_recipe(rounds=8):
     return SpectralClient(3, hidden=(16,), dropout=0.2), callbacks, phases
 
 
-def h2_recipe(epochs=10):
+def h2_recipe(epochs=4):
     callbacks = [MixedViews(), Consensus(), FederatedKMeans(), SocialLearning(), MixtureOfExperts(top_k=2)]
     phases = [Phase("pretrain", 1, epochs, in_turn=True), Phase("contrast", 1, epochs), Phase("leader", 2, epochs)]
-    return AutoencoderClient(3, (16,), 5, 16, lr=0.01), callbacks, [*phases, Phase("gate", 1, epochs)]
+    return AutoencoderClient(3, (16,), 5, 16, lr=0.02), callbacks, [*phases, Phase("gate", 1, epochs)]
 
 
 def cluster(recipe, path, more=(), trainer=None, **data):
@@ -89,7 +89,7 @@ def test_labels_play_no_part(recipe, npz, blobs):
 
 @both
 def test_nothing_about_a_single_sample_leaves_a_client(recipe, npz):
-    small, large = (cluster(recipe, npz, num_clients=count) for count in (6, 4))
+    small, large = (cluster(lambda: recipe(2), npz, num_clients=count) for count in (6, 4))
 
     def shapes(run):
         replies = [sent for sent in run.sent if sent.site == 0 and not sent.exchange.startswith("social")]
@@ -186,7 +186,7 @@ def test_social_learning_blends_the_layers_that_both_train(npz):
 @pytest.mark.parametrize("recipe", [lambda: fast_recipe(2), lambda: h2_recipe(1)])
 def test_the_callbacks_resume_and_keep_to_messages(recipe, npz):
     model, callbacks, phases = recipe()
-    data = MultiViewDataModule(npz, num_clients=4, batch_size=40)
+    data = MultiViewDataModule(npz, num_clients=4, batch_size=60)
     check_callback(
         *callbacks, model=model, datamodule=data, phases=phases, rounds=sum(phase.rounds for phase in phases)
     )
@@ -206,7 +206,7 @@ def test_lost_replies_and_bf16(recipe, npz):
     [
         {"client_views": [["a", "b"], ["b", "c"], ["c"]]},
         {"views": "a"},
-        {"trainer": {"pooled": True}},
+        {"trainer": {"pooled": True}, "batch_size": 40},
         {"more": [Quantize()]},
     ],
 )

@@ -11,9 +11,9 @@ import fedcv
 from callbacks import SLA, Calibrate, CCAClustering, CVAlign, FedAdam, Quantize, Ridge, Scaffold, VSNorm
 from fedclust import CCAClient, MultiViewDataModule
 from fedcv.storage.tensors import save_tree
-from fedcv.testing.toy import ToyData, ToyModel
+from fedcv.testing.toy import ToyData
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
-from tests.callbacks.test_together import KINDS, PERSONAL, make
+from tests.callbacks.test_together import KINDS, PERSONAL, for_names, make
 from tests.clust.test_federation import fast_recipe, h2_recipe
 from tests.engine.extensions import PHASES, every_extension
 
@@ -32,7 +32,8 @@ def write_data():
 def toy(*callbacks, **options):
     """The clients take one step or two, and those that take two have last batches of different sizes."""
     data = ToyData((8, 8, 6, 12, 12, 14, 20), batch_size=8)
-    return ToyModel(), data, {"callbacks": list(callbacks), "rounds": 3, "participation": 0.8, **options}
+    model = for_names([type(callback).__name__ for callback in callbacks])
+    return model, data, {"callbacks": list(callbacks), "rounds": 3, "participation": 0.8, **options}
 
 
 def frozen():

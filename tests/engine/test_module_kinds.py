@@ -52,7 +52,7 @@ def assert_close(one, other):
 def test_clients_with_the_same_data_end_with_lightnings_weights(name):
     expected = lightning(KINDS[name]())
     assert not torch.equal(expected.head.bias, Base().head.bias) or name in ("SparseAdam", "a hook after accumulation")
-    for clients, stack in ((1, 1), (2, 1), (2, 2)):
+    for clients, stack in ((1, 1), (2, 2)):  # the next test holds a stack to clients that take turns
         federate(model := KINDS[name](), *(loader() for _ in range(clients)), stack_clients=stack)
         assert_close(model, expected)
 
