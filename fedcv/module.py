@@ -1,7 +1,7 @@
 """The base class of clients whose loss is a weighted sum of named terms."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from lightning.pytorch import LightningModule
@@ -99,6 +99,10 @@ class ClientModule(LightningModule):
 
     def load_extras(self, tensors: dict[str, Tensor]) -> None:
         """Take those, or the tensors that callbacks added to the global model."""
+
+    def extras_at_site(self, states: Iterable[tuple[int, dict[str, dict[str, Tensor]]]]) -> dict[str, Tensor]:
+        """More of those, which never travel: for the model that a site saves, from its clients' ids and states."""
+        return {}
 
     def observe(self, batch: Any) -> dict[str, Tensor]:
         """Tensors with a row for each sample of a test batch. After a run, the data module's ``details`` gets them."""

@@ -35,6 +35,7 @@ class Dispatcher:
     Attributes:
         trainers: The sites that count towards the quorum.
         fewest: How many of those it takes at least, as a secure sum has a threshold of its own.
+        introduced: The sites that had only just started when they were last asked.
     """
 
     def __init__(self, channel: Channel, timeout: float, quorum: float) -> None:
@@ -42,11 +43,12 @@ class Dispatcher:
         self.trainers: set[str] = set()
         self.fewest = 1
         self.late: set[str] = set()
+        self.introduced: set[str] = set()
         self._back: set[str] = set()
 
     def readmit(self, only_for_quorum: bool) -> None:
         self._take({})
-        if not only_for_quorum or not self._quorate(self.late):
+        if not only_for_quorum or not self.quorate(self.late):
             for site in sorted(self._back):
                 say(f"Site {site} is back.")
             self.late, self._back = self.late - self._back, set()
@@ -63,6 +65,7 @@ class Dispatcher:
         for site, request in requests.items():
             self._channel.post(site, seal(request))
         waiting, answers, introduced = dict(requests), {}, set()
+        self.introduced = introduced
         started = time.monotonic()
         reminder = started + (0 if everyone else self._timeout)
         while True:
@@ -82,7 +85,7 @@ class Dispatcher:
             if not waiting:
                 return answers
             waited = time.monotonic() - started
-            if not everyone and waited > self._timeout and self._quorate(waiting.keys() | self.late - self._back):
+            if not everyone and waited > self._timeout and self.quorate(waiting.keys() | self.late - self._back):
                 self._continue_without(waiting)
                 return answers
             if time.monotonic() > reminder and waited > 1:
@@ -108,7 +111,7 @@ class Dispatcher:
             self._back.difference_update(refusing)
             raise Refusal(f"Site {refusing[0]} refuses the run: {str(answers[refusing[0]]['refused'])[:2000]}")
 
-    def _quorate(self, missing: Collection[str]) -> bool:
+    def quorate(self, missing: Collection[str]) -> bool:
         needed = max(self.fewest, math.ceil(self._quorum * len(self.trainers) - 1e-9))
         return len(self.trainers - set(missing)) >= needed
 

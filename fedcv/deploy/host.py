@@ -31,6 +31,7 @@ from fedcv.engine.plan import Plan
 from fedcv.engine.seeds import reseed
 from fedcv.engine.weights import model_tensors
 from fedcv.errors import FedCVError, listing, refuse, require
+from fedcv.module import ClientModule
 from fedcv.privacy.gate import passages
 from fedcv.run.modules import copy_of
 from fedcv.run.origin import Origin, camera, first_states
@@ -45,8 +46,6 @@ from fedcv.storage.vault import SiteVault
 from fedcv.system.console import say
 
 _EMBEDDINGS = "--send_embeddings would send each test clip's embedding, which is enough to follow a person"
-_NOTICES = "data"
-"""The topic of a data module's remarks on its files, which may quote them."""
 
 
 class Mismatch(FedCVError):
@@ -141,8 +140,8 @@ class Host:
                 return {"unprepared": True}
             self._start(request)
         if request["ask"] == "export":
-            self._export_clients(request["clients"])
-            return self._export(request["weights"], request["notes"])
+            extras = self._export_clients(request["clients"])
+            return self._export(request["weights"] | extras, request["notes"])
         return self._work(Call(*request["call"]), request["jobs"])
 
     def close(self) -> None:
@@ -185,7 +184,6 @@ class Host:
         self._sites = [replace(site, fingerprint=digest([salt, site.fingerprint])) for site in sites]
         self._description = agreement["description"]
         remarks = self._federated.remarks() if self._federated else {}
-        remarks = {topic: text for topic, text in remarks.items() if topic != _NOTICES or SAMPLES in policy.allow}
         return {"holdings": [list(Holding.of(site)) for site in self._sites], "remarks": remarks}
 
     def _salt(self) -> str:
@@ -220,9 +218,13 @@ class Host:
         then = known["offer"] if known.get("offered_under") == digest(asdict(self._policy)) else offer
         if differing := [f"its {key}" for key in then | offer if digest(then.get(key)) != digest(offer.get(key))]:
             raise self._changed(differing)
-        now = self._adopt(request)["holdings"]
+        # A run that fedcv 0.1.0 began has that version's reading of the data, and fingerprints without a salt.
         earlier = "offered_under" not in known and self._run_folder(request["run"]).is_dir()
-        if earlier and known["holdings"] == self._unsalted:  # as fedcv 0.1.0 sent them
+        if earlier and self._federated and is_overridden("resume", self._federated, FederatedDataModule):
+            self._federated.resume(request["agreement"]["description"])
+            self._federated.offer(self._name)
+        now = self._adopt(request)["holdings"]
+        if earlier and known["holdings"] == self._unsalted:
             return
         if differing := [row[0] for row in now + known["holdings"] if row not in now or row not in known["holdings"]]:
             raise self._changed(differing)
@@ -287,7 +289,8 @@ class Host:
             say(f"Round {call.round}/{self._setup.plan.rounds}")
         return {"replies": replies, "withheld": sorted(outlet.withheld)}
 
-    def _export_clients(self, clients: dict[int, Any]) -> None:
+    def _export_clients(self, clients: dict[int, Any]) -> Tensors:
+        """Save the clients' own models and results, and return what they add to this site's copy of the model."""
         assert self.folder is not None
         names = {i: self._worker.resident.sites[i].name for i in clients}
         own, results = {}, {}
@@ -297,6 +300,8 @@ class Host:
         if self._federated:
             self._federated.take_results(results)
         save_client_models(RunFolder(self.folder), {name: i for i, name in names.items()}, own)
+        states = ((i, self._versions.load(i, version)) for i, (version, _) in clients.items())
+        return model.extras_at_site(states) if isinstance(model := self._setup.model, ClientModule) else {}
 
     def _export(self, weights: Tensors, notes: dict[str, Any]) -> Envelope:
         assert self.folder is not None

@@ -15,9 +15,11 @@ from fedcv.data.policy import SINGLE_REPLIES, Refusal, SitePolicy
 from fedcv.deploy.dispatcher import SECONDS_TO_TELL, Dispatcher
 from fedcv.deploy.envelope import seal, unseal
 from fedcv.deploy.host import Host
-from fedcv.deploy.remote import Deployment
+from fedcv.deploy.remote import Deployment, RoundLost
+from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.errors import FedCVError, listing, require, require_positive, warn_unused
-from fedcv.run.trainer import Trainer
+from fedcv.run.modules import copy_of
+from fedcv.run.trainer import Federate, Trainer
 from fedcv.storage.run_folder import RunFolder
 from fedcv.storage.vault import folder_without_keys
 from fedcv.system.allocator import keep_freed_memory
@@ -83,13 +85,28 @@ def serve(
         say(f"Listening on {host}:{port}{'' if folder else ', WITHOUT TLS,'} for the sites {listing(public)}.")
         dispatcher = Dispatcher(link, timeout, quorum)
         try:
-            summary = trainer.fit_with(partial(Deployment, dispatcher, settings), model, data, start)
+            summary = _fit(trainer, partial(Deployment, dispatcher, settings), model, data, start)
         except Refusal as refusal:
             say("The run has been refused. Telling the sites.")
             dispatcher.dismiss(str(refusal))
             raise
         dispatcher.dismiss()
     return summary
+
+
+def _fit(
+    trainer: Trainer, federate: Federate, model: LightningModule, data: LightningDataModule | None, start: str | None
+) -> dict[str, Any]:
+    """A lost round is repeated from the checkpoint before it, as after a restart."""
+    unbuilt = copy_of(uncompiled(model))
+    while True:
+        try:
+            return trainer.fit_with(federate, model, data, start)
+        except RoundLost as lost:
+            say(f"A site was restarted during a secure sum. Repeating round {lost}.")
+            model = copy_of(unbuilt)
+            if lost.args[0] > 1:
+                start, trainer.overwrite = "last", False
 
 
 def join(

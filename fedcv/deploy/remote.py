@@ -22,6 +22,7 @@ from fedcv.engine.message import JOIN, ROSTER, SCORES, SCORING, TEST, TRAIN, Mes
 from fedcv.engine.scores import find_score_fault
 from fedcv.errors import FedCVError, listing, refuse, require
 from fedcv.privacy.policy import check_company
+from fedcv.privacy.secure_server import ANNOUNCE, UNMASK
 from fedcv.run.federation import Federation
 from fedcv.run.modules import lazy_tensors
 from fedcv.run.setup import Setup
@@ -34,6 +35,10 @@ _TYPES = {
     *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 }
+
+
+class RoundLost(Exception):
+    """A site that the quorum needs was restarted during a secure sum, and lost its keys. Its argument is the round."""
 
 
 class RemoteLink:
@@ -60,6 +65,7 @@ class RemoteLink:
         self.frozen: Tensors = {}
         self.origin: dict[str, Any] | None = None
         self._staged: dict[int, str] = {}
+        self._keyless: set[str] | None = None
         self._round, self._turn, self._saved = 0, 0, dict[int, str]()
 
     def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
@@ -81,6 +87,7 @@ class RemoteLink:
         self._turn += 1  # a site answers a request that it has just had from memory
         work = {"ask": "work", "call": list(call), "turn": self._turn}
         answers = self.ask({site: work | {"jobs": own} for site, own in jobs.items()})
+        self._watch_keys(call)
         for site, answer in answers.items():
             for reason in answer["withheld"] if isinstance(answer.get("withheld"), list) else ():
                 self.withheld[str(reason)].add(site)
@@ -105,6 +112,15 @@ class RemoteLink:
         keyed = {site: request | {"key": self._roster.key} for site, request in requests.items()}
         first = {"frozen": self.frozen, "origin": self.origin}
         return self._dispatcher.ask(keyed, lambda site: self._roster.introduction(site) | first)
+
+    def _watch_keys(self, call: Call) -> None:
+        if call.exchange == ANNOUNCE:
+            self._keyless = set()
+        elif self._keyless is not None:
+            self._keyless |= self._dispatcher.introduced
+            if self._keyless and not self._dispatcher.quorate(self._keyless | self._dispatcher.late):
+                raise RoundLost(call.round)
+            self._keyless = None if call.exchange == UNMASK else self._keyless
 
     def _read(self, call: Call, site_id: int, answer: Envelope) -> Message | None:
         """The reply, if it is a message at all. The server then checks it as it does a simulated one."""
@@ -189,9 +205,11 @@ class Deployment(Federation):
 
     def _clients_of(self, site: str) -> dict[int, Any]:
         """By id, the version of a client's state that counts, and which of its own tensors do."""
-        versions, local = self._remote.versions, self.server.local
+        versions, local, tensors = self._remote.versions, self.server.local, self.rounds.versions
         clients = (i for i in self.server.samples if self._roster.owners[i] == site)
-        return {i: [versions.get(i, ""), sorted(local | self.rounds.versions.current_at(i))] for i in clients}
+        return {
+            i: [versions.get(i, ""), sorted(local | tensors.current_at(i) & tensors.trained_by(i))] for i in clients
+        }
 
     def summary(self) -> dict[str, Any]:
         entries = self._roster.record["sites"]

@@ -81,6 +81,9 @@ class Simulation(Federation):
         return True
 
     def finish(self, weights: Tensors) -> None:
+        plan, model = self.server.plan, self.server.model
+        if (plan.summed or plan.policy) and not plan.private and isinstance(model, ClientModule):
+            weights = weights | model.extras_at_site((i, self.client_states.get(i)) for i in self.server.samples)
         super().finish(weights)
         self.worker.resident.hold(weights)
         self.setup.weights, self.setup.finished = weights, True
@@ -100,7 +103,7 @@ class Simulation(Federation):
                 states = ((self.sites[i].name, self.client_states.get(i)) for i in self.server.samples)
                 self._data.take_results({name: state.get(RESULTS, {}) for name, state in states})
             self._data.export(self.server.model, folder.path)
-        super().export(weights, folder)
+        super().export(self.final_weights or weights, folder)
         if self._data:  # after the model, which a fault here must not cost
             folder.write_details(self._data.details(self.server.model, self._observe(weights)))
 

@@ -227,6 +227,9 @@ class ClipDataModule(FederatedDataModule):
             "test_subjects": {} if self._skip_absent else match(tested, subjects),
             "val_subjects": match(validated, subjects),
         }
+        for option in ("test_subjects", "val_subjects"):
+            if self.policy.fewest > 1 and any(options[option].values()):  # which people it has stays at the site
+                options[option] = {}
         return {
             "description": self.describe(),
             "cameras": cameras,

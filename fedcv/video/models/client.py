@@ -1,7 +1,7 @@
 """What the action and re-identification clients have in common."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fedcv.data.sites import agreed_names
-from fedcv.engine.message import Tensors
+from fedcv.engine.message import Message, Tensors
 from fedcv.errors import listing, require, require_choice, require_non_negative, require_rate
 from fedcv.module import ClientModule
+from fedcv.storage.client_states import OWN
 from fedcv.system.console import say
 from fedcv.video.camera_norm import CameraNorm, measure, merge
 from fedcv.video.encoders.base import Encoder
@@ -218,6 +219,15 @@ class ClipClient(ClientModule):
 
     def load_extras(self, tensors: Tensors) -> None:
         self.cameras = _camera_norms(tensors, self.description)
+
+    def extras_at_site(self, states: Iterable[tuple[int, Message]]) -> Tensors:
+        """Its cameras' norms. A client that has trained holds its norm among its own tensors."""
+        found = {}
+        for number, state in states if isinstance(self.camera_norm, CameraNorm) else ():
+            held = {f"camera_norm.{key}": t for key, t in state.get("camera_norm", {}).items()} | state.get(OWN, {})
+            keys = [key for key in ("mean", "scale") if f"camera_norm.{key}" in held]
+            found |= {f"{_CLIENTS}{number}.{key}": held[f"camera_norm.{key}"].cpu() for key in keys}
+        return found
 
 
 def _camera_norms(tensors: Tensors, data: dict[str, Any]) -> dict[str, Tensors]:
