@@ -129,7 +129,7 @@ class FederatedCLI(LightningCLI):
         elif subcommand in ("fit", "serve"):
             self._fit(self._made.trainer)
         elif subcommand == "join":
-            deployment.join(self._made, load_yaml(self._config_text()), self._options)
+            deployment.join(self._made, load_yaml(self._config_text()), self._options, self._arguments)
         else:
             scores = self._made.trainer.test(self._made.model, self._made.get("data"), self._options.ckpt_path)
             if self._made.trainer.is_global_zero:

@@ -217,6 +217,10 @@ def report_parser() -> PlainParser:
 _KEYS = "The folder that fedcv keys made for this machine."
 _INSECURE = "No TLS and no keys: anyone on the network can read the traffic and pose as a site or as the server."
 _EMBEDDINGS = "Send the server what a ranking needs: each test clip's embedding. The server and all sites must set it."
+_ALLOW = (
+    "What may leave this site beyond the default, joined by commas: single_replies, which need no secure sum, and "
+    "samples, which lifts the minimum count. Like --minimum_count, it cannot be set in a config."
+)
 SITE_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
     "serve": {
         "address": {"type": str | None, "help": "Where to listen, such as 0.0.0.0:9092."},
@@ -233,6 +237,8 @@ SITE_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
         "send_embeddings": {"action": "store_true", "help": _EMBEDDINGS},
         "insecure": {"action": "store_true", "help": _INSECURE},
         "name": {"type": str | None, "help": "With --insecure: this site's name."},
+        "allow": {"type": str | None, "help": _ALLOW},
+        "minimum_count": {"type": int | None, "help": "The fewest samples behind what the server reads. At least 5."},
     },
 }
 

@@ -181,7 +181,8 @@ class Host:
         sites = setup.checked(self._federated.sites() if self._federated else [self._whole_site()])
         self._unsalted = [list(Holding.of(site)) for site in sites]
         salt = self._salt()  # a plain hash would let the server test any guess at the data
-        self._sites = [replace(site, fingerprint=digest([salt, site.fingerprint])) for site in sites]
+        secret = digest({"secret": salt})
+        self._sites = [replace(site, fingerprint=digest([salt, site.fingerprint]), secret=secret) for site in sites]
         self._description = agreement["description"]
         remarks = self._federated.remarks() if self._federated else {}
         return {"holdings": [list(Holding.of(site)) for site in self._sites], "remarks": remarks}

@@ -71,13 +71,15 @@ class Gate(Callback):
         masked = self._check_masked(client, data)
         if (found := _passages.get()) is not None:
             shapes = {kind: [list(tensor.shape) for tensor in held.values()] for kind, held in sent.items()}
+            query = client.query and client.query.kind
             counted = self.policy.fewest > 1 and not client.plan.private
             held = {SECURE_SUM: masked, MINIMUM_COUNT: counted, NOISE: client.plan.private}
             protection = [name for name in held if held[name] and data]
-            found[client.id] = Passage(None, shapes, samples if data else 0, None, protection)
+            found[client.id] = Passage(query, shapes, samples if data else 0, client.samples_behind, protection)
 
     def _check_samples(self, client: Client, data: Message, samples: int) -> None:
         known = {UPDATE, BUFFERS, THAWED} if client.exchange == TRAIN else set()
+        known.update([client.query.kind] if client.query else [])
         known.update(kind for callback in client.callbacks for kind in callback.covered("sample") or ())
         if unknown := [kind for kind in data if kind not in known]:
             self.policy.refuse_unless_allowed(
@@ -102,12 +104,11 @@ class Gate(Callback):
                 f"which would show it the reply of {client.site.name} alone",
                 SINGLE_REPLIES,
             )
-        if THAWED in data:
-            self.policy.refuse_unless_allowed(
-                f"The module has changed {listing(data[THAWED])}, which began frozen. A secure sum cannot carry that, "
-                "so the server would see each client's own update",
-                SINGLE_REPLIES,
-            )
+        unfit = [f"{name}, which began frozen and has changed" for name in data.get(THAWED, ())]
+        unfit += [f"the complex {name}" for held in data.values() for name, t in held.items() if t.is_complex()]
+        if unfit:
+            reason = f"A secure sum cannot carry {unfit[0]}, so the server would see each client's own update"
+            self.policy.refuse_unless_allowed(reason, SINGLE_REPLIES)
         return not bare
 
     def on_summary(self, server: Server, summary: dict[str, Any]) -> None:

@@ -4,26 +4,25 @@ from collections.abc import Iterable, Iterator
 
 from fedcv.data.policy import PERMISSIONS, SAMPLES, SINGLE_REPLIES, Refusal, SitePolicy
 from fedcv.data.sites import Site
-from fedcv.engine.callback import Callback, Codec, Summation, find_summation, having
+from fedcv.engine.callback import Callback, Codec, Guard, Summation, find_guard, find_summation, having
 from fedcv.engine.client.interface import Client
 from fedcv.engine.plan import Plan
 from fedcv.errors import listing
 from fedcv.privacy.gate import MINIMUM_COUNT, NOISE, PUBLIC_COUNTS, SECURE_SUM, Gate
 from fedcv.privacy.mechanism import DifferentialPrivacy, find_privacy
+from fedcv.privacy.minimum import MinimumCount
 from fedcv.privacy.secure import MaskedSum
 from fedcv.privacy.secure_server import PROTOCOL
 
 _MOST_EPSILON, _MOST_DELTA = 10.0, 0.01
 """Up to these, noise takes the place of the minimum count."""
 _PUBLIC = (*PUBLIC_COUNTS, PROTOCOL)
-_MASKING = ("on_request", "on_send", "fewest")
+_MASKING = ("on_request", "on_send", "fewest", "unseal")
 
 
 class SitesSum(MaskedSum):
     """The secure sum that a policy adds. A private run keeps all of its noise, and so the guarantee of its config."""
 
-    threshold, narrow, narrow_limit = 2 / 3, ("update", "control"), 32.0
-    revealed = ("views", "labelled", "budget", PROTOCOL)
     shares_noise = False
 
     def hidden_among(self, client: Client, kind: str) -> int:
@@ -40,7 +39,8 @@ def protect(callbacks: list[Callback], policy: SitePolicy) -> list[Callback]:
     if missing := [(permission, reason) for permission, reason in needs if permission not in policy.allow]:
         reasons = "; ".join(dict.fromkeys(reason for _, reason in missing))
         raise Refusal.of(reasons, *policy.allow, *(permission for permission, _ in missing))
-    added: list[Callback] = [Gate(policy)]
+    counts = policy.fewest > 1 and not find_privacy(callbacks)
+    added = [MinimumCount(), Gate(policy)] if counts else [Gate(policy)]
     if summation is None and SINGLE_REPLIES not in policy.allow:
         added.append(SitesSum())
     return [*callbacks[:place], *added, *callbacks[place:]]
@@ -50,8 +50,8 @@ def _needs(callback: Callback) -> Iterator[tuple[str, str]]:
     """The permissions that it needs, each with what it would reveal."""
     name = type(callback).__name__
     single = [kind for kind in callback.single_replies or () if kind not in _PUBLIC]
-    if discloses := getattr(callback, "discloses", ""):
-        yield SAMPLES, f"{name} would send {discloses}"
+    if callback.discloses:
+        yield SAMPLES, f"{name} would send {callback.discloses}"
     if isinstance(callback, Summation):
         if not _masks(callback):
             yield SINGLE_REPLIES, f"{name} is not fedcv's secure sum, so the server may see each client's own replies"
@@ -63,6 +63,8 @@ def _needs(callback: Callback) -> Iterator[tuple[str, str]]:
         yield SINGLE_REPLIES, f"{name} would show the server each client's own {listing(single)}"
     elif callback.single_replies is None and having("on_reply", [callback]):
         yield SINGLE_REPLIES, f"{name} would show the server each client's whole reply, in on_reply"
+    if isinstance(callback, Guard) and not isinstance(callback, DifferentialPrivacy):
+        yield SAMPLES, f"{name} would answer queries in the minimum count's place"
     if isinstance(callback, DifferentialPrivacy) and (callback.epsilon > _MOST_EPSILON or callback.delta > _MOST_DELTA):
         limits = f"an ε above {_MOST_EPSILON:g} or a δ above {_MOST_DELTA:g}"
         yield SAMPLES, f"{name} has {limits}, and so too little noise to hide a sample in place of the minimum count"
@@ -97,7 +99,6 @@ def check_company(training_sites: int, plan: Plan) -> None:
 
 def protection(callbacks: list[Callback]) -> list[str]:
     """The names of what holds under these callbacks."""
-    summation, private = find_summation(callbacks), find_privacy(callbacks) is not None
-    counted = any(isinstance(callback, Gate) and callback.policy.fewest > 1 for callback in callbacks)
-    held = {SECURE_SUM: summation and _masks(summation), MINIMUM_COUNT: counted and not private, NOISE: private}
+    summation, counts = find_summation(callbacks), isinstance(find_guard(callbacks), MinimumCount)
+    held = {SECURE_SUM: summation and _masks(summation), MINIMUM_COUNT: counts, NOISE: find_privacy(callbacks)}
     return [name for name in held if held[name]]

@@ -71,24 +71,29 @@ def weights(folder):
 
 
 class Deployed:
-    """A case's data, keys and commands. The server's folder has no data, and a site's has only its own."""
+    """A case's data, keys and commands. The server's folder has no data, and a site's has only its own.
+
+    The sites of the case scaffold keep the default policy. Those of the others allow everything.
+    """
 
     def __init__(self, case, *options):
         (write_views if case == "clustering" else write_clips)()
         self.options = [*CASES[case].split(), *options]
+        self._default = case == "scaffold"
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.address = f"127.0.0.1:{probe.getsockname()[1]}"
         self._shared = ["--address", self.address, *self.options, *["--send_embeddings"] * (case == "reid")]
         assert main(["keys", "keys", "--host", "127.0.0.1", "--sites", ",".join(SITES)]) == 0
 
     def simulate(self):
-        assert main(["fit", *self.options, "--data.path", "whole", "--trainer.run_dir", "simulated"]) == 0
+        policy = ["--config=method/site_policy"] * self._default
+        assert main(["fit", *self.options, *policy, "--data.path", "whole", "--trainer.run_dir", "simulated"]) == 0
 
     def serve(self, *options, prepare=None):
         access = ["--keys", "../keys/server"]
         return Command("server", "serve", *self._shared, *access, "--trainer.run_dir", "run", *options, prepare=prepare)
 
     def join(self, site, *options, prepare=None):
-        access = ["--keys", f"../keys/{site}"]
+        access = ["--keys", f"../keys/{site}", *["--allow=single_replies,samples"] * (not self._default)]
         own = ["--data.path", "data", *(["--data.cache_dir", "cache"] if "multiview" not in self.options else [])]
         return Command(site, "join", *self._shared, *access, *own, *options, prepare=prepare)

@@ -39,6 +39,7 @@ def test_real_sites_end_where_the_simulation_does(case):
     real, simulated = summary("server/run"), summary("simulated")
     assert real["metrics"] and real["metrics"] == pytest.approx(simulated["metrics"], abs=TOLERANCE)
     assert real["bytes_by_kind"] == simulated["bytes_by_kind"]
+    assert real["protection"] == simulated["protection"] == ["secure_sum", "minimum_count"] * (case == "scaffold")
     assert real["scoring_bytes_by_kind"]["up/scores"] == simulated["scoring_bytes_by_kind"]["up/scores"]
     homes = [next(Path(site, f"runs/site-{site}").glob("2*")) for site in SITES]
     for folder in ("server/run", *homes):
@@ -82,6 +83,26 @@ def test_killing_a_site_and_then_the_server_loses_no_round_and_keeps_scaffolds_i
     mean = {name: sum(n * c[name] for n, c in zip(sizes, own, strict=True)) / sum(sizes) for name in control}
     assert len(set(sizes)) > 1 and max(c.abs().max() for c in control.values()) > 0.01
     torch.testing.assert_close(control, mean, rtol=0, atol=TOLERANCE)
+
+
+def test_a_round_is_repeated_if_a_site_that_it_needs_loses_its_keys_in_a_restart():
+    deployed = Deployed("scaffold", "--trainer.rounds=2")
+    server = deployed.serve("--quorum", 1)
+    west = deployed.join("west", prepare=die_after(Host, "_work", lambda host, call, jobs: call == ("train", 2)))
+    others = [deployed.join(site) for site in SITES[:2]]
+    assert west.status() == -signal.SIGKILL
+    west.start()
+    deployed.simulate()
+    assert [command.status() for command in (server, west, *others)] == [0] * 4 and "Repeating round 2" in server.log
+    torch.testing.assert_close(weights("server/run"), weights("simulated"), rtol=0, atol=TOLERANCE)
+
+
+def test_a_refusal_ends_the_server_and_every_site_with_its_reason():
+    deployed = Deployed("scaffold", "--config=method/quantize")
+    commands = [deployed.serve(), deployed.join("north", "--allow=single_replies"), *map(deployed.join, SITES[1:])]
+    for command in commands:
+        assert command.status() == 2 and "every site must join with --allow single_replies." in command.log
+    assert "The server has ended the run. Site " in commands[1].log and not Path("server/run/config.yaml").exists()
 
 
 def test_only_sites_with_a_valid_key_and_the_same_settings_get_in():

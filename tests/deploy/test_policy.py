@@ -1,8 +1,11 @@
 """What a site lets out by default, and what it refuses."""
 
 import json
+import re
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,7 +17,9 @@ from fedcv.data.policy import Refusal, SitePolicy
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.privacy.policy import protect
 from fedcv.testing.toy import ToyData, ToyModel
-from tests.deploy.test_protocol import LIFTED, OPTIONS, Part, deploy
+from fedcv.video import ActionClient, ClipDataModule
+from tests.deploy.sites import SITES, write_clips
+from tests.deploy.test_protocol import LIFTED, OPTIONS, SETTINGS, Part, deploy
 from tests.helpers import assert_same_weights, fit
 
 DEFAULT, SINGLE, SAMPLES = SitePolicy(), SitePolicy(allow=("single_replies",)), SitePolicy(allow=("samples",))
@@ -213,7 +218,7 @@ def test_the_server_waits_for_as_many_sites_as_the_secure_sum_needs(monkeypatch)
     seen, ask = [], Dispatcher.ask
     monkeypatch.setattr(Dispatcher, "ask", lambda self, *a, **k: seen.append(self) or ask(self, *a, **k))
     real(quorum=0.1)
-    assert seen[0]._quorate({"a"}) and not seen[0]._quorate({"a", "b"})
+    assert seen[0].quorate({"a"}) and not seen[0].quorate({"a", "b"})
 
 
 def test_a_sites_fingerprint_cannot_be_tested_against_a_guess(monkeypatch):
@@ -226,7 +231,90 @@ def test_a_sites_fingerprint_cannot_be_tested_against_a_guess(monkeypatch):
     assert not fingerprints() & first
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--allow everything", "--allow must be one of single_replies, samples"),
+        ("--minimum_count 4", "must be at least 5"),
+        ("--allow samples --minimum_count 9", "not both"),
+        ("--config lax.yaml", "A config cannot set allow"),
+        ("--allow single_replies --config lax.yaml", "A config cannot set allow"),
+        ("--minimum_count 9 --config low.yaml", "A config cannot set minimum_count"),
+    ],
+)
+def test_only_the_operator_sets_a_sites_policy(options, message, capsys):
+    Path("lax.yaml").write_text("allow: samples"), Path("low.yaml").write_text("minimum_count: 5")
+    assert main(f"join --config demo --insecure --name a --address 127.0.0.1:0 {options}".split()) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_the_overlay_holds_a_simulation_to_the_policy_in_any_order(capsys):
     start = ["fit", "--config=demo_cluster", "--config=method/site_policy"]
     assert main([*start, "--config=method/h2"]) == 2
     assert "--allow single_replies,samples" in capsys.readouterr().err
+
+
+def cameras(method, model, trainer=None, **options):
+    options = {"feature_frames": 4, "unseen_cameras": 3, "test_subjects": "s2", **options}
+    datas = {site: ClipDataModule(path=f"{site}/data", **options) for site in SITES}
+    trainer = {
+        "server_data": ClipDataModule(**options),
+        "policy": DEFAULT,
+        "rounds": 2,
+        "run_dir": "server",
+        **(trainer or {}),
+    }
+    return deploy(model, datas, lambda: {"callbacks": method()}, **trainer)
+
+
+def test_fedcvu_runs_by_default_and_a_cameras_calibration_and_subjects_stay_at_its_site():
+    def method():
+        return [
+            callbacks.Calibrate(),
+            callbacks.VSNorm(),
+            callbacks.CVAlign(),
+            callbacks.SLA(budget=0.9),
+            callbacks.LabelsFirst(),
+        ]
+
+    write_clips()
+    model, options = partial(ActionClient, width=8, depth=5), {"calibration": "none", "test_subjects": "s2,s9"}
+    run = cameras(method, model=model, **options)
+    assert run.summary["protection"] == ["secure_sum", "minimum_count"] and "seen/top1" in run.summary["metrics"]
+    assert not re.search(r"s[0-9]\b|\.npy", "".join(Path(site, "audit.jsonl").read_text() for site in SITES))
+    whole = ClipDataModule(path="whole", feature_frames=4, unseen_cameras=3, **options | {"test_subjects": "s2"})
+    fit(model(), whole, callbacks=method(), site_policy=DEFAULT, rounds=1, run_dir="simulated")
+    north, simulated = fedcv.load_model(next(Path("north").glob("2*"))), fedcv.load_model("simulated")
+    assert (list(fedcv.load_model("server").cameras), list(north.cameras), list(simulated.cameras)) == (
+        [],
+        ["1"],
+        ["1", "2"],
+    )
+    clips = [np.load(path) for path in Path("north/data").glob("?[01].npy")]
+    for each in (north, simulated):
+        np.testing.assert_allclose(each.cameras["1"]["mean"], np.concatenate(clips).mean(0), atol=2e-3)
+
+
+def test_a_site_answers_only_its_own_methods_queries_and_logs_them():
+    def forge(site, request):
+        for _, message, *_ in request.get("jobs", ()):
+            message.update({"query": {"record": torch.empty(0)}} if "query" in message else {})
+
+    write_clips()
+    options = {
+        "unseen_cameras": None,
+        "model": partial(ActionClient, backbone="fixed", random_features=16),
+        "trainer": {"phases": [fedcv.Phase(train=False)]},
+    }
+    cameras(lambda: [callbacks.Ridge()], **options)
+    asked = [entry for entry in logged("north") if entry.get("fewest_in_a_row")]
+    assert asked and all(e["query"] and e["fewest_in_a_row"] >= 5 and len(e["protection"]) == 2 for e in asked)
+    options["trainer"] |= {"forge": forge, "run_dir": None}
+    with pytest.raises(Refusal, match=r"Site north refuses.*'record', which is not a query of this run"):
+        cameras(lambda: [callbacks.Ridge()], **options)
+
+
+def test_embeddings_need_the_permission_for_samples(monkeypatch):
+    monkeypatch.setitem(SETTINGS, "send_embeddings", True)
+    with pytest.raises(Refusal, match=r"each test clip's embedding.*--allow samples\. "):
+        real()

@@ -109,7 +109,7 @@ class SuperNode:
             elif (request := self._pull()) is not None:
                 yield request
                 idle_since, told = time.monotonic(), False
-            time.sleep(min(0.05 + (time.monotonic() - idle_since) / 4, 2.0))
+            time.sleep(min(0.01 + (time.monotonic() - idle_since) / 4, 2.0))
 
     def answer(self, sealed: bytes) -> None:
         asked = self._asked.metadata

@@ -8,6 +8,7 @@ import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule, LightningModule
 
+from fedcv.data.policy import Refusal
 from fedcv.data.sites import Site
 from fedcv.engine.callback import Callback, find_guard, find_queries, having
 from fedcv.engine.client.interface import Client
@@ -20,7 +21,6 @@ from fedcv.engine.plan import Plan
 from fedcv.engine.query import QUERY, Query
 from fedcv.engine.seeds import reseed
 from fedcv.engine.stacked.stacker import Stacker
-from fedcv.errors import require
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.vault import Vault
 
@@ -90,7 +90,8 @@ class Worker:
     def _query_in(self, client: Client) -> Query | None:
         if (kind := next(iter(client.received.get(QUERY, ())), None)) is None:
             return None
-        require(kind in self._queries, f"The server has asked for {kind[:100]!r}, which is not a query of this run.")
+        if kind not in self._queries:
+            raise Refusal(f"The server has asked for {kind[:100]!r}, which is not a query of this run.")
         return self._queries[kind].read(client.received.get(kind, {}))
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from fedcv.data.policy import SINGLE_REPLIES
 from fedcv.engine.callback import (
     SERVER_HOOKS,
     Aggregator,
@@ -224,10 +225,11 @@ class Rounds:
             on_reply()
 
         if self._summed and training.sampled:
-            require(
-                all(len(versions.trained_by(i)) == len(versions.weights) for i in training.sampled),
-                "A secure sum needs every client to upload the same tensors, and a callback has assigned them parts.",
-            )
+            if any(len(versions.trained_by(i)) < len(versions.weights) for i in training.sampled):
+                fault = "A secure sum needs every client to upload the same tensors, and a callback has assigned parts"
+                if state.plan.policy is not None:
+                    state.plan.policy.refuse_unless_allowed(fault, SINGLE_REPLIES)
+                raise FedCVError(f"{fault}.")
             weights = {i: training.weight(i, state.samples[i]) for i in training.sampled}
             askers = training.askers | dict.fromkeys((UPDATE, BUFFERS), aggregator)
             training.totals |= self._summed.run(TRAIN, weights, message_for, training.expected, askers, take)
