@@ -9,8 +9,9 @@ from torch import Tensor
 from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require
 from fedcv.stats.moments import Moments
-from fedcv.video import ActionClient, ReIDClient, each_clip
+from fedcv.video import ActionClient, ReIDClient
 from fedcv.video.camera_norm import CameraNorm, from_moments, measure
+from fedcv.video.data.batches import each_clip
 
 _NAMES = {"mean": "camera_norm.mean", "scale": "camera_norm.scale"}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedcv import Callback, Client, Query, Server, Summands, Total, losses, require_embedding
 from fedcv.errors import require_positive, require_rate
-from fedcv.video import each_clip
+from fedcv.video.data.batches import each_clip
 
 
 class ClassStatistics(Query):

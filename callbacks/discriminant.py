@@ -9,7 +9,8 @@ from torch import Tensor
 from fedcv import Client, Query, Server, Solver, Summands, Total
 from fedcv.errors import require, require_positive
 from fedcv.stats.moments import Moments, standardisation
-from fedcv.video import ReIDClient, each_clip
+from fedcv.video import ReIDClient
+from fedcv.video.data.batches import each_clip
 
 _EVEN = 0.6  # the ratio of scatters at which a direction has half its weight
 _FEW_PEOPLE = 40

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from callbacks.joined_views import JoinedViews
-from fedclust.comparison import FedDMVCClient, euclidean_kmeans, matching, sharpen, student
+from fedclust.comparison import FedDMVCClient
+from fedclust.comparison.parts import euclidean_kmeans, matching, sharpen, student
 from fedcv import Client, Server, Tensors
 from fedcv.errors import require, require_positive
 

@@ -10,8 +10,6 @@ from torch import Tensor
 from fedcv import Callback, Server, Stage, Tensors
 from fedcv.errors import require_positive, require_rate
 
-__all__ = ["ServerOptimizer"]
-
 
 class ServerOptimizer(Callback):
     """Turns Δ into the step that the global model takes. Moments start at 0."""

@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from callbacks.joined_views import JoinedViews
-from fedclust.comparison import HFMVCClient, euclidean_kmeans, nce
+from fedclust.comparison import HFMVCClient
+from fedclust.comparison.parts import euclidean_kmeans, nce
 from fedcv import Client, Server, Tensors, losses
 from fedcv.errors import require, require_positive
 

@@ -6,8 +6,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedclust import MIN_GROUP
-from fedclust.comparison import ViewClient
+from fedclust.comparison.base import ViewClient
+from fedclust.data.scenarios import MIN_GROUP
 from fedcv import Callback, Client, Message, Server, Tensors
 from fedcv.errors import FedCVError, listing, require
 

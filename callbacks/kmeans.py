@@ -7,7 +7,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedclust import MIN_GROUP, ClusterClient, kmeans
+from fedclust import ClusterClient, kmeans
+from fedclust.data.scenarios import MIN_GROUP
 from fedclust.h2 import LEADER
 from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require, require_choice, require_positive

@@ -9,7 +9,8 @@ from torch import Tensor
 from callbacks.feddyn import FedDyn
 from callbacks.scaffold import Scaffold
 from callbacks.sla import SLA
-from fedclust import MIN_GROUP, ClusterClient
+from fedclust import ClusterClient
+from fedclust.data.scenarios import MIN_GROUP
 from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require
 

@@ -7,7 +7,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedclust import MIN_GROUP, SpectralClient
+from fedclust import SpectralClient
+from fedclust.data.scenarios import MIN_GROUP
 from fedcv import Callback, Client, Server, Tensors, losses
 from fedcv.errors import require, require_positive
 

@@ -2,14 +2,12 @@
 
 from fedclust.cca import CCAClient
 from fedclust.data.module import Digits, MultiViewDataModule
-from fedclust.data.scenarios import MIN_GROUP
 from fedclust.h2 import AutoencoderClient
 from fedclust.models.client import ClusterClient
 from fedclust.models.joined import JoinedClient
 from fedclust.models.spectral import SpectralClient
 
 __all__ = [
-    "MIN_GROUP",
     "AutoencoderClient",
     "CCAClient",
     "ClusterClient",

@@ -5,17 +5,6 @@ import logging
 from collections.abc import Iterable
 from typing import NoReturn
 
-__all__ = [
-    "FedCVError",
-    "NotApplicableError",
-    "listing",
-    "require",
-    "require_choice",
-    "require_non_negative",
-    "require_positive",
-    "require_rate",
-]
-
 
 class FedCVError(ValueError):
     """A mistake in an option, a file or a set-up. The command prints it without a traceback."""

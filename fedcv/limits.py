@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 from fedcv.errors import require
 
-__all__ = ["HELD_FEATURES", "SCATTER_WIDTH"]
-
 
 class Limit(NamedTuple):
     most: int

@@ -1,6 +1,7 @@
 """The code in the docs, run as a reader would run it."""
 
 import csv
+import importlib
 import json
 import re
 import runpy
@@ -9,6 +10,8 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from collections import defaultdict
+from inspect import ismodule
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +115,17 @@ def check_answers(text):
         _, subject, action, _ = map(int, Path(row["path"]).stem)
         label = ("run", "sit", "wave")[action]
         assert row["match_label"] == f"{label}-p{subject + 1}" if "match_label" in row else row["label"] == label
+
+
+def test_the_page_of_public_names_lists_what_the_packages_export():
+    listed, page = defaultdict(set), (ROOT / "docs/names.md").read_text(encoding="utf-8")
+    for module, names in re.findall(r"^\| `([\w.]+)` \|(.*)", page, re.MULTILINE):
+        listed[module].update(re.findall(r"`(\w+)`", names))
+    assert {"fedcv", "fedcv.video", "fedclust", "callbacks"} <= listed.keys()
+    for module, names in listed.items():
+        package = importlib.import_module(module)
+        exported = {name for name in getattr(package, "__all__", names) if not ismodule(getattr(package, name))}
+        assert names == exported - {"__version__"}, module
 
 
 def test_every_link_leads_to_a_page_and_a_heading():

@@ -37,5 +37,7 @@ def test_a_stored_config_may_name_classes_by_the_modules_that_held_them(capsys):
 @pytest.mark.parametrize(("callback", "kept"), [("LabelsFirst", {1}), ("Consensus", {0, 1})])
 def test_clients_that_a_checkpoint_holds_back_for_labels_first_are_free_to_train_later(callback, kept):
     versions = {"parts": {0: [[], ["w"]], 1: [["w"], ["w"]]}}
-    state = upgrade_checkpoint({"identity": {"callbacks": [callback]}, "server": {"catalogue": versions}})
+    state = upgrade_checkpoint(
+        {"identity": {"callbacks": [callback]}, "server": {"catalogue": versions, "callbacks": [{}]}}
+    )
     assert state["server"]["catalogue"]["parts"].keys() == kept

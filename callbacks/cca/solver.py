@@ -12,7 +12,8 @@ from callbacks.cca.features import Features
 from callbacks.cca.holders import Holders
 from callbacks.cca.search import Clustering, Search
 from callbacks.cca.site import KERNEL, LINEAR, survey
-from fedclust import MIN_GROUP, CCAClient
+from fedclust import CCAClient
+from fedclust.data.scenarios import MIN_GROUP
 from fedcv import Client, Server, Solver, Tensors
 from fedcv.errors import listing, require, require_non_negative
 

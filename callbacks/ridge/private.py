@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from callbacks.ridge.queries import action_model
 from fedcv import Client, Query, Server, Summands, Sums, Tensors, Total
-from fedcv.video import ActionClient, each_clip
+from fedcv.video import ActionClient
+from fedcv.video.data.batches import each_clip
 
 _MEAN_SHARE, _SPREAD_SHARE, _CENTRE_SHARE = 0.04, 0.07, 0.07
 _BINS, _BINS_AN_OCTAVE = 128, 2

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fedcv import Client, Query, Summands, Total
 from fedcv.stats.moments import Moments
-from fedcv.video import ActionClient, each_clip
+from fedcv.video import ActionClient
+from fedcv.video.data.batches import each_clip
 
 SHARPNESSES = 2 ** torch.arange(0, 10.1, 0.25)
 """The factors that are tried between the regression's outputs and the logits."""

@@ -1,4 +1,3 @@
-from .data.batches import each_clip as each_clip
 from .data.clips import ClipDataModule as ClipDataModule
 from .data.synthetic import SyntheticClips as SyntheticClips
 from .data.tracklets import ReIDDataModule as ReIDDataModule

@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from fedcv.engine.message import Tensors
 from fedcv.stats.moments import mean_and_deviation
 
-__all__ = ["CameraNorm", "measure", "merge"]
-
 _VARIANCE_FLOOR = 1e-2
 
 

@@ -43,7 +43,7 @@ def test_a_list_takes_nothing_from_the_one_that_it_replaces(capsys):
     names = ("MixedViews", "SpectralContrast", "FederatedKMeans", "FedAdam")
     Path("mine.yaml").write_text(f"trainer: {{callbacks: [{', '.join(f'callbacks.{name}' for name in names)}]}}")
     for config in ("method/fmcsc", "mine.yaml"):
-        assert run(f"fit --config bdgp --config {config} --print_config") == 0
+        assert run(f"fit --config bdgp --config method/h2_fast --config {config} --print_config") == 0
         trainer = yaml.safe_load(capsys.readouterr().out)["trainer"]
         assert trainer["callbacks"][0]["init_args"]["equalise"] == 0
         assert [phase["local_steps"] for phase in trainer["phases"]] == [1 if config == "mine.yaml" else None] * 2
