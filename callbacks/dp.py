@@ -9,11 +9,12 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from fedcv import Aggregator, Callback, Client, Message, Phase, Server, Stage, Tensors
-from fedcv.engine.callback import find_summation, having
+from fedcv.engine.callback import having
 from fedcv.engine.client.batchless import has_hook
 from fedcv.engine.message import to_wire
 from fedcv.errors import listing, require, require_positive
 from fedcv.privacy import DifferentialPrivacy, noise_for
+from fedcv.privacy.mechanism import shares_noise
 
 _TRAINING_HOOKS = ("on_train_start", "on_gradients", "on_train_end", "on_update_sent")
 
@@ -194,8 +195,8 @@ class ClientDP(DifferentialPrivacy):
 
 
 def _one_summed_step(client: Client) -> bool:
-    shared = getattr(find_summation(client.callbacks), "shares_noise", client.plan.summed)
-    return shared and all(phase.local_steps == 1 for phase in client.plan.phases if phase.train)
+    one_step = all(phase.local_steps == 1 for phase in client.plan.phases if phase.train)
+    return one_step and shares_noise(client.callbacks)
 
 
 def _batch_statistics(model: nn.Module) -> list[str]:

@@ -1,16 +1,19 @@
 """Clustering from a dozen noisy sums, where the default recipe takes hundreds of exact ones.
 
-Each view of a sample becomes signed square roots at unit length, which needs no statistics. Subspace iteration finds
-the directions that the views share, k-means starts there, and its last steps are in the views themselves.
+Each view of a sample becomes signed square roots at unit length, which needs no statistics; but a table's columns are
+standardised. Subspace iteration finds the directions that the views share, k-means starts there, and its last steps are
+in the views themselves.
 """
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from callbacks.cca.private_scaling import ByView, NoisyOctaves, NoisyShift, standardise
 from fedclust.cca import CCAClient, signed_root
 from fedclust.data.batches import in_order
 from fedcv import Client, Query, Server, Summands, Sums, Total
@@ -27,13 +30,13 @@ _WHOLE = 1e6  # a contribution this much too long is clipped, so that all count 
 Rows = dict[int, tuple[Tensor, Tensor]]
 """By view, a batch's centred values [B, D], which are zeros where it is absent, and where it is present [B, 1]."""
 
-ByView = dict[int, Tensor]
-
 
 class _Noisy(Query):
-    """``means`` has each view's mean, once that is known."""
+    """``means`` has each view's mean, once that is known. ``origins`` and ``gains`` standardise the tables."""
 
     bound = 1.0
+    origins: ByView
+    gains: ByView
     means: ByView
 
     def rows(self, client: Client) -> Iterator[Rows]:
@@ -41,7 +44,11 @@ class _Noisy(Query):
             rows = {}
             for view, values in batch.views.items():
                 present = batch.present[:, view, None].float().to(client.model.device)
-                unit = F.normalize(signed_root(values.to(present.device).to_dense().nan_to_num()), dim=1)
+                values = values.to(present.device).to_dense()
+                if view in self.gains:
+                    unit = F.normalize(((values - self.origins[view]) * self.gains[view]).nan_to_num(), dim=1, eps=1)
+                else:
+                    unit = F.normalize(signed_root(values.nan_to_num()), dim=1)
                 rows[view] = (unit - self.means.get(view, 0)) * present, present
             yield rows
 
@@ -98,7 +105,7 @@ class NoisyClusters(_Noisy):
         return next(iter(rows.values()))[1] if self.cells is None else _code(rows, self.directions) @ self.cells.T
 
 
-QUERIES = (NoisyProducts, NoisyCells, NoisyClusters)
+QUERIES = (NoisyOctaves, NoisyShift, NoisyProducts, NoisyCells, NoisyClusters)
 
 
 class PrivateClustering:
@@ -115,14 +122,20 @@ class PrivateClustering:
         self._cells: Tensor | None = None
 
     def run(self) -> None:
-        sums = self._server.ask(NoisyClusters({}, 1, {}, {}, None), share=_MEANS_SHARE)
+        self._origins, self._gains, spent = standardise(self._server, self._model.description["views"])
+        self._left = 1 - spent
+        sums = self._ask(NoisyClusters, _MEANS_SHARE, count=1, centres={}, directions={}, cells=None)
         self._means = {view: _centres(sums, view)[0] for view in range(len(self._widths))}
         for share in self._initialise():
-            query = NoisyClusters(self._means, self._count, self._centres, self._directions, self._cells)
-            if (sums := self._server.ask(query, share=share)).noise < math.inf:
+            found = {"centres": self._centres, "directions": self._directions, "cells": self._cells}
+            if (sums := self._ask(NoisyClusters, share, count=self._count, **found)).noise < math.inf:
                 self._centres = {view: _centres(sums, view, self._directions.get(view)) for view in self._means}
         require(self._centres, "Dropouts have used up the privacy budget before any cluster was found.")
         self._put()
+
+    def _ask(self, kind: type[_Noisy], share: float, **fields: Any) -> Sums:
+        query = kind(origins=self._origins, gains=self._gains, means=self._means, **fields)
+        return self._server.ask(query, share=share * self._left)
 
     def _initialise(self) -> tuple[float, ...]:
         """Find where Lloyd's steps start, and return their shares of the budget."""
@@ -134,8 +147,7 @@ class PrivateClustering:
         rank, shares = min(self._count + _SPARE_DIRECTIONS, sum(self._widths)), iter(_PRODUCT_SHARES)
 
         def multiply(directions: Tensor) -> tuple[Tensor, Tensor]:
-            query = NoisyProducts(self._means, dict(enumerate(directions.split(self._widths))))
-            sums = self._server.ask(query, share=next(shares))
+            sums = self._ask(NoisyProducts, next(shares), directions=dict(enumerate(directions.split(self._widths))))
             return directions, torch.cat([_denoised(part, sums.noise).T for part in sums.values()])
 
         products = subspace.iterate(multiply, torch.randn(sum(self._widths), rank), len(_PRODUCT_SHARES))[1]
@@ -145,9 +157,7 @@ class PrivateClustering:
         """Lloyd's steps on many small cells in the shared directions, and then k-means on the cells."""
         cells = F.normalize(torch.randn(_CELLS_A_CLUSTER * self._count, self._directions[0].shape[1]), dim=1)
         for share in _CELL_SHARES:
-            total = self._server.ask(
-                NoisyCells(centres=cells, means=self._means, directions=self._directions), share=share
-            )
+            total = self._ask(NoisyCells, share, centres=cells, directions=self._directions)
             cells, sums = kmeans.moved(cells, total), total["sums"] / total.samples
         merged = kmeans.merge_cells(sums, cells, sums.norm(dim=1) ** 2, self._count, _RESTARTS)
         self._cells = F.normalize(merged["sums"], dim=1)
@@ -159,9 +169,10 @@ class PrivateClustering:
             own = self._model.view_map(view)
             basis, readout = torch.linalg.qr(centres.T)
             found = {
-                "roots": torch.tensor(True),
-                "unit_rows": torch.tensor(True),
-                "gain": torch.ones_like(own.gain),
+                "roots": torch.tensor(view not in self._gains),
+                "unit_rows": torch.tensor(view not in self._gains),
+                "mean": self._origins.get(view, torch.zeros_like(own.mean)),
+                "gain": self._gains.get(view, torch.ones_like(own.gain)),
                 "basis": F.pad(basis, (0, own.components - basis.shape[1])),
                 "readout": F.pad(readout, (0, 0, 0, len(own.readout) - len(readout))),
                 "bias": -centres @ self._means[view] - centres.square().sum(1) / 2,

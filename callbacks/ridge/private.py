@@ -4,7 +4,9 @@ Noise would swamp the small eigenvalues that ridge regression solves for. So thi
 the cross-entropy, each over all clips. The first step alone gives the means of the classes.
 """
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +17,12 @@ from fedcv import Client, Query, Server, Summands, Sums, Tensors, Total
 from fedcv.video import ActionClient
 from fedcv.video.data.batches import each_clip
 
-_MEAN_SHARE, _SPREAD_SHARE, _CENTRE_SHARE = 0.04, 0.07, 0.07
+_SCALING_SHARES, _CENTRE_SHARE = (0.015, 0.04), 0.01
+_LEGIBLE = 0.1  # the noise in a bin, over the number of clips, up to which the fullest bin stands out
 _BINS, _BINS_AN_OCTAVE = 128, 2
-_FEATURE_BOUND, _CLIP = 0.8, 0.2
-_STRIDE, _LONGEST_STEP = 1.2, 170.0
+_FEATURE_BOUND, _CLIP = 0.8, 0.17
+_STRIDE, _LONGEST_STEP = 1.7, 200.0
+_LINEAR_WEIGHT = 0.4  # the last features tell less for their length than the Fourier features do
 _FLOOR = 0.1
 
 
@@ -71,7 +75,7 @@ class HeadGradient(Query):
         features, labels = _encoded(client, self.mean, self.gain)
         centred = features - self.centre
         errors = (centred @ self.weights.T).softmax(1) - F.one_hot(labels.clamp(min=0), len(self.weights))
-        yield {"gradient": Summands(errors, centred, labels >= 0)}
+        yield {"gradient": Summands(errors, centred * _emphasis(action_model(client), centred), labels >= 0)}
 
 
 QUERIES = (TypicalLatent, FeatureSum, HeadGradient)
@@ -98,7 +102,7 @@ class PrivateHead:
             sums = self._ask(query, self._left / (steps - step))
             # All steps together move as far as the noise allows.
             rate = min(_STRIDE * sums.share**0.5 / sums.noise, _LONGEST_STEP / _CLIP / sums.samples)
-            found["weights"] = found["weights"] - rate * sums["gradient"]
+            found["weights"] = found["weights"] - rate * sums["gradient"] * _emphasis(server.model, sums["gradient"])
         server.put({"head.weight": found["weights"], "head.bias": -found["weights"] @ found["centre"]})
 
     def _prepare(self) -> None:
@@ -107,17 +111,46 @@ class PrivateHead:
         if server.plan.inherits:
             found |= {name: server.weights[f"backbone.{name}"].clone() for name in ("mean", "gain")}
         else:
-            found["mean"] = _typical(self._ask(TypicalLatent(None), _MEAN_SHARE))
-            spread = _typical(self._ask(TypicalLatent(found["mean"]), _SPREAD_SHARE))
+            found["mean"] = _typical(self._ask_until_legible(TypicalLatent(None)))
+            spread = _typical(self._ask_until_legible(TypicalLatent(found["mean"])))
             found["gain"] = 1 / spread.clamp(min=max(float(spread.square().mean().sqrt()) * _FLOOR, 1e-30))
             server.put({f"backbone.{name}": found[name] for name in ("mean", "gain")})
         sums, start = self._ask(FeatureSum(found["mean"], found["gain"]), _CENTRE_SHARE), server.weights["head.weight"]
-        found["centre"] = _shrunk(sums["sum"], 0.0, sums.noise) / sums.samples
+        # The cosines have nearly one mean, and the other features have none. So little of the centre is left to find.
+        waves = _waves(server.model)
+        cosines, rest = sums["sum"].tensor_split([waves // 2])
+        parts = [(cosines, float(cosines.mean())), *((part, 0.0) for part in rest.tensor_split([waves // 2]))]
+        found["centre"] = torch.cat([_shrunk(*part, sums.noise) for part in parts if len(part[0])]) / sums.samples
         found["weights"] = start.clone() if server.plan.inherits else torch.zeros_like(start)
+
+    def _ask_until_legible(self, query: Query) -> Sums:
+        """With few clips it asks twice, and weighs the answers by their precision."""
+        first = self._ask(query, _SCALING_SHARES[0])
+        if first.noise <= _LEGIBLE * first.samples:
+            return first
+        second = self._ask(query, _SCALING_SHARES[1])
+        if first.samples != second.samples or math.isinf(first.noise + second.noise):
+            return min(first, second, key=lambda sums: sums.noise)
+        part = first.noise**2 / (first.noise**2 + second.noise**2)
+        totals = {name: first[name].lerp(second[name], part) for name in first}
+        return Sums(totals, first.samples, second.noise * part**0.5)
 
     def _ask(self, query: Query, share: float) -> Sums:
         self._left -= share
         return self._server.ask(query, share=share)
+
+
+def _waves(model: Any) -> int:
+    """How many Fourier features come before the linear ones."""
+    return model.hparams["random_features"] // 2 * 2
+
+
+def _emphasis(model: Any, like: Tensor) -> Tensor:
+    """Each feature's factor [D]. The steps are those on features that have been multiplied by it."""
+    factors = like.new_ones(like.shape[1])
+    if waves := _waves(model):
+        factors[waves:] = _LINEAR_WEIGHT
+    return factors
 
 
 def _encoded(client: Client, mean: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:

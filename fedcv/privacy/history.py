@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
+from fedcv.engine.callback import Callback
 from fedcv.engine.plan import Plan
 from fedcv.errors import require
 from fedcv.privacy.accounting import epsilon_of, noise_for
-from fedcv.privacy.mechanism import DifferentialPrivacy
+from fedcv.privacy.mechanism import DifferentialPrivacy, find_privacy, shares_noise
 
 History = list[dict[str, Any]]
 """An entry for each run, oldest first. A model's file has it among its notes."""
@@ -15,13 +16,13 @@ NOT_PRIVATE: dict[str, Any] = {}
 _log = logging.getLogger("fedcv")
 
 
-def spending(privacy: DifferentialPrivacy | None, plan: Plan, earlier: History | None) -> History:
+def spending(callbacks: list[Callback], plan: Plan, earlier: History | None) -> History:
     """The history after this run. It is empty if no run was private."""
     now = NOT_PRIVATE
-    if privacy is not None:
+    if privacy := find_privacy(callbacks):
         gaussian = privacy.unit == "client" or not plan.trains  # as opposed to DP-SGD's sums over random samples
         now = {"epsilon": privacy.epsilon, "delta": privacy.delta, "unit": privacy.unit}
-        now |= {"gaussian": gaussian, "summed": plan.summed}
+        now |= {"gaussian": gaussian, "summed": shares_noise(callbacks), "against_a_site": privacy.against_a_site}
     history = [*(earlier or ()), now]
     return history if any(history) else []
 
@@ -52,10 +53,11 @@ def add_to_summary(summary: dict[str, Any], history: History) -> None:
     if not runs:
         return
     if not history[-1]:
-        remarks["privacy"] = "none: it started from a private model, and went on without noise"
+        remarks["privacy"] = "none: it started from a private model, and continued without noise"
         return
     (epsilon, delta), own = total(runs), summary["privacy"]
-    against = DifferentialPrivacy.against(any(run["summed"] for run in runs))
+    shared = [run for run in runs if run["summed"]]
+    against = DifferentialPrivacy.against(bool(shared), all(run.get("against_a_site") for run in shared))
     summary["privacy"] = own | {"epsilon": epsilon, "delta": delta, "against": against, "run_epsilon": own["epsilon"]}
     remarks["privacy"] = f"ε {epsilon:g} at δ {delta:g} for one {own['unit']}, against {against}"
     if len(runs) > 1:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from types import FunctionType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,9 +10,9 @@ from lightning.pytorch import LightningModule
 from scipy.stats import binom
 from torch import Tensor
 
+from fedcv.data.policy import Refusal
 from fedcv.engine.callback import CLIENT_HOOKS, Callback, Codec, Guard, Request, find_summation, having
 from fedcv.engine.client.interface import Client
-from fedcv.engine.client.snapshot import names_in
 from fedcv.engine.message import BUFFERS, SCORES, SCORING, STALLED, TRAIN, UPDATE, Message, Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.query import Batch, Query, Summands, Sums
@@ -23,6 +22,7 @@ from fedcv.privacy.accounting import noise_for
 from fedcv.privacy.libraries import library
 
 BUDGET, _ASK_BUDGET = "budget", "privacy/budget"
+_NEW_BUDGET = "To grant a new budget, move ledger.json away from the site's keys, or a simulation's folder."
 _ROUNDING = 1e-9
 _USUAL_TURNS = 0.9  # the quantile of a client's number of rounds that its budget lasts for
 
@@ -36,7 +36,7 @@ class DifferentialPrivacy(Guard):
     """
 
     unit: ClassVar[str]
-    saved = ("unpaid_rounds",)
+    saved = ("unpaid_rounds", "against_a_site")
     provides = ("differential privacy",)
     single_replies = (BUDGET,)
     means: ClassVar[tuple[str, ...] | None] = ()
@@ -52,6 +52,8 @@ class DifferentialPrivacy(Guard):
     def setup(self, model: LightningModule) -> None:
         library("dp_accounting")
         self.unpaid_rounds = 0
+        self.against_a_site = True
+        """Whether shared noise holds against a site too. It does not in a run that version 0.1.0 began."""
         self._round, self._left, self._unplanned = 0, dict[int, float](), 1.0
 
     def conflict(self, other: Callback) -> str | None:
@@ -63,19 +65,13 @@ class DifferentialPrivacy(Guard):
             return f"no query of {type(other).__name__} has a bound on one sample's contribution"
         if other.covered(self.unit) is not None:
             return None
-        owners = [cls for cls in type(other).__mro__ if cls.__module__ != Callback.__module__]
-        functions = [value for cls in owners for value in vars(cls).values() if isinstance(value, FunctionType)]
-        names = set().union(*(names_in(function.__code__) for function in functions))
+        name = type(other).__name__
         hooks = [hook for hook in CLIENT_HOOKS if hook != "on_score_start" and having(hook, [other])]
-        if names & {"expect", "exchange"} or {"on_request", "on_send"} & set(hooks):
-            return f"{type(other).__name__} sends something that the noise does not cover"
-        if "weigh" in names:
-            return f"{type(other).__name__} weighs clients, and the noise is sized for fixed weights"
+        if type(other).covered is not Callback.covered or {"on_request", "on_send"} & set(hooks):
+            return f"{name} sends something that the noise does not cover"
         if hooks and self.unit == "sample":
-            return (
-                f"{type(other).__name__} can read samples in {listing(hooks)}, and does not vouch for that in covered"
-            )
-        return None
+            return f"{name} can read samples in {listing(hooks)}, and does not declare in covered that it keeps none"
+        return None  # the site checks what it sends, and the server refuses to weigh clients for it
 
     def turns(self, plan: Plan) -> int:
         """The rounds of training that a client's budget lasts for. After so many, it sits out."""
@@ -90,7 +86,7 @@ class DifferentialPrivacy(Guard):
         left = _unspent(spent)
         require(
             left or not spent or server.round > 1,
-            "Every client has spent its privacy budget before round 1. To grant a new one, move its ledger.json away.",
+            "Every client has spent its privacy budget before round 1. To grant a new one, move ledger.json away.",
         )
         self.unpaid_rounds += bool(spent) and not left
         if spent:
@@ -136,15 +132,14 @@ class DifferentialPrivacy(Guard):
         return {client_id: float(reply[BUDGET]["spent"]) for client_id, reply in replies}
 
     @staticmethod
-    def against(summed: bool) -> str:
-        if summed:
-            return (
-                "a server that follows the secure sum's protocol and has no site's help, and anyone who has the model"
-            )
-        return "the server, the other sites, and anyone who has the model"
+    def against(shared: bool, a_site: bool) -> str:
+        if not shared:
+            return "the server, the other sites, and anyone who has the model"
+        help = ", even with one site's help" if a_site else " and has no site's help"
+        return f"a server that follows the secure sum's protocol{help}, and anyone who has the model"
 
     def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
-        against = self.against(server.plan.summed)
+        against = self.against(shares_noise(server.callbacks), self.against_a_site)
         summary["privacy"] = {"epsilon": self.epsilon, "delta": self.delta, "unit": self.unit, "against": against}
         summary["remarks"]["privacy"] = f"ε {self.epsilon:g} at δ {self.delta:g} for one {self.unit}, against {against}"
         summary["remarks"]["public"] = "the numbers of samples, and the names of sites, classes, views and columns" + (
@@ -185,7 +180,7 @@ class DifferentialPrivacy(Guard):
     def hidden_among(self, client: Client, kind: str) -> int:
         """How many clients at least add their noise to this kind before anyone sees it."""
         summation = find_summation(client.callbacks)
-        return summation.hidden_among(client, kind) if summation else 1
+        return summation.hidden_among(client, kind) if summation and summation.shares_noise else 1
 
     def cover(self, client: Client, kind: str, tensors: Tensors) -> None:
         """Put tensors that have their noise into the reply, past the gate."""
@@ -206,7 +201,10 @@ class DifferentialPrivacy(Guard):
 
     def on_request(self, client: Client) -> None:
         if client.exchange == _ASK_BUDGET:
-            self.cover(client, BUDGET, {"spent": torch.tensor(self._spent(client), dtype=torch.float64)})
+            spent = self._spent(client)
+            if client.identity is not None and client.round == 1 and not _unspent({client.id: spent}):
+                raise Refusal(f"{client.site.name} has spent its privacy budget before round 1. {_NEW_BUDGET}")
+            self.cover(client, BUDGET, {"spent": torch.tensor(spent, dtype=torch.float64)})
 
     def on_send(self, client: Client, reply: Message) -> None:
         """The gate. Logs and buffers stay here, and anything else that has no noise is an error."""
@@ -221,21 +219,21 @@ class DifferentialPrivacy(Guard):
             reply[BUFFERS] = {name: torch.zeros_like(change) for name, change in reply.get(BUFFERS, {}).items()}
             allowed.add(BUFFERS)
         uncovered = [kind for kind, tensors in reply.items() if tensors and kind not in allowed]
-        require(
-            not uncovered,
-            f"{type(self).__name__} does not cover {listing(uncovered)} in the exchange {client.exchange}, so "
-            f"{client.site.name} has sent nothing.",
-        )
+        if uncovered:
+            raise Refusal(
+                f"{type(self).__name__} does not cover {listing(uncovered)} in the exchange {client.exchange}, so "
+                f"{client.site.name} has sent nothing. Remove the callback that sends that."
+            )
         reply.update(client.scratch.get(BUDGET, {}))
 
     def _spent(self, client: Client) -> float:
         if not client.ledger:
             return 0.0
-        require(
-            tuple(client.ledger["terms"].tolist()) == self.terms_of(client),
-            f"{client.site.name} has spent privacy budget under other terms: another epsilon, delta or unit, or other "
-            "numbers of rounds or batches. Restore those; or, to grant a new budget, move its ledger.json away.",
-        )
+        if tuple(client.ledger["terms"].tolist()) != self.terms_of(client):
+            raise Refusal(
+                f"{client.site.name} has spent privacy budget under other terms: another epsilon, delta or unit, or "
+                f"other numbers of rounds or batches. Restore those. {_NEW_BUDGET}"
+            )
         return float(client.ledger["spent"])
 
 
@@ -259,6 +257,11 @@ def _lengths(part: Summands) -> Tensor:
     else:
         lengths = (values.norm(dim=-1) * part.times.double().norm(dim=-1)).reshape(len(values), -1).sum(1)
     return lengths.where(part.groups() >= 0, 0)
+
+
+def shares_noise(callbacks: Iterable[Callback]) -> bool:
+    summation = find_summation(callbacks)
+    return summation is not None and summation.shares_noise
 
 
 def find_privacy(callbacks: Iterable[Callback]) -> DifferentialPrivacy | None:

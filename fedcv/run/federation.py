@@ -128,7 +128,7 @@ class Federation:
         """Gather what is stored with the final model, which the server's module holds."""
         origin = self.setup.origin
         earlier = None if origin is None else origin.about.get("notes", {}).get("privacy", [NOT_PRIVATE])
-        if history := spending(find_privacy(self.server.callbacks), self.server.plan, earlier):
+        if history := spending(self.server.callbacks, self.server.plan, earlier):
             self.setup.notes["privacy"] = history
         if self.final_weights is not None and not has_global_model(self.rounds, self.final_weights):
             self.setup.notes[ONLY_CLIENTS] = True

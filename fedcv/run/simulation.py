@@ -120,7 +120,9 @@ class Simulation(Federation):
         return {self.sites[i].name: self.worker.observe(call, *self._local.jobs([(i, sent)])) for i, sent in messages}
 
     def summary(self) -> dict[str, Any]:
-        graphs = self.worker.stacker.graphs
+        graphs, remarks = self.worker.stacker.graphs, dict(self._data.remarks() if self._data else {})
+        if self.server.plan.private:
+            remarks.pop("data", None)  # how it was read, with exact counts
         cost = {"captured": graphs.captured, "capture_seconds": round(graphs.seconds, 3), "replays": graphs.replays}
         return {
             "device": self.server.device.type,
@@ -128,7 +130,7 @@ class Simulation(Federation):
             "stack_clients": self.worker.stacker.size,
             "unstacked": self.worker.stacker.refusals,
             **({"cuda_graphs": cost | {"obstacle": graphs.obstacle}} if graphs.on_gpu else {}),
-            "remarks": self._data.remarks() if self._data else {},
+            "remarks": remarks,
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -15,6 +15,8 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     for name, saved in zip(state["identity"]["callbacks"], state["server"]["callbacks"], strict=True):
         if name == "CCAClustering":
             saved.setdefault("clients", sorted(saved["held"]))
+        elif "unpaid_rounds" in saved:  # differential privacy, whose shares of noise counted clients
+            saved.setdefault("against_a_site", False)
         elif name == "Calibrate":
             saved |= {"joint": {}, "joint_samples": 0} | saved
     return state

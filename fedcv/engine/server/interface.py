@@ -187,7 +187,11 @@ class Server:
     def weigh(self, factor: float, client_id: int | None = None) -> None:
         """Count a client's samples ``factor`` times in this round's means. In ``on_reply``, it is the one replying."""
         require(0 < factor < float("inf"), f"A reply's weight must be above 0 and finite, not {factor}.")
-        training = self._state.training
+        training, caller = self._state.training, self._state.caller
+        require(
+            not self.plan.private or getattr(caller, "adds_noise", False),
+            f"{type(caller).__name__} weighs clients, and differential privacy sizes its noise for fixed weights.",
+        )
         require(
             training.replying is None or not self.plan.summed,
             "Under a secure sum, clients apply their own weights. So server.weigh must come before on_reply.",
