@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedcv.data.policy import Refusal
 from fedcv.engine.client.interface import Client
 from fedcv.engine.message import Message, Tensors
 from fedcv.engine.server.interface import Server
@@ -109,11 +110,11 @@ def meet(client: Client, given: Tensors) -> Tensors:
     if client.identity is not None:
         signed = zip(ids, keys, map(as_bytes, given["proof"]), strict=True)
         tags = [client.identity.verify(proof, _signed(client.round, i, key)) for i, key, proof in signed]
-        require(
-            all(tags),
-            "A key in the secure sum is not signed by a site in this one's folder peers. Add that site's public key, "
-            "if it is new. Otherwise the server may be posing as a site.",
-        )
+        if not all(tags):
+            raise Refusal(
+                "A key in the secure sum is not signed by a site in this one's folder peers. Add that site's public "
+                "key, if it is new. Otherwise the server may be posing as a site."
+            )
         sites = list(map(tags.index, tags))
     first = int(given["first"])
     everyone = hashlib.sha256(repr((ids, first)).encode() + b"".join(keys)).hexdigest()
@@ -224,4 +225,5 @@ def _ids(clients: Iterable[int]) -> Tensor:
 
 
 def _require(condition: object, what: str) -> None:
-    require(condition, f"The server does not follow the secure sum's protocol: it has sent {what}.")
+    if not condition:
+        raise Refusal(f"The server does not follow the secure sum's protocol: it has sent {what}.")

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedcv.data.policy import Refusal
 from fedcv.engine.client.interface import Client
 from fedcv.engine.message import Tensors
-from fedcv.errors import require
 from fedcv.privacy import primitives
 from fedcv.privacy.primitives import KEY, PROOF, SEED, KeyPair, as_bytes, as_tensor
 from fedcv.privacy.rings import Narrow
@@ -148,12 +148,12 @@ def _signer(client: Client, purpose: bytes, peer: int, keys: bytes, proof: bytes
     """A site that signs for another's client only makes that client one of its own, and so adds no site."""
     if client.identity is None:
         return peer
-    require(
-        tag := client.identity.verify(proof, _signed(purpose, peer, keys)),
+    if tag := client.identity.verify(proof, _signed(purpose, peer, keys)):
+        return tag
+    raise Refusal(
         f"The keys of client {peer} in the secure sum are not signed by a site in this one's folder peers. "
-        "Add that site's public key, if it is new. Otherwise the server may be posing as a site.",
+        "Add that site's public key, if it is new. Otherwise the server may be posing as a site."
     )
-    return tag
 
 
 def _digest(roster: Tensors) -> str:
@@ -167,4 +167,5 @@ def _require_enough(client: Client, held: Tensors, ids: list[int], before: Colle
 
 
 def _require(condition: object, what: str) -> None:
-    require(condition, f"The server does not follow the secure sum's protocol: it has sent {what}.")
+    if not condition:
+        raise Refusal(f"The server does not follow the secure sum's protocol: it has sent {what}.")
