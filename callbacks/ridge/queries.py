@@ -73,33 +73,30 @@ class ClassSums(Query):
 
 
 class Gram(Query):
-    """(Φ − μ)ᵀ (Φ − μ), where each clip counts by its class's ``balance`` [K]."""
+    """(Φ − μ)ᵀ (Φ − μ)."""
 
     mean: Tensor
-    balance: Tensor | None
 
     def totals(self, model: ActionClient) -> dict[str, Total]:
         return {"gram": Total((len(self.mean),) * 2, model.num_classes, pooled=True, symmetric=True)}
 
     def summands(self, client: Client) -> Parts:
-        centred, classes = _features(client) - self.mean, _classes(client)
-        yield {"gram": Summands(centred, _balanced(centred, classes, self.balance), classes)}
+        centred = _features(client) - self.mean
+        yield {"gram": Summands(centred, centred, _classes(client))}
 
 
 class Products(Query):
-    """Φᵀ (Φ P − μᵀP), balanced too. Over all clients the bracket sums to zero, so the first Φ needs no centring."""
+    """Φᵀ (Φ P − μᵀP). Over all clients the bracket sums to zero, so the first Φ needs no centring."""
 
     directions: Tensor
     offsets: Tensor
-    balance: Tensor | None
 
     def totals(self, model: ActionClient) -> dict[str, Total]:
         return {"products": Total(self.directions.shape, model.num_classes, pooled=True, dtype=None)}
 
     def summands(self, client: Client) -> Parts:
-        features, classes = _features(client), _classes(client)
-        projected = _balanced(features @ self.directions - self.offsets, classes, self.balance)
-        yield {"products": Summands(features, projected, classes)}
+        features = _features(client)
+        yield {"products": Summands(features, features @ self.directions - self.offsets, _classes(client))}
 
 
 class HeldOutLosses(Query):
@@ -152,7 +149,3 @@ def _classes(client: Client) -> Tensor:
     """Each clip's class in the regression, or −1."""
     kept = client.read_state("ridge")
     return torch.where(kept["labels"] < 0, kept["guesses"], kept["labels"]).where(kept["used"], -1)
-
-
-def _balanced(rows: Tensor, classes: Tensor, balance: Tensor | None) -> Tensor:
-    return rows if balance is None else rows * balance[classes, None]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from callbacks.discriminant import Discriminant
 from callbacks.ridge import private
+from callbacks.ridge.prior import read_prior, stand_ins
 from callbacks.ridge.queries import (
     MARGIN_BINS,
     SHARPNESSES,
@@ -22,6 +23,7 @@ from callbacks.ridge.queries import (
     Products,
 )
 from fedcv import Callback, Server, Solver, Tensors, limits
+from fedcv.data.policy import MINIMUM
 from fedcv.errors import listing, require, require_choice, require_positive
 from fedcv.stats.least_squares import ConjugateGradients, solve_directly
 from fedcv.stats.moments import standardisation
@@ -41,7 +43,8 @@ class Ridge(Solver):
     under their predicted labels: 40, 60, 80 and then 100% of each class.
 
     A run that starts from a stored model keeps that one's standardisation, and pulls W to its weights W₀, not to zero:
-    it solves (ΦᵀΦ + λI) W = ΦᵀY + λW₀. What the new clips say nothing about stays as it was.
+    it solves (ΦᵀΦ + λI) W = ΦᵀY + λW₀. What the new clips say nothing about stays as it was. The model holds each
+    class's mean features, which stand in for those of its clips that a later run lacks.
 
     For re-identification it runs ``Discriminant``, which is this regression on identities, but for the weights.
     Under differential privacy it takes noisy gradient steps on the same features, and uses only the labelled clips.
@@ -88,14 +91,14 @@ class Ridge(Solver):
                 "Ridge's solver direct (use gradients, or fewer model.random_features)", self._width
             )
         self.problem: Tensors = {}
-        """The means of Φ and Y, the targets ΦᵀY, the directions so far with their products, the weights W, and W₀."""
+        """The means of Φ and Y, the targets ΦᵀY, the directions so far with their products, W, and any prior."""
         self.reset()
 
     def reset(self) -> None:
         super().reset()
         self.chosen: dict[str, float] = {}
         self.shares_added = 0
-        self.problem = {name: tensor for name, tensor in self.problem.items() if name == "prior"}
+        self.problem = {name: tensor for name, tensor in self.problem.items() if name.startswith("prior")}
         self.problem["least_margins"] = torch.full((self._classes,), MARGIN_BINS)
 
     def state_dict(self) -> dict[str, Any]:
@@ -136,6 +139,13 @@ class Ridge(Solver):
         for name, value in self.chosen.items():
             server.log(f"ridge/{name}", value)
 
+    def on_global_model(self, server: Server, weights: Tensors) -> None:
+        """A model gets passed on, so it holds no mean of a few clips."""
+        if not self._discriminant and "class_counts" in self.problem:
+            counts = self.problem["class_counts"].where(self.problem["class_counts"] >= MINIMUM, 0).float()
+            means = self.problem["class_means"].float() * (counts[:, None] > 0)
+            weights |= dict(zip(ActionClient.CLASS_MEANS, (means, counts), strict=True))
+
     def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
         if self._discriminant or "shares" not in self.problem or server.plan.policy is None:
             return
@@ -154,10 +164,7 @@ class Ridge(Solver):
             mean, gain = standardisation(server.ask(LatentMoments(self._data["latent_shape"][1])), same_unit)
             server.put({"backbone.mean": mean, "backbone.gain": gain})
         elif "prior" not in self.problem:
-            # A regression's outputs add up to 1, so its biases add up to its sharpness. A private head's add up to 0.
-            sharpness = float(server.weights["head.bias"].sum())
-            regression = sharpness > float(SHARPNESSES[0]) / 2
-            self.problem["prior"] = server.weights["head.weight"].T.double() * (1 / sharpness if regression else 0)
+            self.problem |= read_prior(server)
         server.ask(Encode(server.weights["backbone.mean"], server.weights["backbone.gain"]))
 
     def _choose(self, server: Server) -> None:
@@ -166,7 +173,10 @@ class Ridge(Solver):
         The labels are smoothed by one clip's worth, so that a few clips, all right, do not make it certain.
         """
         chosen = {"penalty": self.penalty or _USUAL_PENALTY, "sharpness": _USUAL_SHARPNESS}
-        if solution := self._regress(server, hold_out=True):
+        solution = self._regress(server, hold_out=True)
+        if solution and self.problem.pop("lacks_old_clips", False):  # then the held-out ones say nothing of old classes
+            chosen["sharpness"] = float(self.problem["prior_sharpness"])
+        elif solution:
             penalties = [self.penalty] if self.penalty else _PENALTIES
             weights = torch.stack([solution(penalty) for penalty in penalties]).to(server.plan.wire)
             held = server.ask(HeldOutLosses(weights, self._offsets(weights).float()))
@@ -190,13 +200,24 @@ class Ridge(Solver):
         if not counts.any():
             require(hold_out, f"Ridge: no class has {'enough labelled clips' if server.plan.policy else 'a label'}.")
             return None
-        problem["mean"], problem["shares"] = sums.sum(0) / counts.sum(), counts / counts.sum()
-        problem["targets"] = sums.T - problem["mean"][:, None] * counts
-        if "prior" in problem and not hold_out:  # it may have seen the clips that are held out
+        points, weights, aims = sums[:0], counts[:0], counts.diag()[:0]
+        if "prior_means" in problem:
+            points, weights, aims = stand_ins(problem, sums, counts)
+            if hold_out:  # the stored model may have seen the clips that are held out, so it has no say in this one
+                problem["lacks_old_clips"], weights = (weights > counts).any(), 0 * weights
+        whole = counts.sum() + weights.sum()
+        problem["mean"], problem["shares"] = (sums.sum(0) + weights @ points) / whole, (counts + weights @ aims) / whole
+        centred = points - problem["mean"]
+        problem["targets"] = sums.T - problem["mean"][:, None] * counts + centred.T @ (weights[:, None] * aims)
+        problem["stand_ins"], problem["stand_in_weights"] = points, weights
+        if "prior" in problem and not hold_out:
             problem["targets"] += self._penalty * problem["prior"]
+        if len(points):
+            sums, counts = sums + weights[:, None] * points, counts + weights
+        problem["class_means"], problem["class_counts"] = sums / counts.clamp(min=1)[:, None], counts
         if self.solver == "gradients":
             return self._descend(server, self.steps - 1, anew=True).solution
-        gram = server.ask(Gram(problem["mean"].float(), None))["gram"].double()
+        gram = server.ask(Gram(problem["mean"].float()))["gram"].double() + centred.T @ (weights[:, None] * centred)
         problem["weights"] = solve_directly(gram, problem["targets"], self._penalty)
         return partial(solve_directly, gram, problem["targets"])
 
@@ -205,7 +226,10 @@ class Ridge(Solver):
 
         def multiply(directions: Tensor) -> tuple[Tensor, Tensor]:
             sent = directions.to(server.plan.wire)
-            return sent, server.ask(Products(sent, (problem["mean"] @ sent.double()).float(), None))["products"]
+            offsets = problem["mean"] @ sent.double()
+            products = server.ask(Products(sent, offsets.float()))["products"].double()
+            points, weights = problem["stand_ins"], problem["stand_in_weights"]
+            return sent, products + points.T @ (weights[:, None] * (points @ sent.double() - offsets))
 
         if anew:
             descent = ConjugateGradients(problem["targets"])

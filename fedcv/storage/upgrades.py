@@ -17,6 +17,9 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
             saved.setdefault("clients", sorted(saved["held"]))
         elif "unpaid_rounds" in saved:  # differential privacy, whose shares of noise counted clients
             saved.setdefault("against_a_site", False)
+        elif name == "Ridge" and "targets" in saved.get("problem", ()):
+            targets = saved["problem"]["targets"]
+            saved["problem"] = {"stand_ins": targets.T[:0], "stand_in_weights": targets[:0, 0]} | saved["problem"]
         elif name == "Calibrate":
             saved |= {"joint": {}, "joint_samples": 0} | saved
     return state

@@ -17,6 +17,7 @@ from fedcv.privacy import noise_for
 from fedcv.storage.finished import FinishedRun
 from fedcv.testing.toy import ToyModel
 from fedcv.video import ActionClient, ClipDataModule
+from tests.callbacks.test_ridge import solve, write
 from tests.deploy.sites import SITES, weights, write_clips
 from tests.deploy.test_protocol import deploy
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit
@@ -92,6 +93,28 @@ def test_ridge_solves_with_the_old_weights_as_its_prior(manifest):
     prior = torch.stack([prior[:, 0], 0 * prior[:, 0], prior[:, 1]], 1)
     wanted = torch.linalg.solve(features.T @ features + 2 * torch.eye(22), features.T @ targets + 2 * prior)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("kept", "stores_means"), [(0, True), (1, True), (1, False)])
+def test_ridge_learns_a_new_class_and_keeps_old_ones_whose_clips_are_gone(kept, stores_means):
+    write(classes=5, noise=0.6)
+    head, *rows = Path("clips/clips.csv").read_text().splitlines()
+
+    def solved(name, chosen, **options):
+        Path("clips/clips.csv").write_text(
+            "\n".join([head, *(row for row in rows if chosen(*map(int, row.split(",")[1:])))])
+        )
+        return solve(module=ActionClient(backbone="fixed", random_features=256), run_dir=name, **options)
+
+    old = solved("old", lambda camera, label, subject: label < 4).model
+    assert old.class_means[1].tolist() == [24] * 4
+    if not stores_means:  # as in the model of an earlier release
+        old.class_means = ()
+        fedcv.save_model(old, "old/model.safetensors")
+    new = solved(
+        "new", lambda camera, label, subject: label == 4 or subject >= 8 or camera + subject < kept, init_from="old"
+    )
+    assert new.scores["seen/top1"] > 0.9
 
 
 def test_what_does_not_fit_is_refused_by_name_and_the_old_run_is_safe(manifest, trained, capsys):

@@ -42,7 +42,10 @@ class ActionClient(ClipClient):
 
     terms = ("cross_entropy", "contrastive", "leader")
     headline_scores = ("unseen/top1", "seen/top1")
-    class_rows = ("head.weight", "head.bias")
+    CLASS_MEANS = ("class_means.values", "class_means.counts")
+    class_rows = ("head.weight", "head.bias", *CLASS_MEANS)
+    class_means: tuple[Tensor, ...] = ()
+    """If ridge regression made the model: each class's mean features [K, D], and how many clips it had [K]."""
     prototypes: Tensor
     mirror_order: Tensor
 
@@ -91,6 +94,13 @@ class ActionClient(ClipClient):
     def architecture(self) -> tuple[str, ...]:
         fixed = ("random_features", "crop", "mirror") if self.hparams["backbone"] == "fixed" else ()
         return (*super().architecture(), *fixed)
+
+    def extras(self) -> dict[str, Tensor]:
+        return super().extras() | dict(zip(self.CLASS_MEANS, self.class_means, strict=False))
+
+    def load_extras(self, tensors: dict[str, Tensor]) -> None:
+        super().load_extras(tensors)
+        self.class_means = tuple(tensors[name] for name in self.CLASS_MEANS if name in tensors)
 
     def new_rows(self, name: str, known: Tensor) -> Tensor:
         """In a regression, zero. Otherwise the known classes' mean, moved in a direction that follows from its name.
