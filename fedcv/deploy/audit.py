@@ -113,8 +113,9 @@ def _add(run: dict[str, Any], entry: Entry) -> None:
 def _describe(run: dict[str, Any]) -> Iterator[str]:
     yield f"Run {run['run']}, from {run['first']} to {run['last']}" if run["run"] else "Outside any run"
     width = max(map(len, run["sent"]))
+    yield f"  {'':<{width}} {'count':>6} {'size':>9}  behind each"
     for name, sent in run["sent"].items():
-        line = f"  {name:<{width}} {sent['messages']:>6} × {format_bytes(sent['bytes']):>9}"
+        line = f"  {name:<{width}} {sent['messages']:>6} {format_bytes(sent['bytes']):>9}"
         if sent["fewest_samples"]:
             line += f"  {sent['fewest_samples']} samples or more; {listing(sent['protection']) or 'no protection'}"
         yield line

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 from lightning.pytorch import LightningModule
+from torch.nn.functional import pad
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_max, dim_zero_min
 
@@ -30,7 +31,7 @@ def without_few(model: LightningModule, report: Tensors, samples: int, minimum: 
         metric = model.get_submodule(path)
         assert isinstance(metric, Metric)
         kept |= {json.dumps([name, path, state]): t for state, t in _common_classes(metric, held, minimum).items()}
-    return kept, any(key not in kept or not kept[key].equal(t) for key, t in report.items() if not t.isnan().any())
+    return kept, any(key not in kept or kept[key].nansum() < t.nansum() for key, t in report.items())
 
 
 def _common_classes(metric: Metric, states: Tensors, minimum: int) -> Tensors:
@@ -39,6 +40,8 @@ def _common_classes(metric: Metric, states: Tensors, minimum: int) -> Tensors:
         tp, fp, tn, fn = (states[name] for name in ("tp", "fp", "tn", "fn"))
         if tp.numel() == 1:  # two classes, or all of them at once
             return {} if 0 < min(tp + fn, fp + tn) < minimum else states
+        if getattr(metric, "average", None) == "micro" and tp.ndim == 1:  # it needs only the totals over classes
+            return {name: pad(state.sum(0, keepdim=True), (0, len(state) - 1)) for name, state in states.items()}
         common = tp + fn >= minimum
         return {"tp": tp * common, "fp": fp, "tn": tn + (tp + fn) * ~common, "fn": fn * common} if common.any() else {}
     kept, axes = {}, {"confmat": 0} | getattr(metric, "class_axes", {})

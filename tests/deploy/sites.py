@@ -16,7 +16,6 @@ VIDEO = "--model.width 8 --model.depth 5 --data.feature_frames 4 --trainer.round
 FEDCVU = "--config method/fedcvu --trainer.callbacks.budget 0.9 --trainer.callbacks.staleness 1"
 CASES = {
     "action": f"--config clips {VIDEO} --data.test_subjects s2 --data.num_clients 3 {FEDCVU}",
-    "reid": f"--config reid {VIDEO} --data.test_subjects 4-7 --data.batch_size 8 {FEDCVU}",
     "scaffold": "--config clips --config method/scaffold --model.width 8 --model.depth 1 --data.feature_frames 4 "
     "--data.test_subjects s2 --trainer.rounds 5 --trainer.evaluate_every 5",
     "clustering": "--config multiview --config method/h2_fast --model.hidden [8] --trainer.rounds 3",
@@ -82,7 +81,7 @@ class Deployed:
         self._default = case == "scaffold"
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.address = f"127.0.0.1:{probe.getsockname()[1]}"
-        self._shared = ["--address", self.address, *self.options, *["--send_embeddings"] * (case == "reid")]
+        self._shared = ["--address", self.address, *self.options]
         assert main(["keys", "keys", "--host", "127.0.0.1", "--sites", ",".join(SITES)]) == 0
 
     def simulate(self):

@@ -10,6 +10,7 @@ from torchmetrics import MaxMetric, MeanSquaredError
 from torchmetrics.classification import (
     BinaryAUROC,
     BinaryRecall,
+    MulticlassAccuracy,
     MulticlassCohenKappa,
     MulticlassF1Score,
     MulticlassRecall,
@@ -98,6 +99,12 @@ def test_a_rare_class_leaves_no_trace_in_a_metric_of_its_own(make):
     assert withheld and not nothing
     assert score == exact == pytest.approx(float(make()(GUESSES[:-1], LABELS[:-1])))
     assert all(report[key].equal(without[key] + ('"tn"' in key)) for key in without)  # it is a negative of every class
+
+
+def test_a_score_over_all_classes_at_once_keeps_every_sample_and_shows_no_class():
+    logits, top2 = torch.eye(3)[GUESSES] + torch.tensor([0.2, 0.1, 0]), MulticlassAccuracy(3, top_k=2, average="micro")
+    report, score, withheld = let_out(top2, logits, LABELS)
+    assert not withheld and score == pytest.approx(11 / 12) and not any(state[1:].any() for state in report.values())
 
 
 def test_scores_that_could_describe_a_few_samples_stay():

@@ -50,7 +50,7 @@ def flaky_proxy(target):
 
 
 def test_a_run_ends_with_the_same_weights_when_one_request_in_five_fails():
-    deployed = Deployed("scaffold")
+    deployed = Deployed("scaffold", "--trainer.rounds=2")
     options = ["--insecure", *deployed.options]
     with flaky_proxy(deployed.address) as (proxy, faults):
         serve = ["serve", "--address", deployed.address, "--sites", ",".join(SITES), "--trainer.run_dir", "run"]

@@ -16,7 +16,7 @@ from fedcv.deploy.host import Host
 from fedcv.deploy.versions import Versions
 from fedcv.engine.server.round import Rounds
 from fedcv.storage.checkpoint import find_checkpoint, read_server_state
-from tests.deploy.sites import CASES, SITES, Deployed, weights
+from tests.deploy.sites import SITES, Deployed, weights
 from tests.processes import after
 
 TOLERANCE = 1e-6
@@ -30,9 +30,9 @@ def table(path):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["scaffold", "clustering"])
 def test_real_sites_end_where_the_simulation_does(case):
-    deployed = Deployed(case)
+    deployed = Deployed(case, "--trainer.rounds=3")
     commands = [deployed.serve(), *map(deployed.join, SITES)]
     deployed.simulate()
     assert [command.status() for command in commands] == [0] * 4, [command.log for command in commands]

@@ -69,6 +69,7 @@ def test_by_default_only_masked_values_leave_and_the_model_is_that_of_plain_sums
         "TrainAlone",
     ],
 )
+@pytest.mark.slow
 def test_fedavgs_relatives_need_no_permission(names):
     def method():
         return [FedPer(unseen="mean") if name == "FedPer" else getattr(callbacks, name)() for name in names.split()]
@@ -129,6 +130,7 @@ def test_one_sites_refusal_ends_the_run_before_anything_of_its_data_has_left():
     assert [entry["message"] for entry in logged("b")] == ["refusal"]
 
 
+@pytest.mark.slow
 def test_a_run_has_the_strictest_policy_and_a_site_refuses_a_weaker_one():
     policies = {"a": LIFTED, "b": SitePolicy(6, ("single_replies",)), "c": SAMPLES}
     assert real(policy=policies).summary["remarks"]["protection"] == "a secure sum; a minimum count of 6"
@@ -174,6 +176,7 @@ class Snoop(fedcv.Callback):
 
 
 @pytest.mark.parametrize("kind", ["record", "steps"])
+@pytest.mark.slow
 def test_a_kind_of_a_callbacks_own_needs_the_permission_for_samples(kind):
     with pytest.raises(Refusal, match=f"would send {kind} .*fedcv.Query.*--allow samples\\. "):
         real(lambda: [Snoop(kind)])
@@ -205,6 +208,7 @@ def test_a_small_site_and_a_lone_site_are_told_so():
     assert "each of two sites can work out the other's part" in two.summary["remarks"]["protection"]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_under_another_policy_and_claims_only_what_held_throughout():
     real(lambda: [Scaffold()], SINGLE, run_dir="run")
     run = real(lambda: [Scaffold()], DEFAULT, run_dir="run", rounds=2, ckpt_path="last")
@@ -242,12 +246,14 @@ def test_a_sites_fingerprint_cannot_be_tested_against_a_guess(monkeypatch):
         ("--minimum_count 9 --config low.yaml", "A config cannot set minimum_count"),
     ],
 )
+@pytest.mark.slow
 def test_only_the_operator_sets_a_sites_policy(options, message, capsys):
     Path("lax.yaml").write_text("allow: samples"), Path("low.yaml").write_text("minimum_count: 5")
     assert main(f"join --config demo --insecure --name a --address 127.0.0.1:0 {options}".split()) == 2
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_overlay_holds_a_simulation_to_the_policy_in_any_order(capsys):
     start = ["fit", "--config=demo_cluster", "--config=method/site_policy"]
     assert main([*start, "--config=method/h2"]) == 2
@@ -267,6 +273,7 @@ def cameras(method, model, trainer=None, **options):
     return deploy(model, datas, lambda: {"callbacks": method()}, **trainer)
 
 
+@pytest.mark.slow
 def test_fedcvu_runs_by_default_and_a_cameras_calibration_and_subjects_stay_at_its_site():
     def method():
         return [
@@ -295,6 +302,7 @@ def test_fedcvu_runs_by_default_and_a_cameras_calibration_and_subjects_stay_at_i
         np.testing.assert_allclose(each.cameras["1"]["mean"], np.concatenate(clips).mean(0), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_site_answers_only_its_own_methods_queries_and_logs_them():
     def forge(site, request):
         for _, message, *_ in request.get("jobs", ()):

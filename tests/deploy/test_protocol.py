@@ -296,6 +296,29 @@ def cameras(kind=ClipDataModule, model=ActionClient, rounds=1, **options):
     return deploy(partial(model, width=8, depth=1), datas, server_data=kind(**options), rounds=rounds)
 
 
+@pytest.mark.parametrize(
+    ("kind", "model", "options"),
+    [
+        (ClipDataModule, ActionClient, {"test_subjects": "s2", "num_clients": 3}),
+        (ReIDDataModule, ReIDClient, {"test_subjects": "4-7", "batch_size": 8}),
+    ],
+)
+def test_cameras_under_fedcvu_end_where_the_simulation_does(kind, model, options, monkeypatch):
+    def fedcvu():
+        return {"callbacks": [VSNorm(), CVAlign(), SLA(budget=0.9, staleness=1)], "rounds": 3}
+
+    def data(path=None):
+        return kind(path=path, feature_frames=4, unseen_cameras=3, **options)
+
+    write_clips()
+    monkeypatch.setitem(SETTINGS, "send_embeddings", kind is ReIDDataModule)
+    run = deploy(partial(model, width=8, depth=5), {s: data(f"{s}/data") for s in SITES}, fedcvu, server_data=data())
+    simulated = fit(model(width=8, depth=5), data("whole"), **OPTIONS | fedcvu())
+    assert_same_weights(run.model, simulated.model, 1e-6)
+    assert run.summary["metrics"] and run.summary["metrics"] == pytest.approx(simulated.summary["metrics"], abs=1e-6)
+    assert run.summary["bytes_by_kind"] == simulated.summary["bytes_by_kind"]
+
+
 def test_embeddings_stay_at_the_sites_unless_they_are_asked_for():
     write_clips()
     run = cameras(ReIDDataModule, ReIDClient, test_subjects="4-7")
