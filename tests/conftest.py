@@ -42,6 +42,9 @@ def isolated(tmp_path, monkeypatch, request):
     """Each test has its own working folder and cache, and no seed left by another."""
     if request.path.parent.name != "report":  # drawing takes longer than most tests' training
         monkeypatch.setattr("fedcv.cli.commands.write_report", lambda folder: folder)
+    if request.path.name not in ("test_page.py", "test_docs.py"):  # only these look at the curves
+        for figure in ("convergence", "against_bytes"):
+            monkeypatch.setattr(f"fedcv.report.figures.{figure}", lambda rows, score: None)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FEDCV_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))

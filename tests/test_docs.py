@@ -48,7 +48,7 @@ def test_the_guides_algorithm_is_right_and_passes_its_check(guide, monkeypatch):
 def test_the_guides_commands_end_with_a_tuned_table(guide, capsys):
     small = "--trainer.rounds=2 --data.subjects=3 --data.test_subjects=s3 --data.cameras=2 --data.unseen_cameras=2"
     for command in blocks("docs/paper.md", "sh"):
-        assert main([*command.split()[1:], *small.split(), "--data.num_clients=2"]) == 0
+        assert main([*command.split()[1:], *small.split(), "--data.num_clients=2", "--model.depth=1"]) == 0
     assert json.loads(Path("runs/1/summary.json").read_text())["bytes_by_kind"]["up/length"] == 2 * 4
     report = Path("runs/study/report")
     assert (report / "tuning.csv").read_text().count("chosen") == 2 and "Clipped" in (report / "scores.tex").read_text()

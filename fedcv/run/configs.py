@@ -1,7 +1,9 @@
 """Finding and reading what ``--config`` names."""
 
+import copy
 import re
 from collections.abc import Container, Iterator
+from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,11 @@ _DEEPEST, _MOST_REPEATED, _MOST_INCLUDED = 40, 20_000, 200
 def shipped_configs(studies: bool = False) -> dict[str, Path]:
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel or checkout
+    return dict(_configs_in(folder, studies))
+
+
+@cache
+def _configs_in(folder: Path, studies: bool) -> dict[str, Path]:
     files = [path for path in folder.rglob("*.yaml") if (path.parent == folder / "study") == studies]
     files.sort(key=lambda path: (len(path.parts), path))
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in files}
@@ -84,6 +91,11 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def load_yaml(text: str) -> Any:
+    return copy.deepcopy(_loaded(text))
+
+
+@lru_cache(maxsize=512)  # the parser reads each option's value many times
+def _loaded(text: str) -> Any:
     return yaml.load(text, _Loader)
 
 

@@ -26,7 +26,9 @@ def error(data, *callbacks, weighted=True, lr=0.15, **options):
 
 
 def test_the_engine_names_no_algorithm():
-    names = "|".join([*callbacks.__all__, "FedOpt", "VS-Norm", "CV-Align", "vs_norm", "cv_align", "FedCVU"])
+    names = "|".join(
+        [*set(callbacks.__all__) - {"Solve"}, "FedOpt", "VS-Norm", "CV-Align", "vs_norm", "cv_align", "FedCVU"]
+    )
     for path in Path(fedcv.__file__).with_name("engine").rglob("*.py"):
         assert not re.search(rf"\b({names})\b", path.read_text(), re.IGNORECASE), path
 

@@ -23,8 +23,8 @@ from tests.privacy.test_secure_sum import STAGES
 from tests.processes import after
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_site_is_killed_at_each_stage_and_the_server_gets_the_sum_of_the_others(stage):
+@pytest.mark.parametrize("stage", STAGES[2:])  # test_secure_sum.py loses clients at every stage
+def test_a_site_is_killed_after_it_has_shared_its_keys_and_the_server_gets_the_sum_of_the_others(stage):
     deployed = Deployed("scaffold", "--trainer.rounds", "1", "--config", "method/secure_sum")
     Path("leave_out.py").write_text(
         "import fedcv\nclass West(fedcv.Callback):\n    def on_eligibility(self, server): server.exclude([2])"
