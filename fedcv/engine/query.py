@@ -6,14 +6,14 @@ behind each row of a total, and can hold that row to a site's minimum count, or 
 
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import torch
 from torch import Tensor
 
 from fedcv.engine.message import Message, Tensors, to_wire
-from fedcv.errors import listing, require
+from fedcv.errors import FedCVError, listing, require
 
 if TYPE_CHECKING:
     from fedcv.engine.client.interface import Client
@@ -88,7 +88,7 @@ class Summands:
         """``group`` as numbers [B]."""
         if self.group is None:
             return torch.zeros(len(self.values), dtype=torch.long, device=self.values.device)
-        return self.group.long() - int(self.group.dtype == torch.bool)
+        return self.group.long() - 1 if self.group.dtype == torch.bool else self.group.long()
 
     def only(self, chosen: Tensor) -> "Summands":
         """The samples for which ``chosen`` [B] is true."""
@@ -104,15 +104,18 @@ class Summands:
         factors = factors.to(values.device, values.dtype).view(-1, *[1] * (values.ndim - 1))
         return Summands(values * factors, self.times, self.group, self.samples)
 
-    def add_to(self, total: Tensor, has_rows: bool) -> None:
-        part = self if self.group is None else self.only(self.groups() >= 0)
-        if not has_rows:
-            total += part._sum(total.dtype)
-        elif part.times is None:
-            total.index_add_(0, part.groups(), part.values.to_dense().to(total.dtype))
+    def add_to(self, rows: Tensor, apart: bool) -> None:
+        """Add them to the ``rows`` of their groups, or if those are not kept ``apart``, to the first.
+
+        There is one row more than there are groups. It takes the samples that are left out.
+        """
+        if apart and self.times is None:
+            rows.index_add_(0, self.groups() % len(rows), self.values.to_dense().to(rows.dtype))
+        elif apart:
+            for group in set((groups := self.groups()).tolist()) - {-1}:
+                rows[group] += self.only(groups == group)._sum(rows.dtype)
         else:
-            for group in part.groups().unique().tolist():
-                total[group] += part.only(part.groups() == group)._sum(total.dtype)
+            rows[0] += (self if self.group is None else self.only(self.groups() >= 0))._sum(rows.dtype)
 
     def _sum(self, dtype: torch.dtype) -> Tensor:
         values = self.values.to(dtype)
@@ -170,23 +173,30 @@ class Query:
         for batch in self.summands(client):
             parts = {name: Summands(part) if isinstance(part, Tensor) else part for name, part in batch.items()}
             for name, part in parts.items():
-                about = f"{type(self).__name__}.summands: {name}"
-                require(name in totals, f"{about} is not among its totals, which are {listing(totals)}.")
                 shape = part.values.shape[1:] if part.times is None else (part.values.shape[-1], part.times.shape[-1])
-                require(
-                    tuple(shape) == tuple(totals[name].shape),
-                    f"{about} has the shape {tuple(shape)} for each sample, and its total {tuple(totals[name].shape)}.",
-                )
+                if name not in totals or tuple(shape) != tuple(totals[name].shape):
+                    wanted = listing(f"{key} {tuple(total.shape)}" for key, total in totals.items())
+                    raise FedCVError(
+                        f"{type(self).__name__}.summands gives each sample's {name} the shape {tuple(shape)}, but its "
+                        f"totals are {wanted}."
+                    )
             yield parts
 
     def add_up(self, client: "Client", batches: Iterable[Batch], dtype: torch.dtype | None = None) -> Tensors:
         """A client's totals as they travel, or all in ``dtype``."""
-        totals = {name: replace(t, dtype=dtype or t.dtype) for name, t in self.totals(client.model).items()}
-        sums = {name: total.zeros(client.model.device) for name, total in totals.items()}
+        totals, rows = self.totals(client.model), {}
+        for name, total in totals.items():
+            shape = (total.groups or 0) * total.has_rows + 1, *total.shape
+            rows[name] = torch.zeros(shape, dtype=dtype or total.dtype or torch.float32, device=client.model.device)
         for batch in batches:
             for name, part in batch.items():
-                part.add_to(sums[name], totals[name].has_rows)
-        return {name: total.packed(sums[name]).to(total.dtype or client.plan.wire) for name, total in totals.items()}
+                part.add_to(rows[name], totals[name].has_rows)
+        return {
+            name: total.packed(rows[name][:-1] if total.has_rows else rows[name][0]).to(
+                dtype or total.dtype or client.plan.wire
+            )
+            for name, total in totals.items()
+        }
 
     def message(self, parts: Container[int] | None = None) -> Message:
         """Its fields as tensors. Of those that are dicts, it holds only the keys in ``parts``."""

@@ -122,6 +122,7 @@ def _count(client: Client, query: Query) -> tuple[Tensors, Tensor]:
             f"{type(query).__name__}.summands gives {name} another number of samples than {client.site.name} has. Give "
             "every sample once, and leave some out with Summands.group.",
         )
+        require(not len(groups) or groups.max() < size, f"{type(query).__name__}: {name} has only {size} groups.")
         members[name], counted = groups, groups >= 0
         keys = torch.from_numpy((_sample_keys(client, len(groups)) % _KEY_RANGE).astype(np.int64)) * samples
         held, key = (groups.new_zeros(size).index_add_(0, groups[counted], of[counted]) for of in (samples, keys))
@@ -157,6 +158,8 @@ def _axes(part: Summands) -> list[tuple[Tensor, int]]:
 
 def _weights(client: Client, groups: Tensor, held: Tensor, keys: Tensor, partial: Tensor) -> Tensor:
     """Each sample's weight [N], from its row's counts at all sites. It is uniform about 1."""
+    if not len(groups):
+        return torch.zeros(0, device=client.model.device)
     minimum = _minimum(client)
     spread = (3 * minimum / held.clamp(min=1)).sqrt().clamp(max=_MOST_BLUR) * (partial > 0)
     mixed = _mixed(_sample_keys(client, len(groups)) ^ _mixed(keys[groups].numpy().astype(np.uint64)))

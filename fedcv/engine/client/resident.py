@@ -34,6 +34,7 @@ from fedcv.engine.message import (
     unpack_mask,
 )
 from fedcv.engine.plan import Plan
+from fedcv.engine.query import QUERY
 from fedcv.engine.scores import USED_PERSONAL, Recorder, pair
 from fedcv.engine.weights import Update, buffer_change, load_tensors, model_tensors
 from fedcv.errors import listing, refuse
@@ -96,6 +97,7 @@ class Resident:
             exchange: self.codec is None and not any(having(hook, callbacks) for hook in hooks)
             for exchange, hooks in ((TRAIN, TRAINING_HOOKS), (None, CLIENT_HOOKS))
         }
+        self._untouched: list[object] | None = None
         self._last_received: tuple[Message, Client] | None = None
         self._last_unpacked: dict[str, tuple[Tensors, Tensors]] = {}
 
@@ -118,6 +120,7 @@ class Resident:
     def receive(self, call: Call, job: Job, loop: Loop) -> Client:
         """The client with its message read. The model is not loaded yet."""
         device, shares = self.model.device, self.unwatched(call.exchange)
+        self._untouched = self._untouched if QUERY in job.message else None
         about = job.site_id, call.round, call.exchange, self.sites[job.site_id], self.model, self.plan
         state, last = Draft(job.state, device), self._last_received
         if last and last[0] is job.message and call.exchange == TRAIN and not job.state:
@@ -149,15 +152,20 @@ class Resident:
         return client
 
     def load(self, client: Client) -> None:
-        """Leave nothing of the client before in the model."""
-        self.hold(client.start_weights)
+        """Leave nothing of the client before in the model. Hundreds of queries in a row seldom leave anything."""
+        untouched = QUERY in client.received and not (
+            client.global_weights.keys() - client.frozen or OWN in client.state
+        )
+        if not (untouched and self._untouched == self._marks()):
+            self.hold(client.start_weights)
+            self._untouched = self._marks() if untouched else None
         self.set_trainable(self.trainable_for(client))
         self.recorder.clear(client.site.samples or 1)
 
     @torch.no_grad()
     def hold(self, weights: Mapping[str, Tensor]) -> None:
         self.reset()
-        tensors = self.tensors()
+        tensors, self._untouched = self.tensors(), None
         torch._foreach_copy_(list(tensors.values()), [weights[name] for name in tensors])
 
     def reset(self) -> None:
@@ -280,6 +288,12 @@ class Resident:
             for name in ("log", "optimizers"):
                 vars(model).pop(name, None)
             model.cpu()
+
+    def _marks(self) -> list[object]:
+        """They change when a tensor is written to or replaced, or a layer changes its mode."""
+        tensors = [*self.parameters.values(), *(owner[key] for owner, key, _ in self._buffer_places)]
+        written = [tensor is None or (id(tensor), tensor._version) for tensor in tensors]
+        return [*written, *(module.training for module, _ in self._modes)]
 
     def _scores_personal(self, client: Client) -> bool:
         return client.exchange in SCORING and PERSONAL in client.state and not client.variant
