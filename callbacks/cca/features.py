@@ -73,7 +73,8 @@ class Features:
 
         start, passes = (torch.eye(width), 1) if width <= size else (torch.randn(width, size), _PASSES)
         directions, products = subspace.iterate(multiply, start, passes)
-        variances, vectors = subspace.eigenvectors(directions, products / total["count"], own.components)
+        projected = directions.T @ products / total["count"]  # symmetric, but for the wire's rounding
+        variances, vectors = subspace.eigenvectors(directions, (projected + projected.T) / 2, own.components)
         basis = self._holders.rounded(vectors / variances.clamp(min=0).sum().sqrt())
         self._put(view, basis=basis, offset=mean @ basis.float())
         self._keep(LINEAR, view, basis, own.offset)
@@ -85,7 +86,8 @@ class Features:
         moment = self._ask(view, FourierMoment(view, mean))["moment"]
         size = min(_KERNEL_COMPONENTS, width, int(total["count"]) - 1)
         start = moment @ torch.randn(width, min(width, size + _SPARE))
-        vectors = subspace.eigenvectors(*subspace.iterate(lambda q: (q, moment @ q), start, _PASSES), size)[1]
+        directions = subspace.iterate(lambda directions: (directions, moment @ directions), start, _PASSES)[0]
+        vectors = subspace.eigenvectors(directions, directions.T @ moment @ directions, size)[1]
         self._found[f"basis/{view}"] = basis = self._holders.rounded(vectors)
         self._found[f"offset/{view}"] = offset = mean @ basis.float()
         self._keep(KERNEL, view, basis, offset)

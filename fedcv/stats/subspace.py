@@ -14,8 +14,7 @@ def iterate(multiply: Multiply, start: Tensor, passes: int) -> tuple[Tensor, Ten
     return directions, products
 
 
-def eigenvectors(directions: Tensor, products: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """A's largest eigenvalues [count] within the span of orthonormal directions, and their vectors [D, count]."""
-    projected = directions.T @ products
-    values, rotation = (part.flip(-1)[..., :count] for part in torch.linalg.eigh((projected + projected.T) / 2))
+def eigenvectors(directions: Tensor, projected: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """A's largest eigenvalues [count] within the span of orthonormal Q, and their vectors [D, count], from Qᵀ A Q."""
+    values, rotation = (part.flip(-1)[..., :count] for part in torch.linalg.eigh(projected))
     return values, directions @ rotation

@@ -134,10 +134,22 @@ def test_a_sum_is_unweighted_exact_for_integers_and_leaves_out_dropped_replies()
     assert found == [{"big": 2**56 + 2, "small": 5}]
 
 
+class InputMean(fedcv.Callback):
+    single_replies = ()
+
+    def on_round_start(self, server):
+        server.exchange("inputs", {"inputs": {"sum": torch.zeros_like(server.weights["mean"])}})
+        server.put({"mean": server.sum("inputs")["sum"] / sum(server.samples.values())})
+
+    def on_request(self, client):
+        if client.exchange == "inputs":
+            client.send("inputs", {"sum": sum(batch[0].sum(0) for batch in client.batches())}, exact=True)
+
+
 def test_a_phase_of_exchanges_needs_no_training_step():
     (model := pl.LightningModule()).register_buffer("mean", torch.zeros(2))
     data = Quadratics([[0, 0]] * 2, curvatures=[[1, 2], [5, 10]], sizes=[3, 1])
-    run = fit(model, data, callbacks=[from_the_guide("InputMean")()], phases=[fedcv.Phase(train=False)], rounds=1)
+    run = fit(model, data, callbacks=[InputMean()], phases=[fedcv.Phase(train=False)], rounds=1)
     assert model.mean.tolist() == [2, 4] and not run.trained()
     assert run.summary["bytes_by_kind"] == {"up/inputs": 8, "up/roster": 8}
 
