@@ -76,7 +76,8 @@ class Solver(Callback):
         name, plan = type(self).__name__, server.plan
         require(
             not all(phase.train for phase in plan.phases),
-            f"{name} works in rounds without training: use --config method/ridge, or phases=[Phase(train=False)].",
+            f"{name} works in rounds without training: give it "
+            "phases=[Phase(train=False)], as its overlay does.",
         )
         if plan.trains:
             return

@@ -10,6 +10,7 @@ from callbacks import MixtureOfExperts, SocialLearning
 from fedclust import kmeans, metrics
 from fedclust.h2.mixture import Mixture
 from fedcv import losses
+from fedcv.stats.kmeans import moved
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -64,7 +65,7 @@ def test_a_cluster_too_small_to_hide_its_members_is_not_reported():
 def test_centres_keep_their_ids_and_an_empty_one_stays():
     assert kmeans.renumbered(torch.eye(3)[[2, 0, 1]], torch.eye(3) + 0.1).tolist() == torch.eye(3).tolist()
     totals = {"sums": torch.tensor([[3.0, 4], [0, 0]]), "counts": torch.tensor([5, 0])}
-    torch.testing.assert_close(kmeans.moved(torch.eye(2), totals), torch.tensor([[0.6, 0.8], [0, 1]]))
+    torch.testing.assert_close(moved(torch.eye(2), totals), torch.tensor([[0.6, 0.8], [0, 1]]))
 
 
 def test_the_gate_mixes_the_top_k_usable_experts():

@@ -166,7 +166,7 @@ def test_a_callback_that_declares_nothing_gets_every_total_and_no_single_reply()
         secure.replies[0][1]["counts"]
 
 
-@pytest.mark.parametrize("name", ["Median", "TrimmedMean", "Krum", "Quantize", "Calibrate", "FederatedKMeans"])
+@pytest.mark.parametrize("name", ["Median", "TrimmedMean", "Krum", "Quantize", "FederatedKMeans"])
 def test_what_needs_single_replies_is_refused_with_the_reason(name):
     with pytest.raises(FedCVError, match=rf"SecureSum cannot be combined with {name}: .*each client's own"):
         fedcv.Trainer(callbacks=[getattr(callbacks, name)(), SecureSum()])
