@@ -76,8 +76,7 @@ class Solver(Callback):
         name, plan = type(self).__name__, server.plan
         require(
             not all(phase.train for phase in plan.phases),
-            f"{name} works in rounds without training: give it "
-            "phases=[Phase(train=False)], as its overlay does.",
+            f"{name} works in rounds without training: give it phases=[Phase(train=False)], as its overlay does.",
         )
         if plan.trains:
             return
