@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from fedcv.data.policy import PERMISSIONS, SAMPLES, SINGLE_REPLIES, Refusal, SitePolicy
 from fedcv.data.sites import Site
 from fedcv.engine.callback import Callback, Codec, Guard, Summation, find_guard, find_summation, having
-from fedcv.engine.client.interface import Client
 from fedcv.engine.plan import Plan
 from fedcv.errors import listing
 from fedcv.privacy.gate import MINIMUM_COUNT, NOISE, PUBLIC_COUNTS, SECURE_SUM, Gate
@@ -24,9 +23,6 @@ class SitesSum(MaskedSum):
     """The secure sum that a policy adds. A private run keeps all of its noise, and so the guarantee of its config."""
 
     shares_noise = False
-
-    def hidden_among(self, client: Client, kind: str) -> int:
-        return 1
 
 
 def protect(callbacks: list[Callback], policy: SitePolicy) -> list[Callback]:

@@ -23,7 +23,7 @@ from flwr.supercore.object_store import NoObjectInStoreError
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.main import create_app
 
-from fedcv.deploy.flower.messages import take_apart, unwrap, wrap
+from fedcv.deploy.flower.messages import record_objects, take_apart, unwrap, wrap
 from fedcv.deploy.keys import CERTIFICATE, SERVER_KEY
 from fedcv.errors import FedCVError, require
 
@@ -104,7 +104,8 @@ class SuperLink:
                     raise KeyError(request.reply_id)
             if not request.reply_id:
                 return None
-            keys = [part.object_id for part in iterate_object_tree(self._objects.get_object_tree(request.reply_id))]
+            tree = self._objects.get_object_tree(request.reply_id)
+            keys = [part.object_id for part in iterate_object_tree(tree)]
             objects = {key: self._state.get_object(self._run, key) for key in keys}
             if None in objects.values():
                 raise KeyError(request.reply_id)
@@ -112,7 +113,7 @@ class SuperLink:
             self._withdraw(request)
             return None
         whole = {key: content for key, content in objects.items() if content}
-        return unwrap(request.reply_id, whole) if len(whole) == len(objects) else None
+        return unwrap({key: whole[key] for key in record_objects(tree)}) if len(whole) == len(objects) else None
 
     def _withdraw(self, request: _Request) -> None:
         if request.message_id:

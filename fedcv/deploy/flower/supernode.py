@@ -21,13 +21,13 @@ from flwr.proto import fleet_pb2 as fleet
 from flwr.proto import message_pb2 as objects
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.inflatable.inflatable_object import get_object_tree, iterate_object_tree, no_object_id_recompute
+from flwr.supercore.inflatable.inflatable_object import get_object_tree, no_object_id_recompute
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedcv.data.tables import read_text
-from fedcv.deploy.flower.messages import take_apart, unwrap, wrap
+from fedcv.deploy.flower.messages import record_objects, take_apart, unwrap, wrap
 from fedcv.deploy.flower.retries import PASSING, retrying
 from fedcv.errors import FedCVError
 from fedcv.storage.files import write_text
@@ -139,13 +139,13 @@ class SuperNode:
                 return None
             self._asked = message_from_proto(pulled.messages_list[0])
             asked, parts = self._asked.metadata, {}
-            for part in iterate_object_tree(pulled.message_object_trees[0]):
-                wanted = objects.PullObjectRequest(node=self._node, run_id=asked.run_id, object_id=part.object_id)
-                parts[part.object_id] = self._client.PullObject(wanted).object_content
+            for key in record_objects(pulled.message_object_trees[0]):
+                wanted = objects.PullObjectRequest(node=self._node, run_id=asked.run_id, object_id=key)
+                parts[key] = self._client.PullObject(wanted).object_content
         except httpx.HTTPError:
             self._node = None
             return None
-        return unwrap(asked.message_id, parts) if all(parts.values()) else None  # or else it has been withdrawn
+        return unwrap(parts) if all(parts.values()) else None  # or else it has been withdrawn
 
     def _beat(self) -> None:
         while not self._closed.wait(_HEARTBEAT / 2):
