@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 FILE = "audit.jsonl"
 
 Entry = dict[str, Any]
+_ALWAYS = {"time": str, "run": str, "message": str, "bytes": int}
 _SUBJECTS = {"policy": "policy", "offer": "offer", "holdings": "holdings", "refused": "refusal", "stopped": "stop"}
 
 
@@ -92,7 +93,7 @@ def _entries(path: Path) -> Iterator[Entry | None]:
                 yield None
                 continue
             require_format(path, version, FORMAT_VERSION)
-            yield entry if entry.keys() >= {"time", "run", "message", "bytes"} else None
+            yield entry if all(isinstance(entry.get(key), kind) for key, kind in _ALWAYS.items()) else None
 
 
 def _add(run: dict[str, Any], entry: Entry) -> None:
