@@ -64,7 +64,7 @@ class Dispatcher:
         """
         for site, request in requests.items():
             self._channel.post(site, seal(request))
-        waiting, answers, introduced = dict(requests), {}, set()
+        waiting, answers, introduced = dict(requests), {}, set[str]()
         self.introduced = introduced
         started = time.monotonic()
         reminder = started + (0 if everyone else self._timeout)

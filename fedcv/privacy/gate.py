@@ -44,7 +44,7 @@ _passages: ContextVar[dict[int, Passage] | None] = ContextVar("passages", defaul
 @contextmanager
 def passages() -> Iterator[dict[int, Passage]]:
     """Gathers, by client id, what passes the gate inside."""
-    token = _passages.set(found := {})
+    token = _passages.set(found := dict[int, Passage]())
     try:
         yield found
     finally:
@@ -71,7 +71,7 @@ class Gate(Callback):
         masked = self._check_masked(client, data)
         if (found := _passages.get()) is not None:
             shapes = {kind: [list(tensor.shape) for tensor in held.values()] for kind, held in sent.items()}
-            query = client.query and client.query.kind
+            query = client.query.kind if client.query else None
             counted = self.policy.fewest > 1 and not client.plan.private
             held = {SECURE_SUM: masked, MINIMUM_COUNT: counted, NOISE: client.plan.private}
             protection = [name for name in held if held[name] and data]

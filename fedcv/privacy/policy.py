@@ -36,7 +36,7 @@ def protect(callbacks: list[Callback], policy: SitePolicy) -> list[Callback]:
         reasons = "; ".join(dict.fromkeys(reason for _, reason in missing))
         raise Refusal.of(reasons, *policy.allow, *(permission for permission, _ in missing))
     counts = policy.fewest > 1 and not find_privacy(callbacks)
-    added = [MinimumCount(), Gate(policy)] if counts else [Gate(policy)]
+    added: list[Callback] = [MinimumCount(), Gate(policy)] if counts else [Gate(policy)]
     if summation is None and SINGLE_REPLIES not in policy.allow:
         added.append(SitesSum())
     return [*callbacks[:place], *added, *callbacks[place:]]

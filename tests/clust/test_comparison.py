@@ -152,7 +152,9 @@ def test_three_real_sites_give_the_simulations_assignments_also_after_one_is_kil
     assert run(f"keys keys --host 127.0.0.1 --sites {','.join(sites)}") == 0
 
     def join(site):
-        return Command(site, "join", *shared, "--keys", f"../keys/{site}", "--data.path", "data")
+        return Command(
+            site, "join", *shared, "--keys", f"../keys/{site}", "--data.path=data", "--allow=single_replies,samples"
+        )
 
     server = Command("server", "serve", *shared, "--keys", "../keys/server", "--trainer.run_dir", "run")
     running = {site: join(site) for site in sites}

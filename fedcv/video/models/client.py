@@ -222,7 +222,7 @@ class ClipClient(ClientModule):
 
     def extras_at_site(self, states: Iterable[tuple[int, Message]]) -> Tensors:
         """Its cameras' norms. A client that has trained holds its norm among its own tensors."""
-        found = {}
+        found: Tensors = {}
         for number, state in states if isinstance(self.camera_norm, CameraNorm) else ():
             held = {f"camera_norm.{key}": t for key, t in state.get("camera_norm", {}).items()} | state.get(OWN, {})
             keys = [key for key in ("mean", "scale") if f"camera_norm.{key}" in held]
