@@ -70,13 +70,16 @@ class SharedDirections:
             leading = leading * values.flip(0)[: leading.shape[1]].clamp(min=1e-12).sqrt()
         return [gain[:, None] * part for gain, part in zip(gains, leading.split(sizes), strict=True)]
 
-    def skewed(self) -> bool:
-        """Whether, in some view, the samples that have other views too are clearly no random part of all."""
+    def skewed(self, blur: int = 0) -> bool:
+        """Whether, in some view, the samples that have other views too are clearly no random part of all.
+
+        ``blur`` is the number of samples by which a minimum count's weights may have moved a sum.
+        """
         for view, variances in enumerate(self._variances if self._pairs else ()):
             linked, samples = int(self._link("linked")[view]), int(self._found[f"count/{view}"])
             leading = variances[: 2 * _TESTED_DIRECTIONS].clamp(min=1e-3 * float(variances.max()))
             chi_squared = (self._link(f"sum/{view}")[: len(leading)] ** 2 / leading).sum()
-            if 0 < linked < samples and chi_squared > _SKEWED * linked * (1 - linked / samples):
+            if 0 < linked < samples and chi_squared > _SKEWED * (linked * (1 - linked / samples) + 2 * blur):
                 return True
         return False
 

@@ -96,7 +96,7 @@ class CCAClustering(Solver):
     def _reduce(self, holders: Holders, features: Features, search: Search) -> None:
         server = holders.server
         samples, count = sum(server.samples.values()), 2 if self._auto else self.findings["count"]
-        fewest = max(MIN_GROUP, server.plan.policy.fewest if server.plan.policy else 0)
+        fewest = max(MIN_GROUP, _minimum(server))
         require(fewest * count <= samples, f"model.num_clusters: {samples} samples are too few for {count} clusters.")
         like = {"views": {"held": torch.zeros(len(self._views), dtype=torch.bool)}}
         replies = dict(server.exchange(_SURVEY, like, server.present))
@@ -123,7 +123,7 @@ class CCAClustering(Solver):
             if warning := self._warning():
                 _log.warning("%s.", warning[0].upper() + warning[1:])
         count = 10 if self._auto else self.findings["count"]
-        self.findings["skewed"] = bool(self.steps) and shared[0].skewed()
+        self.findings["skewed"] = bool(self.steps) and shared[0].skewed(_minimum(holders.server))
         for _ in range(_REWEIGHINGS * self.findings["skewed"]):
             search.reweigh(LINEAR, count)
             for directions in shared:
@@ -204,6 +204,12 @@ class CCAClustering(Solver):
             remarks["left out"] = f"client {listing(absent)} did not take part in every step"
         if warning := self._warning():
             remarks["warning"] = warning
+
+
+def _minimum(server: Server) -> int:
+    """The sites' minimum count, or 0 if none holds."""
+    policy = server.plan.policy
+    return policy.fewest if policy and policy.fewest > 1 else 0
 
 
 def _merit(found: Clustering) -> tuple[float, float]:

@@ -37,8 +37,8 @@ class MinimumCount(Guard):
       rows that share all samples but one then differ in every one of them, as if by m or more. The weights follow from
       the row's set of samples, so asking again gives the same, and cannot average them away.
 
-    A row that holds each client's samples wholly or not at all needs no weights, and is exact. Without a secure sum the
-    server reads each reply, so a client applies the rules to its own counts.
+    That holds for the totals of two sets of sites too, so a server that feigns a dropout does not get one site's reply.
+    Without a secure sum the server reads each reply, so a client applies the rules to its own counts.
     """
 
     single_replies = ()
@@ -75,7 +75,7 @@ class MinimumCount(Guard):
             counts = summation.unseal(client, client.received[COUNTS]["counts"])
         parts, behind = iter(counts.cpu().split(_sizes(totals))), []
         for name in totals:
-            rows, columns = next(parts).view(3, -1), next(parts)
+            rows, columns = next(parts).view(2, -1), next(parts)
             client.weighting[name] = Weighting(
                 _weights(client, members[name].cpu(), *rows), columns >= _minimum(client)
             )
@@ -91,13 +91,13 @@ def _minimum(client: Client) -> int:
 
 def _sizes(totals: dict[str, Total]) -> list[int]:
     """How many counts each total has for its rows, and then for its columns."""
-    return [size for total in totals.values() for size in (3 * (total.groups or 1), sum(total.shape) or 1)]
+    return [size for total in totals.values() for size in (2 * (total.groups or 1), sum(total.shape) or 1)]
 
 
 def _count(client: Client, query: Query) -> tuple[Tensors, Tensor]:
     """By total, each sample's group; and all of the client's counts. It leaves the client as it was.
 
-    A row has three: its samples; a key that names their set; and whether it holds only a part of the client's.
+    A row has two: its samples, and a key that names their set.
     """
     assert isinstance(client.state, Draft)
     device, totals = client.model.device, query.totals(client.model)
@@ -126,8 +126,7 @@ def _count(client: Client, query: Query) -> tuple[Tensors, Tensor]:
         members[name], counted = groups, groups >= 0
         keys = torch.from_numpy((_sample_keys(client, len(groups)) % _KEY_RANGE).astype(np.int64)) * samples
         held, key = (groups.new_zeros(size).index_add_(0, groups[counted], of[counted]) for of in (samples, keys))
-        partial = (held > 0) & ((held != client.site.samples) | (held < _minimum(client)))
-        counts += [held, key % _KEY_RANGE, partial.long(), columns[name]]
+        counts += [held, key % _KEY_RANGE, columns[name]]
     return members, torch.cat(counts)
 
 
@@ -156,12 +155,12 @@ def _axes(part: Summands) -> list[tuple[Tensor, int]]:
     return [(part.values, part.values.ndim - 1), (part.times, part.times.ndim - 1)]
 
 
-def _weights(client: Client, groups: Tensor, held: Tensor, keys: Tensor, partial: Tensor) -> Tensor:
+def _weights(client: Client, groups: Tensor, held: Tensor, keys: Tensor) -> Tensor:
     """Each sample's weight [N], from its row's counts at all sites. It is uniform about 1."""
     if not len(groups):
         return torch.zeros(0, device=client.model.device)
     minimum = _minimum(client)
-    spread = (3 * minimum / held.clamp(min=1)).sqrt().clamp(max=_MOST_BLUR) * (partial > 0)
+    spread = (3 * minimum / held.clamp(min=1)).sqrt().clamp(max=_MOST_BLUR)
     mixed = _mixed(_sample_keys(client, len(groups)) ^ _mixed(keys[groups].numpy().astype(np.uint64)))
     draws = torch.from_numpy((mixed >> np.uint64(11)) / 2.0**52 - 1).float()
     return ((1 + spread[groups] * draws) * ((groups >= 0) & (held[groups] >= minimum))).to(client.model.device)

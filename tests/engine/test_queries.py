@@ -144,7 +144,9 @@ def test_a_solver_starts_again_without_a_client_that_drops_out_and_again_when_it
     callbacks = [asker, *[SecureSum()] * options.pop("secure", False)]
     fit(Linear(), Points(), callbacks=callbacks, **SOLVE | options | {"rounds": 4})
     assert asker.attempts == [[120, 80, 80], [80] * 3, [120] * 3]
-    assert [float(total["count"]) for total in asker.found] == [120] * 3
+    assert [float(total["count"]) for total in asker.found] == pytest.approx(
+        [120] * 3, abs=7 * ("site_policy" in options)
+    )
 
 
 def test_a_secure_sum_that_lacks_a_reply_once_is_asked_again_and_no_client_acts_twice(monkeypatch):

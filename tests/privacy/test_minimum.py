@@ -41,16 +41,16 @@ def of(read, kind):
     return [(query, sums) for query, sums in read if isinstance(query, kind)]
 
 
-def records():
-    """Synthetic. Only record 2 has a 1 in the last column of its view a."""
+def records(usual=0):
+    """Synthetic. In the last column of view a, record 2 has 1 more than the usual value of all others."""
     rng, groups = np.random.default_rng(0), np.arange(66) % 3
     a, b = (2 * rng.normal(size=(3, width))[groups] + rng.normal(size=(66, width)) for width in (12, 5))
-    return np.column_stack([a, np.arange(66) == 2]).astype(np.float32), b.astype(np.float32)
+    return np.column_stack([a, usual + (np.arange(66) == 2)]).astype(np.float32), b.astype(np.float32)
 
 
-def cluster(policy, forge=None):
+def cluster(policy, forge, usual):
     """Site a has only six records, and so fewer than its view has columns."""
-    (a, b), datas = records(), {}
+    (a, b), datas = records(usual), {}
     for name, rows in (("a", slice(6)), ("b", slice(6, 36)), ("c", slice(36, 66))):
         np.savez(f"{name}.npz", a=a[rows], b=b[rows])
         datas[name] = MultiViewDataModule(f"{name}.npz", samples_in="rows")
@@ -64,14 +64,15 @@ def messages(request):
 
 @pytest.mark.slow
 @BOTH
-def test_a_rare_column_a_small_sites_products_and_a_cell_of_one(policy, recovers, read, monkeypatch):
+@pytest.mark.parametrize("usual", [0, 7])
+def test_a_rare_column_a_small_sites_products_and_a_cell_of_one(policy, recovers, usual, read, monkeypatch):
     def keep_the_rare_column(site, request):
         for scaling in (message["scaling"] for message in messages(request) if "scaling" in message):
             scaling["gain"][12:] = 1
 
     points, nearest = [], recipe.Lloyd.nearest
     monkeypatch.setattr(recipe.Lloyd, "nearest", lambda *given: points.append(given[1]) or nearest(*given))
-    run, (a, _) = cluster(policy, keep_the_rare_column), records()
+    run, (a, _) = cluster(policy, keep_the_rare_column, usual), records(usual)
     (scaling, _), (_, products) = of(read, recipe.Scaling)[0], of(read, recipe.Products)[0]
 
     # The rare column's row of XᵀX is the record that has it.
@@ -147,14 +148,12 @@ def test_no_row_and_no_difference_of_rows_has_few_samples_behind_it(policy):
     assert min(behind - {0}) >= policy.minimum and 0 in behind
 
 
-def test_the_minimum_counts_all_sites_and_weights_repeat_and_whole_clients_are_exact():
+def test_the_minimum_counts_all_sites_and_weights_repeat_only_for_the_same_samples():
     spread = [0, 0, 1, 1, 2, 2, 2, 2, 2, 2] + [0, 0, 1, 2, 2, 2, 2, 2, 2, 2] * 2
-    first, again, whole = weights(spread, spread, [0] * 20 + [1] * 10)
+    first, again, three, two = weights(spread, spread, [0] * 30, [0] * 20 + [-1] * 10)
     assert (first.abs() > 1e-5).sum(1).tolist() == [6, 0, 20] and torch.equal(first, again)
     assert first[2].sum() == pytest.approx(20, abs=3 * 5**0.5) and first.max() < 2
-    torch.testing.assert_close(
-        whole, torch.tensor([[1.0] * 20 + [0] * 10, [0] * 20 + [1] * 10, [0] * 30]), atol=1e-5, rtol=0
-    )
+    assert ((three - two)[0].abs() > 1e-5).all()  # or it would be the third site's own reply
 
 
 def raise_the_counts(message):
