@@ -1,6 +1,5 @@
 import gc
 import os
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +23,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
-    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
-    rules = [line for line in reversed(lines) if line and not line.startswith("#")]
     for item in items:
-        name = item.nodeid.removeprefix("tests/").replace("[", "(").replace("]", ")")
-        rule = next((rule for rule in rules if fnmatchcase(name, f"{rule.removeprefix('!')}*")), "!")
-        if "real" in item.fixturenames or not rule.startswith("!"):
+        if "real" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
 
 

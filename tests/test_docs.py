@@ -38,6 +38,7 @@ def guide(monkeypatch):
     monkeypatch.delitem(sys.modules, "clipped", raising=False)
 
 
+@pytest.mark.slow
 def test_the_guides_algorithm_is_right_and_passes_its_check(guide, monkeypatch):
     monkeypatch.syspath_prepend(".")
     clipped = runpy.run_path("check_clipped.py")["Clipped"]
@@ -45,6 +46,7 @@ def test_the_guides_algorithm_is_right_and_passes_its_check(guide, monkeypatch):
     assert fit(Quadratic(lr=0.5), Quadratics([4, 12]), callbacks=[clipped(0.5)], wire="fp32").model.w.item() == 5
 
 
+@pytest.mark.slow
 def test_the_guides_commands_end_with_a_tuned_table(guide, capsys):
     small = "--trainer.rounds=2 --data.subjects=3 --data.test_subjects=s3 --data.cameras=2 --data.unseen_cameras=2"
     for command in blocks("docs/paper.md", "sh"):
@@ -61,6 +63,7 @@ def test_the_table_of_hooks_is_complete():
     assert set(re.findall(r"^\| `(\w+)\(", page, re.MULTILINE)) == hooks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README", *(f"docs/{name}" for name in ("actions", "reid", "clustering", "privacy"))])
 def test_the_commands_of_a_guide_give_the_right_answers(page, manifest, capsys):
     """Clips are synthetic features here. A command with DATA in it measures a figure, on data that we do not ship."""
@@ -144,6 +147,7 @@ def test_the_readmes_python(manifest):
     assert scope["summary"]["metrics"]["unseen/top1"] > 0.6
 
 
+@pytest.mark.slow
 def test_the_clustering_pages_python():
     np.savez("blobs.npz", **{name: np.eye(3)[np.arange(90) % 3] for name in "ab"}, y=np.arange(90) % 3)
     for code in blocks("docs/clustering-methods.md", "python"):
@@ -152,6 +156,7 @@ def test_the_clustering_pages_python():
         assert scope["summary"]["metrics"]["acc"] == 1
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:

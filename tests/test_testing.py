@@ -109,6 +109,7 @@ def check(callback):
     check_callback(callback, model=shallow(ToyModel()), datamodule=ToyData((4, 6, 8)), rounds=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faulty", "verdict"),
     [

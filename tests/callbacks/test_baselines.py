@@ -60,6 +60,7 @@ def test_fedavg_keeps_its_bias_on_heterogeneous_quadratics():
     assert bias > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [Scaffold(), FedDyn(alpha=0.5)], ids=["scaffold", "feddyn"])
 @pytest.mark.parametrize(
     "options",
@@ -70,6 +71,7 @@ def test_scaffold_and_feddyn_reach_the_optimum(algorithm, options):
     assert error(heterogeneous(), algorithm, **options) < 1e-4
 
 
+@pytest.mark.slow
 def test_scaffold_with_epochs_accumulation_and_sizes_1_to_100():
     data = heterogeneous([1, 3, 10, 30, 100], batch_size=5)
     options = {"local_steps": None, "local_epochs": 2, "accumulate_grad_batches": 3, "lr": 0.08}
@@ -112,6 +114,7 @@ def mean_state(run, group, name, weights):
     return torch.as_tensor(sum(values) / sum(weights))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [[], [Quantize(4)], [callbacks.VSNorm(), callbacks.SLA(staleness=1)]])
 def test_scaffolds_invariant_holds_after_dropped_replies_on_a_bf16_wire(others):
     run = fit(rounds=6, participation=0.8, callbacks=[scaffold := Scaffold(), *others], tamper=unreliable)
@@ -121,6 +124,7 @@ def test_scaffolds_invariant_holds_after_dropped_replies_on_a_bf16_wire(others):
         assert (control - mean_state(run, "control", name, (4, 6, 8, 12, 16))).abs().max() < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [[], [Quantize(4)], [callbacks.VSNorm()]])
 def test_feddyns_invariant_holds_after_dropped_replies_on_a_bf16_wire(others):
     run = fit(rounds=6, participation=0.8, callbacks=[dyn := FedDyn(0.5), *others], tamper=unreliable)

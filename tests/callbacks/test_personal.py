@@ -98,6 +98,7 @@ def test_fednova_by_hand(options, changes, steps):
     assert trained.model.w.item() == pytest.approx((steps[0] + 3 * steps[1]) / 4 * normalised)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", [1, 8])
 @pytest.mark.parametrize(("callback", "tolerance"), [(FedSAM(0), 0), (FedNova(), 1e-6), (Ditto(), 0), (Rivals(), 0)])
 def test_they_reduce_to_fedavg(callback, tolerance, stack):
@@ -125,6 +126,7 @@ def test_the_rivals_by_hand():
     assert by_client(ending, "finetuned/seen/w")[0] == pytest.approx(7 / 8 * ending.model.w.item() + 4 / 8)
 
 
+@pytest.mark.slow
 def test_the_rivals_pass_the_check_and_training_alone_has_no_global_scores():
     check_callback(Rivals(), VSNorm(), rounds=2, evaluate_every=2, datamodule=ToyData((4, 6)))
     check_callback(TrainAlone(), rounds=2, evaluate_every=2, datamodule=ToyData((4, 6)))
@@ -150,6 +152,7 @@ def test_a_partitioner_gives_clients_samples_of_their_own_to_score():
     assert len(by_client(fit(data=Plain(), partitioner=partitioner, callbacks=[Ditto()]), "seen/top1")) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ditto", "fedper", "alone"])
 def test_a_clients_model_can_be_selected_and_is_the_one_that_was_scored(manifest, method, capsys):
     header, *rows = manifest.read_text().split()

@@ -67,6 +67,7 @@ def error_against_scikit_learn(run):
     return np.abs(ours - pooled.predict(run.model.kernel(tested).double().numpy())).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["direct", "gradients"])
 def test_every_partition_gives_scikit_learns_solution(solver):
     runs = []
@@ -85,6 +86,7 @@ def test_every_partition_gives_scikit_learns_solution(solver):
         assert_same_weights(run.model, runs[0].model, 2e-3)
 
 
+@pytest.mark.slow
 def test_conjugate_gradients_converge_and_rounding_costs_little():
     write()
 
@@ -111,6 +113,7 @@ def test_the_features_are_the_same_in_every_version_and_for_a_mirror_image():
     torch.testing.assert_close(features(clips[..., order]), features(clips))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -125,6 +128,7 @@ def test_the_features_units_do_not_matter(change):
     assert solve().scores == pytest.approx(plain.scores, abs=0.07) and plain.scores["seen/top1"] > 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -176,6 +180,7 @@ def test_calibration_removes_what_differs_between_cameras():
     assert run.scores["unseen/top1"] == run.scores["seen/top1"] == 1 and run.scores["uncalibrated/top1"] < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("returns", [True, False])
 def test_a_client_that_drops_out_is_in_every_sum_or_in_none(returns, monkeypatch):
     write()
@@ -215,6 +220,7 @@ def test_discriminant_analysis_is_scipys_generalised_eigenproblem():
     assert {sent.round for sent in run.sent if sent.exchange == "scatter"} == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reid", [False, True])
 def test_check_callback(reid):
     write(classes=6)
@@ -225,6 +231,7 @@ def test_check_callback(reid):
     check_callback(Calibrate(), Ridge(steps=2), model=module, datamodule=clips, phases=phases, rounds=3)
 
 
+@pytest.mark.slow
 def test_real_sites_reach_the_simulations_model():
     write()
     options = {"phases": [Phase(rounds=5, train=False)], "wire": "fp32"}
@@ -235,6 +242,7 @@ def test_real_sites_reach_the_simulations_model():
     assert_same_weights(run.model, simulated.model, 1e-5)
 
 
+@pytest.mark.slow
 def test_the_command_fits_tests_and_predicts(capsys):
     write(noise=0.5)
     options = "--data.path clips --data.unseen_cameras 2 --data.feature_frames 4 --trainer.run_dir run"
@@ -256,6 +264,7 @@ def test_training_can_go_on_from_the_solution():
     assert run.history[1]["replies"] == 3 and run.summary["metrics"]["seen/top1"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attempt", "cause"),
     [

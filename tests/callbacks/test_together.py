@@ -59,11 +59,13 @@ class AdamWModel(ToyModel):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS + PERSONAL)
 def test_every_callback_passes_check_callback(name):
     check_callback(make(name), model=for_names([name]), datamodule=ToyData((4, 6, 8, 12)), rounds=3, evaluate_every=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(FOR_ONE_TASK))
 def test_a_callback_for_another_task_is_refused_by_name(name):
     with pytest.raises(FedCVError, match=name):
@@ -75,6 +77,7 @@ def test_the_personal_methods_run_together_and_beside_the_others():
     assert [row["replies"] for row in fit(data=ToyData((4, 8)), callbacks=stack).history] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_full_stack_passes_check_callback():
     stack = [VSNorm(), CVAlign(), SLA(staleness=1, decision_interval=2), Scaffold(), FedAdam(), Quantize(4)]
     check_callback(
@@ -99,6 +102,7 @@ def learn(name, model, deep, rounds=15):
     return fit(for_names(["SLA"] * deep, model), Cones(), rounds=rounds, participation=0.75, seed=0, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model"),
     [(name, AdamWModel) for name in NAMES] + [(name, ToyModel) for name in ("FedAdam", "FedAvgM", "Scaffold")],
@@ -111,6 +115,7 @@ def test_every_algorithm_learns_with_partial_participation_and_unequal_clients(n
         assert not torch.allclose(run.model.head.weight, fedavg.model.head.weight, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("one", "other"), sorted({*combinations(KINDS, 2), *REFUSED}))
 def test_every_pair_runs_or_is_refused_with_a_reason(one, other):
     pair = [make(one), make(other)]

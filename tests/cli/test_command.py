@@ -32,6 +32,7 @@ def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_overlay_trains_and_its_run_can_be_tested(quick, method, capsys):
     assert run(f"{quick} --trainer.local_epochs 1 --config {method}") == 0
@@ -75,6 +76,7 @@ def test_inspect(manifest, capsys):
     assert "wave (24)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_moved_run_resumes_from_another_folder_and_the_seed_counts(quick, monkeypatch):
     constant = f"{quick} --config method/fedcvu --trainer.lr_schedule constant"
     assert run(f"{constant} --trainer.run_dir a --trainer.overwrite true --seed_everything 7") == 0
@@ -153,6 +155,7 @@ class {name}(fedcv.Callback):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "class_path"),
     [

@@ -42,6 +42,7 @@ def views():
         Path(f"views/{name}.csv").write_text("id,p,q\n" + "".join(f"s{i},{i % 2},{i}.5\n" for i in range(24)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -60,6 +61,7 @@ def test_views_that_cannot_be_clustered(views, options, message, capsys):
     assert message in refused(f"{VIEWS} {options}", capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -88,6 +90,7 @@ def test_running_out_of_memory_is_explained(manifest, monkeypatch, capsys):
     assert "error: Out of memory. Lower data.batch_size" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_bad_clips_are_named_and_can_be_skipped(manifest, capsys):
     np.save("clips/0000.npy", np.full((4, 6), np.nan))
     halve(Path("clips/0001.npy"))
@@ -106,6 +109,7 @@ def test_a_truncated_video_is_named(capsys):
     assert "2.mp4 (line 4): it cannot be decoded" in refused(f"{CLIPS} --data.path clips.csv", capsys)
 
 
+@pytest.mark.slow
 def test_a_truncated_cache_is_mended_and_a_changed_clip_or_a_truncated_checkpoint_stops_a_resume(manifest, capsys):
     assert main([*CLIPS.split(), "--trainer.run_dir=a"]) == 0
     for number, path in enumerate(sorted(Path("cache").glob("latents-*/*/[!.]*"))):
@@ -128,6 +132,7 @@ def fill_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status", "message"),
     [
@@ -150,6 +155,7 @@ def test_a_run_that_is_stopped_says_how_to_go_on_and_loses_nothing(manifest, fau
     assert model("a") == model("b")
 
 
+@pytest.mark.slow
 def test_runs_that_start_together_share_a_cache_but_not_a_folder(manifest):
     def pause():
         after(
@@ -167,6 +173,7 @@ def test_runs_that_start_together_share_a_cache_but_not_a_folder(manifest):
     assert sum(len(json.loads(path.read_text())["rows"]) for path in Path("cache").glob("*/*/*.json")) == 72
 
 
+@pytest.mark.slow
 def test_refused_commands_change_nothing_on_disk(manifest, capsys):
     def disk():
         return {p: p.is_file() and p.read_bytes() for p in Path().rglob("*") if p.parts[0] != "cache"}

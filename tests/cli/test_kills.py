@@ -11,6 +11,8 @@ import pytest
 from tests.deploy.sites import SITES, Deployed
 from tests.processes import Command
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def kills(request):

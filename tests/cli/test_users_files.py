@@ -9,6 +9,8 @@ import pytest
 from tests.cli.test_command import quick, run  # noqa: F401
 from tests.report.test_page import table
 
+pytestmark = pytest.mark.slow
+
 NAMES = [
     *("config.yaml", "metrics.csv", "summary.json", "details.json", "assignments.csv", "ledger.json", "study.json"),
     *("model.safetensors", "origin.safetensors", "calibrated.safetensors", "model.onnx", "index.html", "scores.csv"),

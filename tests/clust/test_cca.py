@@ -91,6 +91,7 @@ def test_the_features_approximate_the_gaussian_kernel_and_are_the_same_in_every_
     assert own.frequencies[0, :3].tolist() == pytest.approx([2.1605, 0.8297, 1.4339], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_counts_of_words_stay_sparse_and_give_what_dense_ones_give():
     rng = np.random.default_rng(0)
     labels = np.arange(200) % 4
@@ -105,6 +106,7 @@ def test_counts_of_words_stay_sparse_and_give_what_dense_ones_give():
     np.testing.assert_allclose(sparse.model.view_map(0).prepared(torch.tensor(a).float()), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_kernel_is_chosen_where_no_line_parts_the_classes():
     rng, labels = np.random.default_rng(0), np.arange(600) % 2
     a, b = (np.stack([np.cos(t), np.sin(t)], 1) * (0.3 + 2 * labels[:, None]) for t in rng.uniform(0, 7, (2, 600)))
@@ -112,6 +114,7 @@ def test_the_kernel_is_chosen_where_no_line_parts_the_classes():
     assert run.acc == 1 and run.remarks["recipe"].startswith("the kernel form, because")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -125,6 +128,7 @@ def test_scenarios(npz, scenario):
     assert run.acc > 0.98 and min(run.summary["clustering"]["stability"]) > 0.9 and "warning" not in run.remarks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 5])
 def test_auto_finds_the_count_and_the_report_shows_why(count):
     rng, labels = np.random.default_rng(0), np.arange(300) % count
@@ -140,6 +144,7 @@ def test_auto_finds_the_count_and_the_report_shows_why(count):
         assert "Evidence for the number of clusters" in page and "Set apart by" in page and "Stability" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_views_that_share_nothing_draw_a_warning_even_if_each_has_clusters(blobs, seed, caplog):
     (a, b, c), _ = blobs
@@ -150,12 +155,14 @@ def test_views_that_share_nothing_draw_a_warning_even_if_each_has_clusters(blobs
     assert run.remarks["warning"].endswith("shows in c")
 
 
+@pytest.mark.slow
 def test_many_clusters_of_a_few_samples_each():
     rng, labels = np.random.default_rng(0), np.arange(960) % 120
     a, b = (rng.normal(size=(120, 40))[labels] + 0.3 * rng.normal(size=(960, 40)) for _ in "ab")
     assert solve(save(labels, a=a, b=b), model(random_features=0), num_clients=6, multi_view_fraction=1).acc > 0.9
 
 
+@pytest.mark.slow
 def test_a_class_that_no_sample_with_both_views_has_is_found():
     rng, labels = np.random.default_rng(0), np.arange(900) % 4
     a, b = (3 * np.eye(4, 8)[labels] + 0.4 * rng.normal(size=(900, 8)) for _ in "ab")
@@ -165,11 +172,13 @@ def test_a_class_that_no_sample_with_both_views_has_is_found():
     assert run.acc > 0.98 and "reweighed" in run.remarks["skew"]
 
 
+@pytest.mark.slow
 def test_check_callback(npz):
     data, phases = MultiViewDataModule(npz, num_clients=2), [Phase(rounds=4, train=False)]
     check_callback(CCAClustering(1, 1), model=model(), datamodule=data, phases=phases, participation=1)
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_answering_is_left_out_and_named(npz, monkeypatch):
     deliver = Tapped.deliver
 
@@ -181,6 +190,7 @@ def test_a_client_that_stops_answering_is_left_out_and_named(npz, monkeypatch):
     assert run.acc > 0.98 and run.remarks["left out"].startswith("client 1 ")
 
 
+@pytest.mark.slow
 def test_real_sites_agree_on_categories_and_reach_the_simulations_model(blobs):
     labs, scan = clinic(blobs)
     sites = np.where(labs.ward == "d", "east", np.array(["east", "north", "west"])[np.arange(240) % 3])
@@ -201,6 +211,7 @@ def test_real_sites_agree_on_categories_and_reach_the_simulations_model(blobs):
     assert_same_weights(run.model, simulated.model, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["kmeans", "linear_cca"])
 def test_the_simple_rivals(npz, method):
     assert main(f"fit --config multiview --config method/{method} --data.path {npz}".split()) == 0

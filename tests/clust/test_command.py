@@ -14,6 +14,7 @@ def rows(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", CLUSTERING)
 def test_every_overlay_trains_and_its_run_can_be_tested(npz, method, capsys):
     small = "--model.hidden [8] --trainer.local_epochs 1 --trainer.rounds 5 --data.num_clients 4"
@@ -24,6 +25,7 @@ def test_every_overlay_trains_and_its_run_can_be_tested(npz, method, capsys):
     assert json.loads(capsys.readouterr().out) == summary("runs/1")["metrics"]
 
 
+@pytest.mark.slow
 def test_the_default_is_cca_and_an_overlay_replaces_it(capsys):
     def config(options):
         assert run(f"fit --config bdgp --model.num_clusters 7 {options} --print_config") == 0
@@ -39,6 +41,7 @@ def test_the_default_is_cca_and_an_overlay_replaces_it(capsys):
     assert (h2["data"]["init_args"]["num_clients"], len(h2["trainer"]["callbacks"])) == (12, 5)
 
 
+@pytest.mark.slow
 def test_a_list_takes_nothing_from_the_one_that_it_replaces(capsys):
     names = ("MixedViews", "SpectralContrast", "FederatedKMeans", "FedAdam")
     Path("mine.yaml").write_text(f"trainer: {{callbacks: [{', '.join(f'callbacks.{name}' for name in names)}]}}")
@@ -63,6 +66,7 @@ def write_view(path, values, order=slice(None)):
     Path(path).write_text("\n".join(map(",".join, lines)))
 
 
+@pytest.mark.slow
 def test_a_users_folder_from_fit_to_predict(blobs, capsys):
     (first, second, _), labels = blobs
     write_view("ours/blood.csv", first[:, :4])

@@ -56,6 +56,7 @@ def views_under_kmeans(tmp_path_factory):
     return column(folder / "run/assignments.csv", "views")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_it_clusters_the_usual_scenario_and_shuffled_labels_change_no_assignment(method, views_under_kmeans, capsys):
     write("true.npz")
@@ -76,6 +77,7 @@ def test_it_clusters_the_usual_scenario_and_shuffled_labels_change_no_assignment
     assert all(new[name] == held[name] for name, views in column("a/assignments.csv", "views").items() if "+" in views)
 
 
+@pytest.mark.slow
 def test_what_a_method_cannot_do_is_not_applicable_and_a_study_goes_on(capsys):
     write("three.npz", views="abc")
     write("many.npz", np.arange(9000) % 3, count=9000)
@@ -109,6 +111,7 @@ def vertical(method="feddmvc"):
     return {"callbacks": [FedDMVC(1, 3)], "phases": [Phase("pretrain"), Phase("cluster", 2)]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "kind"), [("feddmvc", FedDMVCClient), ("hfmvc", HFMVCClient)])
 def test_they_resume_exactly_and_real_sites_give_the_simulations_scores(method, kind):
     datas, options = write_sites(), vertical(method)
@@ -144,6 +147,7 @@ def test_sites_without_ids_are_refused_and_the_default_recipe_says_what_to_use()
         deploy(FedDMVCClient, datas, vertical, None, MultiViewDataModule())
 
 
+@pytest.mark.slow
 def test_three_real_sites_give_the_simulations_assignments_also_after_one_is_killed():
     sites = write_sites()
     options = f"--config multiview --config method/feddmvc {METHODS['feddmvc']} --trainer.rounds 4".split()

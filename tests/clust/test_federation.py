@@ -74,6 +74,7 @@ def test_it_finds_the_clusters_and_the_exported_model_repeats_them(recipe, npz, 
     )
 
 
+@pytest.mark.slow
 @both
 def test_labels_play_no_part(recipe, npz, blobs):
     views = dict(zip("abc", blobs[0], strict=True))
@@ -87,6 +88,7 @@ def test_labels_play_no_part(recipe, npz, blobs):
     assert set(runs[2].summary["metrics"]) == {"silhouette", "agreement", "balance"}
 
 
+@pytest.mark.slow
 @both
 def test_nothing_about_a_single_sample_leaves_a_client(recipe, npz):
     small, large = (cluster(lambda: recipe(2), npz, num_clients=count) for count in (6, 4))
@@ -103,6 +105,7 @@ def test_nothing_about_a_single_sample_leaves_a_client(recipe, npz):
     assert counts[counts > 0].min() >= 3
 
 
+@pytest.mark.slow
 def test_scaling_equals_that_of_the_pooled_data(blobs):
     values = blobs[0][0] * [1, 10, 100, 0, 1, 1] + 1e4
     np.savez("offset.npz", a=values, b=blobs[0][1])
@@ -120,6 +123,7 @@ def test_scaling_equals_that_of_the_pooled_data(blobs):
     )
 
 
+@pytest.mark.slow
 def test_ids_agree_when_each_client_holds_one_cluster_and_centres_are_the_pooled_means(npz):
     run = cluster(lambda: fast_recipe(20), npz, classes_per_client=1, num_clients=3, multi_view_fraction=1)
     assert run.summary["metrics"]["acc"] == 1
@@ -129,6 +133,7 @@ def test_ids_agree_when_each_client_holds_one_cluster_and_centres_are_the_pooled
     torch.testing.assert_close(run.model.centres, F.normalize(members.T @ embeddings, dim=1))
 
 
+@pytest.mark.slow
 def test_a_client_is_sent_and_sends_only_what_its_views_need(npz):
     run = cluster(h2_recipe, npz)
     layers = {
@@ -149,6 +154,7 @@ def test_a_client_is_sent_and_sends_only_what_its_views_need(npz):
     assert run.state(4)["said"]["usable"][0].tolist() == [True, True, True, False, True, False]
 
 
+@pytest.mark.slow
 def test_global_models_are_weighted_by_mutual_information(npz):
     def recipe():
         model, callbacks, _ = h2_recipe()
@@ -162,6 +168,7 @@ def test_global_models_are_weighted_by_mutual_information(npz):
     torch.testing.assert_close(run.model.get_parameter(name), senders[0].message["weights"][name] + step)
 
 
+@pytest.mark.slow
 def test_social_learning_blends_the_layers_that_both_train(npz):
     def recipe():
         model, callbacks, phases = h2_recipe()
@@ -183,6 +190,7 @@ def test_social_learning_blends_the_layers_that_both_train(npz):
         torch.testing.assert_close(run.state(site)["expert"], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [lambda: fast_recipe(2), lambda: h2_recipe(1)])
 def test_the_callbacks_resume_and_keep_to_messages(recipe, npz):
     model, callbacks, phases = recipe()
@@ -192,6 +200,7 @@ def test_the_callbacks_resume_and_keep_to_messages(recipe, npz):
     )
 
 
+@pytest.mark.slow
 @both
 def test_lost_replies_and_bf16(recipe, npz):
     def tamper(sent):
@@ -200,6 +209,7 @@ def test_lost_replies_and_bf16(recipe, npz):
     assert cluster(recipe, npz, trainer={"tamper": tamper, "precision": "bf16-mixed"}).summary["metrics"]["acc"] > 0.85
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(
     "options",
@@ -214,6 +224,7 @@ def test_other_set_ups(recipe, options, npz):
     assert cluster(recipe, npz, **options).summary["metrics"]["acc"] > 0.85
 
 
+@pytest.mark.slow
 def test_without_the_experts_a_run_is_the_same_until_the_gate_phase(npz):
     def without():
         model, callbacks, phases = h2_recipe(1)
@@ -223,6 +234,7 @@ def test_without_the_experts_a_run_is_the_same_until_the_gate_phase(npz):
     assert whole.history[3] | {"seconds": 0} == short.history[3] | {"seconds": 0}
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_given_more_rounds(npz):
     before = cluster(h2_recipe, npz, trainer={"run_dir": "run"})
     after = cluster(h2_recipe, npz, trainer={"run_dir": "run", "rounds": 7, "ckpt_path": "last"})
@@ -230,6 +242,7 @@ def test_a_finished_run_can_be_given_more_rounds(npz):
     assert after.summary["metrics"]["acc"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_supervised_mode_is_marked_and_scored_on_held_out_samples(npz, blobs):
     run = cluster(h2_recipe, npz, trainer={"run_dir": "run"}, supervised=True, held_out=0.25)
     assert all(name.startswith("supervised/") for name in json.loads(Path("run/summary.json").read_text())["metrics"])

@@ -121,6 +121,7 @@ def clinic(blobs):
     return labs, scan.assign(label=labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["cca", "h2_fast --trainer.rounds 40 --data.skip_columns visit"])
 def test_from_fit_to_predict(blobs, method, capsys):
     labs, scan = clinic(blobs)

@@ -20,6 +20,8 @@ from tests.engine.test_stacking import Net
 from tests.helpers import assert_same_weights
 from tests.video import trees
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def gpu(request):

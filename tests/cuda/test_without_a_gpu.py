@@ -11,6 +11,8 @@ from tests.engine.every_algorithm import CASES, train, write_data
 from tests.engine.test_stacking import Net
 from tests.helpers import assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 IN_OTHERS = {"SLA", "VSNorm", "CVAlign", "Scaffold", "FedAdam", "Quantize", "FedAvg", "FedYogi", "FedAdagrad", "FedBN"}
 
 

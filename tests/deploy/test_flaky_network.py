@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
 import torch
 
 from tests.deploy.sites import SITES, Deployed, weights
@@ -49,6 +50,7 @@ def flaky_proxy(target):
         proxy.shutdown()
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_the_same_weights_when_one_request_in_five_fails():
     deployed = Deployed("scaffold", "--trainer.rounds=2")
     options = ["--insecure", *deployed.options]

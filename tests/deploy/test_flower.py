@@ -19,6 +19,8 @@ from fedcv.storage.checkpoint import find_checkpoint, read_server_state
 from tests.deploy.sites import SITES, Deployed, weights
 from tests.processes import after
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = 1e-6
 
 

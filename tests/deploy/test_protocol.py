@@ -146,6 +146,7 @@ def test_a_late_site_catches_up_on_gated_blocks_as_a_simulated_one_does(caplog, 
     assert "Site b has not answered" in caplog.text and "Site b is back." in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_round_waits_for_its_quorum_and_a_site_that_stays_away_costs_one_time_out_and_no_bytes(monkeypatch):
     class Waited(Exception):
         pass
@@ -182,6 +183,7 @@ def spoil(how):
     return fault
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "logged"),
     [
@@ -205,6 +207,7 @@ def test_a_bad_reply_is_dropped_and_logged_and_its_state_does_not_count(how, log
     assert_same_weights(run.model, lost.model)
 
 
+@pytest.mark.slow
 def test_a_restart_in_mid_round_gives_the_unbroken_result_and_sites_keep_few_versions():
     def interrupt(site, request, answer):
         if site == "b" and request["call"] == ["norms", 3]:
@@ -235,6 +238,7 @@ def test_a_restart_in_mid_round_gives_the_unbroken_result_and_sites_keep_few_ver
     assert 1 <= len(list(Path("c").glob("*/state/*"))) <= 3
 
 
+@pytest.mark.slow
 def test_a_site_that_only_scores_can_be_added_at_a_restart():
     deploy(ToyModel, {site: parts()[site] for site in "abc"}, rounds=2, run_dir="run")
     run = deploy(ToyModel, parts(), rounds=3, run_dir="run", ckpt_path="last")
@@ -277,6 +281,7 @@ def test_an_ordinary_module_runs_with_one_client_a_site_and_the_server_never_set
     assert run.summary["metrics"]["error"] < 1e-3
 
 
+@pytest.mark.slow
 def test_h2_with_its_turns_and_experts_matches_the_simulation():
     write_views()
 
@@ -296,6 +301,7 @@ def cameras(kind=ClipDataModule, model=ActionClient, rounds=1, **options):
     return deploy(partial(model, width=8, depth=1), datas, server_data=kind(**options), rounds=rounds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "model", "options"),
     [
@@ -385,6 +391,7 @@ def test_views_that_cannot_agree_are_told_why(change, message):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -418,6 +425,7 @@ def test_a_missing_flower_names_the_extra(monkeypatch, capsys):
     assert "pip install 'fedcv[flower]'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_every_extension_point_works_on_real_sites_as_in_a_simulation():
     options = {"phases": PHASES, "rounds": 4, "participation": 0.6}
     run = deploy(ToyModel, parts(), lambda: {"callbacks": every_extension()}, **options)
@@ -426,6 +434,7 @@ def test_every_extension_point_works_on_real_sites_as_in_a_simulation():
     assert all(run.summary[key] == simulated.summary[key] for key in ("metrics", "bytes_by_kind"))
 
 
+@pytest.mark.slow
 def test_a_site_trains_on_the_servers_frozen_tensors_whatever_its_own_were():
     shifts = iter([1, 2, 3, 4, 0, 0])
 
@@ -438,6 +447,7 @@ def test_a_site_trains_on_the_servers_frozen_tensors_whatever_its_own_were():
     assert sum("frozen" in request for _, request, _ in run.wires.log) == len(parts())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [FedPer, Ditto, FedSAM, FedNova, Rivals, TrainAlone])
 def test_the_personal_baselines_give_a_simulations_results_and_each_site_has_its_clients_models(method):
     run = deploy(ToyModel, parts(), lambda: {"callbacks": [method()]}, rounds=2, run_dir="server")

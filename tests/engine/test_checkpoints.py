@@ -46,6 +46,7 @@ def test_the_run_folder():
     assert Path("run/model.safetensors").stat().st_mode == Path("run/summary.json").stat().st_mode
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_dying_at_any_change_to_the_disk_resumes_to_the_same_results():

@@ -22,11 +22,13 @@ def callback(base=fedcv.Callback, **members):
     return type("Mine", (base,), members)()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Median", "SAM", "HighestLoss"])
 def test_the_guides_callbacks_pass_their_check(name):
     check_callback(from_the_guide(name)(), rounds=3)
 
 
+@pytest.mark.slow
 def test_all_extension_points_together_pass_the_check():
     check_callback(*every_extension(), phases=PHASES)
 

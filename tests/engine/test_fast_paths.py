@@ -16,6 +16,8 @@ from fedcv.engine.stacked import cohort, kernels, tape
 from fedcv.testing.toy import ToyData
 from tests.helpers import assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 
 class Perceptron(LightningModule):
     def __init__(self, batch_size=8, drop_last=False):

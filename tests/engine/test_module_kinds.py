@@ -48,6 +48,7 @@ def assert_close(one, other):
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, cls in KINDS.items() if not cls.random])
 def test_clients_with_the_same_data_end_with_lightnings_weights(name):
     expected = lightning(KINDS[name]())
@@ -57,6 +58,7 @@ def test_clients_with_the_same_data_end_with_lightnings_weights(name):
         assert_close(model, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_unequal_clients_end_alike_stacked_or_not(name, capsys):
     models = KINDS[name](), KINDS[name]()
@@ -80,6 +82,7 @@ def test_the_trainers_options_mean_what_lightnings_do(option, stack):
     )
 
 
+@pytest.mark.slow
 def test_a_compiled_module_trains_its_original():
     federate(torch.compile(model := Base(), backend="eager"), loader(), loader(), stack_clients=2)
     assert_close(model, lightning(Base()))
@@ -145,6 +148,7 @@ class Meddler(fedcv.Callback):
         weights |= {name: weights[name] * 0.99 for name in server.parameters}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", [1, 2])
 @pytest.mark.parametrize(
     "callbacks",
@@ -240,6 +244,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", [1, 2])
 @pytest.mark.parametrize("message", MISTAKES)
 def test_what_cannot_train_is_an_error_that_names_the_cause(message, stack):

@@ -38,6 +38,7 @@ def test_jobs_are_balanced_by_size():
     assert balance([5], 3) == [[0], [], []]
 
 
+@pytest.mark.slow
 def test_two_nodes_through_torchrun_equal_one_process_for_every_algorithm():
     write_data()
     train("all", run_dir="one", keep_checkpoints=9)
@@ -71,6 +72,7 @@ def test_two_nodes_through_torchrun_equal_one_process_for_every_algorithm():
         torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, msg=folder)
 
 
+@pytest.mark.slow
 def test_a_dead_process_ends_the_run_with_a_message_and_one_process_resumes_it(manifest):
     Path("callbacks.py").write_text("raise RuntimeError('a file of this name must not hide the algorithms')\n")
     options = "--data.feature_frames 2 --model.width 8 --model.depth 1 --trainer.accelerator cpu --trainer.devices 2"

@@ -30,6 +30,7 @@ def cohorts(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("change", [lambda net, x: F.dropout(x, 0.3) + torch.rand(6), replace_buffer])
 def test_a_replay_gives_the_bits_that_the_code_gives_without_running_it(change, precision):
@@ -46,6 +47,7 @@ def test_a_replay_gives_the_bits_that_the_code_gives_without_running_it(change, 
     assert steps == [2, 9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["all", "MOON", "action"])
 def test_callbacks_give_the_same_bits_with_and_without_replay(case):
     write_data()
@@ -72,6 +74,7 @@ class ByIndex(Net):
         return super().training_step(batch, batch_idx) / (1 + batch_idx)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(24,) * 4, UNEVEN])
 @pytest.mark.parametrize(
     ("make", "callbacks"),
@@ -92,6 +95,7 @@ def test_a_step_that_would_notice_a_short_cut_still_gets_its_own_values(make, ca
     assert not stacked[1]["unstacked"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["constant", "cosine"])
 @pytest.mark.parametrize("options", [{"momentum": 0.9, "weight_decay": 0.1}, {"optimizer": torch.optim.AdamW}])
 def test_clients_with_different_numbers_of_batches_share_a_stack(options, schedule, cohorts):
@@ -115,6 +119,7 @@ def test_one_faulty_row_of_a_joint_reply_is_left_out_alone():
     assert found["bytes_by_kind"] == expected["bytes_by_kind"] and stacked.head.weight.isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_stack_is_halved_until_it_fits(monkeypatch, cohorts, capsys):
     expected, counted = fit(Net(lambda net, x: F.dropout(x)), (16,) * 8, stack_clients=2)[0], Cohort.train
 

@@ -204,6 +204,7 @@ def test_a_hook_called_idle_is_skipped_unless_a_subclass_fills_it():
     assert having("on_gradients", [Idle(), busy, Callback()]) == [busy]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_rounds_and_the_resident_module_is_collected():
     counts, resident = [], []
 

@@ -27,6 +27,7 @@ LOOSER = {"Quantize": 1e-3, "all": 1e-3, "h2": 1e-3}
 FALLS_BACK = {"h2"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_stacked_equals_sequential_with_dropout_and_unequal_clients(case):
     write_data()
@@ -86,6 +87,7 @@ def compare(net, tolerance=TOLERANCE, **options):
     return reasons.get("train")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -106,6 +108,7 @@ def test_adamw_and_bf16_are_stacked():
     assert compare(Net(), 1e-2, precision="bf16-mixed") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("net", "reason"),
     [
@@ -148,6 +151,7 @@ class Replaces(fedcv.Callback):
         return {"more": client.scratch["sum"]["loss"] * client.outputs["loss"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("callback", "reason"), [(OnSelf, "OnSelf.weight changes"), (ById, "client.id"), (Replaces, "replaces")]
 )
@@ -160,6 +164,7 @@ def test_a_modules_own_mistake_is_raised_as_it_would_be_without_stacking():
         fedcv.Trainer(stack_clients=4).fit(Net(lambda net, x: x + torch.ones(5)), ToyData((8, 8)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "chosen"), [(8, 8), (256, 1)])
 def test_the_default_is_chosen_from_the_model_and_recorded(manifest, width, chosen):
     options = f"--data.num_clients 8 --model.width {width} --model.depth 1 --trainer.rounds 1"

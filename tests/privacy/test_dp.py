@@ -65,6 +65,7 @@ def seeded_noise(monkeypatch):
     monkeypatch.setattr("fedcv.engine.client.loop.os", SimpleNamespace(urandom=random.Random(0).randbytes))
 
 
+@pytest.mark.slow
 def test_the_reference_values_of_epsilon():
     assert epsilon_of(1.5, 1e-5, 0.04, 2250, "rdp") == pytest.approx(7.329, abs=1e-3)
     assert epsilon_of(1.5, 1e-5, 0.04, 2250) == pytest.approx(6.77, abs=1e-2)
@@ -72,6 +73,7 @@ def test_the_reference_values_of_epsilon():
     assert noise_for(6.77, 1e-5, 0.04, 2250) == pytest.approx(1.5, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("epsilon", "steps"), [(0.3, 1), (1, 1), (8, 1), (8, 25)])
 def test_gaussian_noise_meets_the_closed_form_of_delta(epsilon, steps):
     mu = steps**0.5 / noise_for(epsilon, 1e-5, 1.0, steps)
@@ -157,6 +159,7 @@ def with_sample(value):
     return change
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [1e4, torch.nan])
 def test_one_sample_moves_a_step_of_dp_sgd_by_at_most_the_clip(value):
     stack, options = lambda: [SampleDP(clip=0.05, sample_rate=1.0)], {"rounds": 2, "local_steps": 1}
@@ -166,6 +169,7 @@ def test_one_sample_moves_a_step_of_dp_sgd_by_at_most_the_clip(value):
     assert not any(distance(a.reply, b.reply) for a, b in pairs if a.exchange != "train")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [1.0, -1e4])
 def test_a_client_moves_its_update_by_at_most_the_clip(value):
     def without_signal(site):  # its update is not finite, and so counts as zero
@@ -201,6 +205,7 @@ SOLVERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [SampleDP, ClientDP])
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_solvers_sums_move_by_at_most_the_bound_and_its_shares_add_up_to_the_budget(solver, unit):
@@ -272,6 +277,7 @@ def test_other_ways_past_the_noise_are_closed():
             fit(callbacks=[unit()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [SampleDP, ClientDP])
 def test_exact_scores_choose_the_model_only_if_they_are_public(unit):
     with pytest.raises(FedCVError, match="monitor would choose the model by scores that have no noise"):
@@ -282,6 +288,7 @@ def test_exact_scores_choose_the_model_only_if_they_are_public(unit):
 # Whole runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stack",
     [
@@ -295,11 +302,13 @@ def test_a_network_learns(stack, seeded_noise):
     assert not trainer.model.seen.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [SampleDP, ClientDP])
 def test_it_passes_check_callback(unit):
     check_callback(unit(), FedAdam(), model=Model(), datamodule=ToyData((2, 3)), rounds=2, evaluate_every=2)
 
 
+@pytest.mark.slow
 def test_private_clients_stack():
     trainer = fedcv.Trainer(rounds=1, callbacks=[ClientDP(clip=1e-3)], stack_clients=4, accelerator="cpu")
     assert not trainer.fit(model := Quadratic(), Quadratics([100] * 4))["unstacked"] and 0 < abs(model.w) < 0.01
@@ -355,6 +364,7 @@ def test_a_client_uses_no_data_beyond_its_budget_whatever_the_server_asks(unit):
     assert distance(replies[0][0], replies[1][0]) > 0.1 and distance(replies[0][1], replies[1][1]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["sample", "client"])
 @pytest.mark.parametrize(
     "words",
@@ -390,6 +400,7 @@ def test_the_summary_states_the_guarantee_and_the_folder_holds_nothing_exact(wor
         assert run("predict runs/1 views.npz -o answers.csv") == 0
 
 
+@pytest.mark.slow
 def test_private_clusters_of_a_table_do_not_depend_on_its_units(seeded_noise):
     draws, labels = np.random.default_rng(0), np.arange(450) % 3
     Path("tables").mkdir()

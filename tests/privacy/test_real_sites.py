@@ -23,6 +23,7 @@ from tests.privacy.test_secure_sum import STAGES
 from tests.processes import after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES[2:])  # test_secure_sum.py loses clients at every stage
 def test_a_site_is_killed_after_it_has_shared_its_keys_and_the_server_gets_the_sum_of_the_others(stage):
     deployed = Deployed("scaffold", "--trainer.rounds", "1", "--config", "method/secure_sum")
@@ -70,6 +71,7 @@ def private(epsilon=8.0, sites=((0, 1), (2,)), **options):
                 host.close()
 
 
+@pytest.mark.slow
 def test_a_sites_budget_outlasts_the_run_and_its_scores_stay_with_it():
     run = private()
     assert run.summary["metrics"] == {} and "Scores stayed" in run.summary["remarks"]["public"]

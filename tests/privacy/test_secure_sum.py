@@ -124,6 +124,7 @@ STACKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STACKS)
 def test_callbacks_run_unchanged(name):
     options = {"rounds": 3, "wire": "fp32", "participation": 0.8, "evaluate_every": 3}
@@ -133,6 +134,7 @@ def test_callbacks_run_unchanged(name):
         assert secure.history[-1][key] == pytest.approx(plain.history[-1][key], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_stacks():
     check_callback(CVAlign(), SecureSum(), rounds=2, evaluate_every=2)
     models = [Quadratic((0.0, 0.0)) for _ in range(2)]
@@ -177,6 +179,7 @@ def test_a_lone_client_is_refused():
         fit(callbacks=[SecureSum()], participation=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

@@ -57,6 +57,7 @@ def lr_scales():
     return [configs.read_config(path)["trainer"]["lr_scale"] for path in found]
 
 
+@pytest.mark.slow
 def test_a_stored_study_opens_after_a_shipped_config_has_changed_and_says_where_recipes_mix(improve, capsys):
     improve(0.5)
     models = {path: path.read_bytes() for path in Path("study").glob("*/*/model.safetensors")}
@@ -76,6 +77,7 @@ def test_a_stored_study_opens_after_a_shipped_config_has_changed_and_says_where_
     assert "earlier versions" not in Path("study/report/index.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_finishes_under_its_own_recipe(improve):
     improve(0.5)
     (summary,) = Path("study").glob("fedprox*/*/summary.json")
@@ -84,6 +86,7 @@ def test_an_interrupted_run_finishes_under_its_own_recipe(improve):
     assert "earlier versions" in Path("study/report/index.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("released", [True, False])
 def test_a_change_in_the_users_own_file_is_still_refused(improve, released, capsys):
     Path("mine.yaml").write_text("include: method/fedprox\ntrainer: {rounds: 1}")

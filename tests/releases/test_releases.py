@@ -63,6 +63,7 @@ def spent(folder):
     return [one["spent"] for path in sorted(folder.rglob("ledger.json")) for one in read(path)["ledgers"].values()]
 
 
+@pytest.mark.slow
 @each("*/summary.json", up=1)
 def test_a_run_predicts_and_scores_as_it_did_and_a_network_trains_on(stored, capsys):
     assert_answers(stored, f"{stored}.csv")
@@ -76,12 +77,14 @@ def test_a_run_predicts_and_scores_as_it_did_and_a_network_trains_on(stored, cap
         assert read(stored / "summary.json")["bytes_per_client"] > before["bytes_per_client"]
 
 
+@pytest.mark.slow
 @each("*@*.csv")
 def test_a_clients_own_model_answers_as_it_did(stored):
     name, client = stored.stem.split("@")
     assert_answers(next(Path("a", name).glob("site-a/2*"), name), stored, f"--client={client}")
 
 
+@pytest.mark.slow
 @each("cut/*/*/metrics.csv", up=2)
 def test_a_run_that_was_cut_short_ends_as_the_unbroken_one(stored):
     unbroken, before = read("unbroken/summary.json"), spent(stored)
@@ -95,6 +98,7 @@ def test_a_run_that_was_cut_short_ends_as_the_unbroken_one(stored):
         assert summary["metrics"]["seen/top1"] >= 0.5
 
 
+@pytest.mark.slow
 @each("study")
 def test_a_study_is_reported_on_and_its_runs_are_not_repeated(stored, capsys):
     assert main(["compare", "study.yaml", "--output=study"]) == 0
@@ -102,6 +106,7 @@ def test_a_study_is_reported_on_and_its_runs_are_not_repeated(stored, capsys):
     assert "fedprox" in Path("study/report/index.html").read_text()
 
 
+@pytest.mark.slow
 @each("cut/study-*")
 def test_a_study_that_was_cut_short_ends_as_the_unbroken_one(stored, capsys):
     (run,) = stored.glob("fedprox*/*")
@@ -122,6 +127,7 @@ def test_a_calibrated_model_and_the_cache_open(stored):
     assert keys and all(key in cache for key in keys)
 
 
+@pytest.mark.slow
 @each("*.onnx")
 def test_an_export_has_the_metadata_and_the_outputs_that_it_had(stored):
     runtime = pytest.importorskip("onnxruntime")
@@ -133,6 +139,7 @@ def test_an_export_has_the_metadata_and_the_outputs_that_it_had(stored):
     np.testing.assert_allclose(now.run(["probabilities"], inputs), then.run(["probabilities"], inputs), atol=1e-4)
 
 
+@pytest.mark.slow
 @each("server/run")
 def test_a_deployment_is_extended_from_its_sites_state(stored):
     (stored / "summary.json").unlink()
@@ -140,11 +147,13 @@ def test_a_deployment_is_extended_from_its_sites_state(stored):
     assert read(stored / "summary.json")["rounds"] == 2 and len(list(Path("a").glob("run/site-a/2*"))) == 1
 
 
+@pytest.mark.slow
 @each("server/deployed*")
 def test_a_servers_model_answers_as_it_did(stored):
     assert_answers(stored, f"{stored.name}.csv")
 
 
+@pytest.mark.slow
 @each("cut/*/server", up=1)
 def test_a_deployment_that_was_cut_short_ends_as_the_unbroken_one(stored):
     assert deploy(name=stored) == [0] * 3

@@ -9,6 +9,8 @@ from fedcv.report.formats import Cell, Table, as_latex
 from fedcv.report.tables import differences_table, heat_table, scores_table, traffic_table
 from tests.report.test_numbers import result
 
+pytestmark = pytest.mark.slow
+
 NAMES = [
     *("fed_avg", "100% R&D", "H²-FedMVC, ε 8", "[x] *$#{}~^\\", "Łódź café ą 東京 Ж", "W" * 60, "--'`\"<>|"),
     "fedprox, trainer.callbacks.mu=0.02, model.lr=0.001, a rather long name for a method",

@@ -19,6 +19,8 @@ from tests.clust.test_federation import cluster, h2_recipe
 from tests.engine.every_algorithm import train, write_data
 from tests.helpers import Quadratic, Quadratics, fit
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["<b>x</b>", "=1+1", "a_b&c"]
 CAMERAS = [*NAMES[:2], "_$a$ 東"]
 

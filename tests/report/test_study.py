@@ -49,6 +49,7 @@ def test_a_grid_crosses_methods_folds_and_seeds():
     assert (sweep.rows, sweep.baseline) == (["model.lr=1", "model.lr=2"], "model.lr=2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -68,6 +69,7 @@ def test_a_mistake_in_a_study_is_named_before_any_run(text, message, capsys):
     assert message in capsys.readouterr().err and not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", shipped_configs(studies=True))
 def test_the_shipped_studies_have_valid_options(study, capsys):
     assert run(f"compare {study} --root . --dry_run") == 0
@@ -78,6 +80,7 @@ def test_the_shipped_studies_have_valid_options(study, capsys):
     assert named <= shipped_configs().keys()
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes_without_repeating_and_a_failure_is_recorded(manifest, capsys):
     Path("study.yaml").write_text(STUDY)
     Path("mine.yaml").write_text("include: method/fedprox")
@@ -105,6 +108,7 @@ def test_a_killed_study_resumes_without_repeating_and_a_failure_is_recorded(mani
     assert "with other options or configs" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_study_keeps_its_runs_until_those_that_repeat_them_have_finished(manifest, capsys):
     def compare(options):
         Path("study.yaml").write_text(f"{STUDY.splitlines()[1]} --trainer.rounds 1 {options}")

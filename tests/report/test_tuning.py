@@ -39,6 +39,7 @@ def configs(text, capsys):
     return found
 
 
+@pytest.mark.slow
 def test_a_grid_reaches_a_methods_own_option_and_the_others_run_once(capsys):
     found = configs("methods: [fedavg, fedprox]\ngrid: {trainer.callbacks.mu: [0.02, 1.0]}", capsys)
     assert {row: [c["init_args"]["mu"] for c in each["trainer"]["callbacks"]] for row, each in found.items()} == {
@@ -48,6 +49,7 @@ def test_a_grid_reaches_a_methods_own_option_and_the_others_run_once(capsys):
     }
 
 
+@pytest.mark.slow
 def test_no_overlay_overrides_a_grid_and_any_callback_is_reached(capsys):
     text = "grid: {trainer.lr_scale: [0.3]}\nmethods:\n  fedcvu_plus:\n    grid: "
     text += "{trainer.callbacks.temperature: [0.9], trainer.callbacks.CVAlign.momentum: [0.1]}"
@@ -57,6 +59,7 @@ def test_no_overlay_overrides_a_grid_and_any_callback_is_reached(capsys):
     assert own["FedAvgM"]["momentum"] == 0.3 and list(own)[-1] != "CVAlign"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -83,11 +86,13 @@ def test_trials_differ_and_reach_both_ends_of_each_option(count):
     assert [one["a"] for one in draw_settings({"a": {"low": 0.01, "high": 1}}, 3)] == [0.01, 0.1, 1]
 
 
+@pytest.mark.slow
 def test_tuning_without_validation_data_stops_after_one_trial(manifest, capsys):
     assert compare("tune: {over: {model.lr: [0.1, 0.2]}}") == 2
     assert "no validation scores" in capsys.readouterr().err and len(list(Path().rglob("summary.json"))) == 1
 
 
+@pytest.mark.slow
 def test_validation_scores_choose_and_a_diverged_run_is_shown_as_such(manifest, capsys):
     text = """methods: [fedavg, ditto]
 tune: {over: {model.lr: [1.0e-9, 0.03, 1.0e+30]}, options: --data.val_subjects p3}
@@ -118,6 +123,7 @@ folds: {calm: "", wild: --trainer.lr_scale 1.0e+35}
     assert load_study("runs/study").query("fold == 'wild'").status.tolist() == ["diverged"] * 2
 
 
+@pytest.mark.slow
 def test_tuning_varies_only_the_options_that_a_method_reads(capsys):
     def tried(over):
         assert compare(f"methods: [fedavg, ridge]\ntune: {{trials: 2, over: {over}}}", "--dry_run") == 0

@@ -10,6 +10,8 @@ from fedcv.video.io.manifest import Clip
 from fedcv.video.serving.empty import emptiness, note_empty_classes
 from tests.service.footage import RATE, picture
 
+pytestmark = pytest.mark.slow
+
 SCENE = (128 + 400 * gaussian_filter(np.random.default_rng(0).normal(size=(64, 96)), 3)).clip(0, 255).astype("u1")
 FOOTAGE = {
     "black": ([np.zeros((64, 48), "u1")] * 20, 0, "blank"),

@@ -24,6 +24,7 @@ def assert_the_runs_scores(scores, run):
     assert own and {name: (scores | by_camera)[name] for name in own} == pytest.approx(own, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -51,11 +52,13 @@ def test_a_runs_own_test_clips_give_its_own_scores(options, capsys):
     assert evaluate(capsys, "runs/1/model.safetensors", "clips.csv")["top1"] == pytest.approx(right)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("run", "people"), [("action", "s2"), ("baselines", "s2"), ("reid", "2-3")])
 def test_so_do_those_of_the_first_release(run, people, capsys):
     assert_the_runs_scores(evaluate(capsys, RELEASE / run, RELEASE / "clips.csv", "--subjects", people), RELEASE / run)
 
 
+@pytest.mark.slow
 def test_clusters_are_scored_as_in_their_run(capsys):
     rng, labels = np.random.default_rng(0), np.arange(150) % 3
     views = {name: 2 * np.eye(3)[labels] + rng.normal(size=(150, 3)) for name in "ab"}

@@ -19,6 +19,8 @@ from tests.service.footage import MOVES, record, write_clips
 from tests.service.test_timeline import assert_same_events, events
 from tests.test_docs import blocks
 
+pytestmark = pytest.mark.slow
+
 RELEASE = Path(__file__).parents[1] / "releases/0.1.0"
 
 

@@ -57,6 +57,7 @@ def test_any_module_goes_on_as_if_it_had_not_stopped():
         fit(ToyModel(), init_from="first")
 
 
+@pytest.mark.slow
 def test_classes_and_cameras_keep_what_is_theirs_by_name(manifest, caplog):
     """The old model has run and wave on cameras 2 and 3. The new data has sit and wave on cameras 1 and 2."""
     method = "--config=method/calibrate", "--config=method/vs_norm"
@@ -95,6 +96,7 @@ def test_ridge_solves_with_the_old_weights_as_its_prior(manifest):
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kept", "stores_means"), [(0, True), (1, True), (1, False)])
 def test_ridge_learns_a_new_class_and_keeps_old_ones_whose_clips_are_gone(kept, stores_means):
     write(classes=5, noise=0.6)
@@ -117,6 +119,7 @@ def test_ridge_learns_a_new_class_and_keeps_old_ones_whose_clips_are_gone(kept, 
     assert new.scores["seen/top1"] > 0.9
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_is_refused_by_name_and_the_old_run_is_safe(manifest, trained, capsys):
     assert run("old", manifest) == 0
     before = contents("old")
@@ -139,6 +142,7 @@ def test_what_does_not_fit_is_refused_by_name_and_the_old_run_is_safe(manifest, 
     assert contents("old") == before
 
 
+@pytest.mark.slow
 def test_it_resumes_without_the_old_run_and_is_the_same_in_two_processes(manifest):
     method = "--config=method/vs_norm", "--trainer.lr_schedule=constant", "--trainer.stack_clients=1"
     assert run("old", part(manifest, "old", lambda row: ",sit," not in row and ",3," not in row), *method) == 0
@@ -151,6 +155,7 @@ def test_it_resumes_without_the_old_run_and_is_the_same_in_two_processes(manifes
     torch.testing.assert_close(weights("half"), weights("whole"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_real_sites_go_on_as_a_simulation_does():
     write_clips()
 
@@ -172,6 +177,7 @@ def test_real_sites_go_on_as_a_simulation_does():
     assert served.summary["bytes_by_kind"] == simulated.summary["bytes_by_kind"] and served.model.num_classes == 8
 
 
+@pytest.mark.slow
 def test_a_spent_budget_is_carried_forward(manifest, capsys, caplog):
     ridge = "--config=method/ridge", "--model.random_features=16"
 
@@ -198,6 +204,7 @@ def test_a_spent_budget_is_carried_forward(manifest, capsys, caplog):
     assert [summary("more")["privacy"][name] for name in ("epsilon", "delta")] == [4, 2e-5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["action", "reid", "baselines", "h2_fast", "h2"])
 def test_a_run_of_the_first_release_can_be_started_from(name):
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
@@ -207,6 +214,7 @@ def test_a_run_of_the_first_release_can_be_started_from(name):
     torch.testing.assert_close(weights("next")[key], weights(name)[key], atol=1e-2, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_deployment_of_the_first_release_can_be_started_from():
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
     Path("server/run").rename("earlier")

@@ -97,6 +97,7 @@ def test_the_search_tells_actions_apart_without_a_pause_and_bridges_one_inside_a
 # The command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["ridge", "network"])
 def test_events_are_found_at_their_times(trained, run, capsys):
     true = record("day.mp4", wide=run == "ridge", noise=4 * (run == "ridge"))
@@ -107,6 +108,7 @@ def test_events_are_found_at_their_times(trained, run, capsys):
     assert ("from the validation clips" in said) == (run == "ridge")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "codec"), [(3, "libx264"), (12, "libx264"), (30, "mpeg4")])
 def test_noise_alone_gives_no_events(trained, noise, codec):
     write(Path("noise.mp4"), noisy([np.full((96, 128), 90)] * 60, noise, np.random.default_rng(0)), RATE, codec)
@@ -114,6 +116,7 @@ def test_noise_alone_gives_no_events(trained, noise, codec):
         assert timeline(trained / run, "noise.mp4", "--threshold=0") == 0 and events() == []
 
 
+@pytest.mark.slow
 def test_times_follow_the_stamps_when_the_rate_changes_or_still_frames_are_left_out(trained):
     times = np.concatenate([np.arange(0, 5.5, 1 / 50), np.arange(7.2, 10, 1 / 8), np.arange(10, 15, 1 / 25)])
     true = record("day.mkv", times=times)
@@ -121,6 +124,7 @@ def test_times_follow_the_stamps_when_the_rate_changes_or_still_frames_are_left_
     assert_same_events(events(), true)
 
 
+@pytest.mark.slow
 def test_a_segment_and_a_folder_of_frames(trained, capsys):
     true = record("day.mp4")
     Path("part.csv").write_text("path,start,end\nday.mp4,6.5,10.5\n")
@@ -136,6 +140,7 @@ def test_a_segment_and_a_folder_of_frames(trained, capsys):
     assert_same_events(events(), true[:1])
 
 
+@pytest.mark.slow
 def test_bad_files_are_named_and_cost_nothing_of_the_others(trained, capsys, caplog):
     Path("week").mkdir()
     true = record("week/whole.mp4")
@@ -153,6 +158,7 @@ def test_bad_files_are_named_and_cost_nothing_of_the_others(trained, capsys, cap
     assert timeline(trained / "ridge", "week", "--skip_unreadable=true") == 0
 
 
+@pytest.mark.slow
 def test_each_frame_is_decoded_once_and_memory_does_not_grow(trained, monkeypatch):
     model, peaks, decoded, timed = fedcv.load_model(trained / "ridge"), [], [], decode.timed_frames
     monkeypatch.setattr(decode, "timed_frames", lambda *given: (decoded.append(f[0]) or f for f in timed(*given)))
@@ -167,6 +173,7 @@ def test_each_frame_is_decoded_once_and_memory_does_not_grow(trained, monkeypatc
     assert peaks[1] < 1.1 * peaks[0]
 
 
+@pytest.mark.slow
 def test_options_override_and_mistakes_are_named(trained, capsys, caplog):
     true, run = record("day.mp4"), trained / "ridge"
     assert timeline(run, "day.mp4", "--windows=1,2", "--threshold=0.2") == 0
@@ -180,6 +187,7 @@ def test_options_override_and_mistakes_are_named(trained, capsys, caplog):
     assert main(["predict", str(run), "day.mp4", "--windows=2"]) == 2 and "--timeline" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_model_without_notes_takes_the_defaults(trained, capsys):
     model, true = fedcv.load_model(trained / "ridge"), record("day.mp4")
     model.run_notes = {}
@@ -188,6 +196,7 @@ def test_a_model_without_notes_takes_the_defaults(trained, capsys):
     assert_same_events(events(), true)
 
 
+@pytest.mark.slow
 def test_no_output_replaces_an_input(trained, capsys):
     shutil.copytree(trained / "ridge", "run")
     Path("week").mkdir()

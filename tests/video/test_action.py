@@ -24,6 +24,7 @@ def data(manifest, **options):
     return ClipDataModule(manifest, **{"unseen_cameras": [3], "test_subjects": ["p4"], "feature_frames": 4, **options})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["layer", "rms", "batch", "group"])
 def test_vs_norm_learns_with_every_type_of_norm(manifest, norm):
     run = fit(
@@ -49,6 +50,7 @@ def test_scores_match_scikit_learn_for_every_group():
     assert run.summary["metrics"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_paper_preset_has_the_papers_size():
     model = ActionClient(**read_config(find_config("model/paper"))["model"]["init_args"])
     with torch.device("meta"):
@@ -87,6 +89,7 @@ def test_a_copy_of_a_training_clip_among_the_test_clips_is_refused(manifest):
         data(manifest).setup("fit")
 
 
+@pytest.mark.slow
 def test_a_resume_follows_the_clips_content_and_not_their_place(manifest):
     fit(small(), data(manifest), run_dir="run")
     moved = manifest.parent.rename("moved")

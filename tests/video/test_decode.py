@@ -78,6 +78,7 @@ def test_rotation_metadata_is_applied():
     assert frame[:5].min() > 240 and frame[7:].max() < 15
 
 
+@pytest.mark.slow
 def test_a_long_video_is_not_held_in_memory():
     write("a.avi", np.linspace(0, 240, 2500), "mpeg4")
     tracemalloc.start()
@@ -169,6 +170,7 @@ def test_a_longer_sound_track_and_a_title_in_another_encoding_do_no_harm(name, c
     assert levels(name, 2) == [40, 220]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "codec"),
     [("a.avi", "mpeg4"), ("a.avi", "libx264"), ("a.ts", "libx264"), ("a.mpg", "mpeg2video"), ("a.wmv", "wmv2")],
@@ -239,6 +241,7 @@ def test_the_cache_keeps_what_is_right_of_an_earlier_versions_latents(capsys):
     assert encoded_after(lambda index: index | {"made_with": {"av": "14"}}) == "3"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "x264", "first"),
     [
@@ -261,6 +264,7 @@ def test_a_segment_has_the_frames_that_reading_from_the_start_gives(name, x264, 
         assert frames(i / 10, (i + 2) / 10) == whole[i : i + 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rotation", [0, 90])
 def test_pixels_that_are_not_square_are_shown_as_a_player_shows_them(rotation):
     picture = np.zeros((32, 32), np.uint8)
@@ -271,6 +275,7 @@ def test_pixels_that_are_not_square_are_shown_as_a_player_shows_them(rotation):
     assert stated_shape(clip)[1] == (0.5 if rotation else 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "side", "count", "cover"), [("a.mp4", 64, 1, True), ("a.mkv", 64, 1, False), ("a.mp4", 16, 10, False)]
 )
@@ -288,6 +293,7 @@ def test_a_cover_a_poster_or_a_preview_is_not_taken_for_the_footage(name, side, 
     assert levels(name, 2) == [0, 90]
 
 
+@pytest.mark.slow
 def test_a_damaged_packet_costs_its_frame_and_most_of_them_the_clip(caplog):
     write("a.mp4", range(0, 200, 5), x264="keyint=1")
     with av.open("a.mp4") as container:
@@ -307,6 +313,7 @@ def test_a_damaged_packet_costs_its_frame_and_most_of_them_the_clip(caplog):
         levels("a.mp4", 4)
 
 
+@pytest.mark.slow
 def test_a_damaged_time_stamp_does_not_move_the_later_frames():
     write("a.ts", range(0, 200, 5), x264="bframes=0")
     with av.open("a.ts") as source, av.open("b.ts", "w") as target:
@@ -317,6 +324,7 @@ def test_a_damaged_time_stamp_does_not_move_the_later_frames():
     assert levels("b.ts", 2, 0.5, 3.1) == [25, 150]
 
 
+@pytest.mark.slow
 def test_a_damaged_still_costs_its_frame_and_most_of_them_the_clip(caplog):
     Path("clip").mkdir()
     for number in range(4):

@@ -15,6 +15,8 @@ from tests.cli.test_command import run, summary
 from tests.clust.test_command import rows
 from tests.video import trees
 
+pytestmark = pytest.mark.slow
+
 
 def facts(path, labelled=True):
     layout, clips = read_clips(Path(path), labelled)

@@ -15,6 +15,8 @@ from fedcv.video.io.decode import read_frames
 from fedcv.video.io.manifest import Clip
 from tests.video import trees
 
+pytestmark = pytest.mark.slow
+
 CLIPS = torch.randint(256, (2, 5, 32, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 SHAPE = {"frames": 5, "size": (32, 16), "device": "cpu"}
 

@@ -46,6 +46,7 @@ def model(**options):
     return ReIDClient(**{"width": 8, "depth": 1, "lr": 0.03, "loss_weights": {"compactness": 10}} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooled", [False, True])
 def test_training_beats_the_frozen_features_and_calibration_beats_none(people, pooled):
     frozen, trained = (
@@ -59,6 +60,7 @@ def test_training_beats_the_frozen_features_and_calibration_beats_none(people, p
     ]
 
 
+@pytest.mark.slow
 def test_calibrating_on_other_people_or_not_at_all(people):
     scores = {
         how: fit(model(lr=0), data(calibration=how), callbacks=[Calibrate()], rounds=1).summary["metrics"]
@@ -94,18 +96,21 @@ NOTHING_NEW = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", sorted(set(METHODS) - NOTHING_NEW - set(PRIVATE)))
 def test_every_overlay_trains(people, method):
     assert command(f"--config {method}") == 0
     assert summary("runs/1")["metrics"]["seen/mAP" if method == "method/alone" else "unseen/mAP"] > 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", PRIVATE)
 def test_privacy_refuses_calibration_by_name(people, method, capsys):
     assert command(f"--config {method}") != 0
     assert "Calibrate" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_without_calibration_it_trains_under_a_secure_sum_and_with_client_privacy(people):
     for overlay in ("", "--config method/secure_sum", "--config method/dp_client"):
         assert command(f"{UNCALIBRATED} {overlay}") == 0
@@ -122,10 +127,12 @@ def test_a_client_leaves_alone_the_identities_that_it_never_sees(people):
     assert len([sent for sent in run.sent if sent.exchange == "camera_norm"]) == 4
 
 
+@pytest.mark.slow
 def test_calibrate_passes_the_check(people):
     check_callback(Calibrate(), VSNorm(), model=model(), datamodule=data(num_clients=3), rounds=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [[1] * 7, [9, 1, 2, 5, 1], [30, 1], [3]])
 @pytest.mark.parametrize("length", [1, 3, 10])
 def test_batches_are_balanced_and_draws_span_the_tracklet(counts, length):
@@ -159,6 +166,7 @@ def test_merged_norms_equal_those_of_all_clips():
     torch.testing.assert_close(measure([one, other]), expected)
 
 
+@pytest.mark.slow
 def test_calibrate_and_predict_repeat_the_runs_scores(people, capsys):
     trained = fit(model(), data(), callbacks=[Calibrate()], rounds=4, local_epochs=2, run_dir="run", wire="fp32")
     Path("people/new.tsv").write_text("path\n" + "".join(f"{person}-2.npy\n" for person in range(12, 24)))
@@ -183,6 +191,7 @@ def test_calibrate_and_predict_repeat_the_runs_scores(people, capsys):
     assert len(among["path"]) == 24 * 23 and all(map(str.__ne__, among["path"], among["match_path"]))
 
 
+@pytest.mark.slow
 def test_an_action_model_loads_with_its_encoder_and_classes(capsys):
     clips = ClipDataModule(trees.mcad(), encoder=MotionEncoder(2, 1, (2, 2), (16, 16)))
     trained = fit(ActionClient(width=8, depth=1), clips, run_dir="run").model

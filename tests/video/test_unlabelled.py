@@ -71,6 +71,7 @@ def train(manifest, callbacks=(), **options):
     return fit(small(), data(manifest, **options), rounds=8, local_epochs=2, callbacks=list(callbacks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("callbacks", [[], [CVAlign()]])
 def test_an_empty_label_is_all_that_a_camera_needs_and_hidden_labels_are_not_seen(manifest, callbacks):
     hidden = train(manifest, callbacks, unlabelled_cameras=2)
@@ -93,6 +94,7 @@ def test_unlabelled_clips_of_test_subjects_never_train_and_can_all_be_left_out(m
         assert "p4" not in {clip.subject for clip in clips.split.train} and len(clips.split.test) == 12
 
 
+@pytest.mark.slow
 def test_labelled_and_unlabelled_clients_are_stacked_together(manifest):
     models = []
     for size in (1, 4):
@@ -103,6 +105,7 @@ def test_labelled_and_unlabelled_clients_are_stacked_together(manifest):
     assert_same_weights(*models, 1e-5)
 
 
+@pytest.mark.slow
 def test_labels_first_delays_a_client_without_labels_and_weighs_each_by_its_labels(manifest):
     empty_labels(manifest, lambda camera, subject: camera == "2" or (camera, subject) == ("1", "p1"))
 
