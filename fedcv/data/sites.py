@@ -68,7 +68,7 @@ class FederatedDataModule(LightningDataModule):
         """Before ``setup`` or ``agree``, if the run starts from a stored model: the description of that one's data."""
 
     def resume(self, description: dict[str, Any]) -> None:
-        """Before ``setup``, if a simulation goes on from a checkpoint: the description that it must have again."""
+        """Before ``setup``, if a simulation resumes from a checkpoint: the description that it must have again."""
 
     def run_notes(self, model: LightningModule) -> dict[str, Any]:
         """JSON values to store with the final model, from the data at hand. A private run does not ask for them."""

@@ -117,7 +117,7 @@ class Dispatcher:
 
     def _continue_without(self, sites: Collection[str]) -> None:
         for site in sorted(sites):
-            _log.warning("Site %s has not answered in %s. Going on without it.", site, format_duration(self._timeout))
+            _log.warning("Site %s has not answered in %s. Continuing without it.", site, format_duration(self._timeout))
             self.late.add(site)
             self._channel.post(site, seal({"ask": "ping"}))
 

@@ -64,4 +64,4 @@ def test_a_run_ends_with_the_same_weights_when_one_request_in_five_fails():
         assert server.status() == 0, [command.log for command in (server, *sites)]
     deployed.simulate()
     torch.testing.assert_close(weights("server/run"), weights("simulated"), rtol=0, atol=1e-6)
-    assert set(faults) == {None, *FAULTS} and "Going on without" not in server.log
+    assert set(faults) == {None, *FAULTS} and "Continuing without" not in server.log

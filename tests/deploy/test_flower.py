@@ -66,7 +66,7 @@ def test_killing_a_site_and_then_the_server_loses_no_round_and_keeps_scaffolds_i
     west = deployed.join("west", prepare=die_after(Host, "_work", lambda host, call, jobs: call.round == 2))
     others = [deployed.join(site) for site in SITES[:2]]
     assert (west.status(), server.status()) == (-signal.SIGKILL, -signal.SIGKILL)
-    assert "Site west has not answered in 3 s. Going on without it." in server.log
+    assert "Site west has not answered in 3 s. Continuing without it." in server.log
     before = table("server/run/metrics.csv")
     assert [row["replies"] for row in before] == ["3", "2", "2"]
 

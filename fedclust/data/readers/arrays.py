@@ -86,7 +86,7 @@ class _Reading:
             require(
                 name not in asked and (layout.labels or labelled),
                 f"{self.path}: {name} is a MATLAB {value.kind}, which only MATLAB can read. Save it as cellstr({name}) "
-                f"or double({name}), or a table with writetable. To go on without it, set --data.labels none.",
+                f"or double({name}), or a table with writetable. To do without it, set --data.labels none.",
             )
 
     def _get(self, name: str, option: str) -> Any:

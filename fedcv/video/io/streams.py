@@ -1,4 +1,4 @@
-"""A video's frames with their times: seeking to a segment, and going on past damage."""
+"""A video's frames with their times: seeking to a segment, and reading past damage."""
 
 import logging
 import math
