@@ -54,30 +54,36 @@ class Dispatcher:
             self.late, self._back = self.late - self._back, set()
 
     def ask(
-        self, requests: dict[str, Envelope], introduce: Callable[[str], Envelope] | None = None, everyone: bool = False
+        self,
+        requests: dict[str, Envelope],
+        introduce: Callable[[str, Envelope], Envelope] | None = None,
+        everyone: bool = False,
     ) -> dict[str, Envelope]:
         """The sites' answers. One that cannot be read is empty. A site's refusal is raised.
 
         Args:
-            introduce: Gives what must be added to a request for a site that has only just started.
+            introduce: Gives what must be added to a request for a site that has only just started, from its answer.
+                The site may then ask once for what it lacks.
             everyone: Wait for all, however long it takes.
         """
         for site, request in requests.items():
             self._channel.post(site, seal(request))
         waiting, answers, introduced = dict(requests), {}, set[str]()
-        self.introduced = introduced
+        self.introduced, supplied = introduced, set()
         started = time.monotonic()
         reminder = started + (0 if everyone else self._timeout)
         while True:
             self._check(taken := self._take(waiting))
             for site, answer in taken.items():
+                told = supplied if "lacks" in answer else introduced
                 if "stopped" in answer:  # the request waits for the site's restart
                     _log.warning("Site %s has stopped: %s", site, str(answer["stopped"])[:500])
                     self._channel.post(site, seal(waiting[site]))
                     introduced.discard(site)
-                elif "unprepared" in answer and introduce and site not in introduced:
-                    self._channel.post(site, seal(waiting[site] | introduce(site)))
-                    introduced.add(site)
+                    supplied.discard(site)
+                elif "unprepared" in answer and introduce and site not in told:
+                    self._channel.post(site, seal(waiting[site] | introduce(site, answer)))
+                    told.add(site)
                     started = time.monotonic()
                 else:
                     answers[site] = answer

@@ -42,6 +42,7 @@ from fedcv.storage.files import write_text
 from fedcv.storage.finished import own_model, save_client_models
 from fedcv.storage.model_file import save_model_file
 from fedcv.storage.run_folder import RunFolder
+from fedcv.storage.tensors import tensor_digest
 from fedcv.storage.vault import SiteVault
 from fedcv.system.console import say
 
@@ -138,10 +139,11 @@ class Host:
         if request["key"] != self._key:
             if "known" not in request:
                 return {"unprepared": True}
-            self._start(request)
+            if lacks := self._start(request):
+                return {"unprepared": True, "lacks": lacks}
         if request["ask"] == "export":
             extras = self._export_clients(request["clients"])
-            return self._export(request["weights"] | extras, request["notes"])
+            return self._export(self._frozen | request["weights"] | extras, request["notes"])
         return self._work(Call(*request["call"]), request["jobs"])
 
     def close(self) -> None:
@@ -200,18 +202,26 @@ class Host:
         samples = 0 if train is None else len(getattr(train, "dataset", train))
         return replace(central_site(source), name=self._name, train=train, samples=samples)
 
-    def _start(self, request: Envelope) -> None:
+    def _start(self, request: Envelope) -> list[str]:
+        """Get ready to work; or name the frozen tensors that differ from the server's, and that it has not sent."""
         self._recognise(request)
         self.folder = self._run_folder(request["run"])
         self._versions = Versions(self.folder / "state")
         self._start_module()
-        self._inherit(request["origin"], request["frozen"].keys())
+        self._inherit(request["origin"], request["digests"].keys())
+        own, sent = model_tensors(self._setup.model), request["frozen"]
+        built = {name: own[name] for name in request["digests"] if name not in sent}
+        if lacks := [name for name, tensor in built.items() if tensor_digest(tensor) != request["digests"][name]]:
+            say(f"This site's frozen {listing(lacks, 3)} differ from the server's, which it fetches.")
+            return lacks
+        self._frozen = to_wire(built, None) | sent
         self._worker = self._setup.worker(self._fabric, {request["ids"][site.name]: site for site in self._sites})
         self._worker.loop.identity = InRun(self._identity, request["run"])
         self._vault.open_for(self._sites, self._setup.plan.seed)
-        self._worker.resident.set_frozen(request["frozen"])
+        self._worker.resident.set_frozen(self._frozen)
         self._key = request["key"]
         say(f"Joined the run, with {self._run_policy}. This site's state is in {self.folder}.")
+        return []
 
     def _recognise(self, request: Envelope) -> None:
         """Require the data that the run began with. An offer follows the policy, so it counts only under the same."""

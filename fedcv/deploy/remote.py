@@ -18,8 +18,9 @@ from fedcv.deploy.outlet import EMBEDDINGS, FEW
 from fedcv.deploy.roster import Roster, gather
 from fedcv.engine.callback import find_summation
 from fedcv.engine.link import Call
-from fedcv.engine.message import JOIN, ROSTER, SCORES, SCORING, TEST, TRAIN, Message, Tensors
+from fedcv.engine.message import FROZEN, JOIN, ROSTER, SCORES, SCORING, TEST, TRAIN, Message, Tensors
 from fedcv.engine.scores import find_score_fault
+from fedcv.engine.traffic import Traffic
 from fedcv.errors import FedCVError, listing, refuse, require
 from fedcv.privacy.policy import check_company
 from fedcv.privacy.secure_server import ANNOUNCE, UNMASK
@@ -29,6 +30,7 @@ from fedcv.run.setup import Setup
 from fedcv.storage.checkpoint import read_server_state
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.run_folder import RunFolder
+from fedcv.storage.tensors import tensor_digest
 
 _log = logging.getLogger("fedcv")
 _TYPES = {
@@ -52,8 +54,8 @@ class RemoteLink:
         absent: The ids that late sites hold.
         unscored: By scoring exchange, the sites whose scores were missing the last time.
         withheld: By reason, the sites that have kept scores to themselves.
-        frozen: The tensors that a site gets when it is introduced, and in no message.
-        origin: What it then gets of the model that the run starts from.
+        frozen: The tensors that every site has once it is introduced, and that are in no message.
+        origin: What a site gets, when it is introduced, of the model that the run starts from.
     """
 
     def __init__(self, dispatcher: Dispatcher, roster: Roster, model: LightningModule) -> None:
@@ -110,8 +112,18 @@ class RemoteLink:
 
     def ask(self, requests: dict[str, Envelope]) -> dict[str, Envelope]:
         keyed = {site: request | {"key": self._roster.key} for site, request in requests.items()}
-        first = {"frozen": self.frozen, "origin": self.origin}
-        return self._dispatcher.ask(keyed, lambda site: self._roster.introduction(site) | first)
+        return self._dispatcher.ask(keyed, self._introduction)
+
+    def start(self, frozen: Tensors, traffic: Traffic) -> None:
+        """A site is told these tensors' digests, and is sent only those that it has built otherwise."""
+        self.frozen, self._traffic = {name: tensor.detach() for name, tensor in frozen.items()}, traffic
+        self._digests = {name: tensor_digest(tensor) for name, tensor in frozen.items()}
+
+    def _introduction(self, site: str, answer: Envelope) -> Envelope:
+        lacks = answer["lacks"] if isinstance(answer.get("lacks"), list) else []
+        frozen = {name: tensor for name, tensor in self.frozen.items() if name in lacks}
+        self._traffic.count(JOIN if site in self._dispatcher.trainers else TEST, "down", {FROZEN: frozen})
+        return self._roster.introduction(site) | {"digests": self._digests, "frozen": frozen, "origin": self.origin}
 
     def _watch_keys(self, call: Call) -> None:
         if call.exchange == ANNOUNCE:
@@ -181,7 +193,7 @@ class Deployment(Federation):
 
     def start(self) -> None:
         super().start()
-        self._remote.frozen = self.rounds.versions.frozen_tensors()
+        self._remote.start(self.rounds.versions.frozen_tensors(), self.server.traffic)
 
     def _evaluate(self, exchange: str, weights: Tensors, variant: str = "") -> dict[str, float]:
         """A ranking may have no match while a site is away. That must not end the training."""
@@ -198,6 +210,8 @@ class Deployment(Federation):
         super().export(weights, folder)
         self._dispatcher.readmit(only_for_quorum=False)
         present = [site for site in self._dispatcher.sites if site not in self._dispatcher.late]
+        held = self.server.frozen & self._remote.frozen.keys()
+        weights = {name: tensor for name, tensor in weights.items() if name not in held}
         for _ in present:
             self.server.traffic.count(TEST, "down", {"final_model": weights})
         request = {"ask": "export", "weights": weights, "notes": self.setup.notes}

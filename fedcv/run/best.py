@@ -8,7 +8,7 @@ from fedcv.engine.message import Tensors
 from fedcv.errors import listing, require, suggestion
 from fedcv.run.federation import Federation
 from fedcv.run.history import History
-from fedcv.storage.checkpoint import BEST, read_server_state, remove_checkpoints, save_checkpoint
+from fedcv.storage.checkpoint import BEST, read_server_state, read_weights, remove_checkpoints, save_checkpoint
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,11 @@ class BestRound:
             self.path, state = checkpoint / BEST, read_server_state(checkpoint / BEST)
             self.round, self._merit = state["server"]["round"], self._stopping.merit(state["history"]["scores"])
 
-    def offer(self, weights: Tensors, state: dict[str, Any]) -> None:
-        """After a scoring, with the global model and what a checkpoint would hold. Of equal rounds the first counts."""
+    def offer(self, weights: Tensors, state: dict[str, Any], latest: Path | None) -> None:
+        """After a scoring, with the global model, what a checkpoint would hold, and the run's latest checkpoint.
+
+        Of equal rounds the first counts.
+        """
         federation, merit = self._federation, self._stopping.merit(state["history"]["scores"])
         if not federation.can_rewind():
             self.path = None
@@ -74,7 +77,8 @@ class BestRound:
             self.round, self._merit = federation.server.round, merit
             completed = {name: t for name, t in weights.items() if t is not federation.server.weights.get(name)}
             state = state | {"completed": completed}  # what on_global_model has put in the global model
-            self.path = save_checkpoint(self._folder, self.round, state, federation.client_states)
+            earlier = latest, self.path
+            self.path = save_checkpoint(self._folder, self.round, state, federation.client_states, earlier=earlier)
             remove_checkpoints(self._folder, keep=1)
 
     def rewind(self) -> tuple[Tensors, History]:
@@ -84,6 +88,7 @@ class BestRound:
         """
         assert self.path is not None
         federation, then = self._federation, read_server_state(self.path)
+        then["server"]["catalogue"]["weights"] = read_weights(self.path, then)
         now = federation.state_dict()
         now["server"] |= {key: then["server"][key] for key in ("catalogue", "local")}
         federation.load_state_dict(now)

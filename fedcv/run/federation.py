@@ -103,13 +103,10 @@ class Federation:
         return self._evaluations[-1].scores
 
     def start(self) -> None:
-        """Give the sites the frozen tensors, and any model that the run starts from. Any checkpoint has been loaded."""
-        if not self.server.round:
-            scoring = [site for site in self.sites if site.validate is not None or site.test is not None]
-            self.rounds.count_frozen(sum(site.train is None for site in scoring))
-            if self.setup.origin is not None and not self.server.plan.pooled:
-                for _ in self.server.samples:
-                    self.server.traffic.count(JOIN, "down", {"first_model": self.setup.origin.tensors})
+        """Have the sites start from the server's frozen tensors, and any stored model. A checkpoint has been loaded."""
+        if not self.server.round and self.setup.origin is not None and not self.server.plan.pooled:
+            for _ in self.server.samples:
+                self.server.traffic.count(JOIN, "down", {"first_model": self.setup.origin.tensors})
 
     def keep_ledgers(self, folder: Path) -> None:
         """Have simulated clients keep their ledgers in the run's folder. Real sites have their own."""

@@ -39,6 +39,7 @@ class Run:
     best: BestRound | None = None
     _shown: float = 0.0
     _ended: int = 0
+    _latest: Path | None = None
 
     def restore(self, checkpoint: Path) -> None:
         state = load_checkpoint(checkpoint, self.federation.identity, self.federation.client_states)
@@ -50,7 +51,7 @@ class Run:
                 "Restore it, or start a new run.",
             )
         self.federation.load_state_dict(state)
-        self.history = History(**state["history"])
+        self.history, self._latest = History(**state["history"]), checkpoint
         if self.best:
             self.best.adopt(checkpoint)
 
@@ -142,7 +143,7 @@ class Run:
         over = self.is_over()
         if weights is not None and self.best:
             self.history.clients = self.federation.client_scores()
-            self.best.offer(weights, self._state())
+            self.best.offer(weights, self._state(), self._latest)
         if weights is not None and over and not self._best_is_earlier():
             self.history.clients = self.federation.client_scores()
             self._score_variants(weights)
@@ -171,7 +172,8 @@ class Run:
 
     def _save(self, folder: Path) -> None:
         federation, best = self.federation, self.best.path if self.best else None
-        saved = save_checkpoint(folder, federation.server.round, self._state(), federation.client_states, best)
+        clients, earlier = federation.client_states, (self._latest, best)
+        self._latest = saved = save_checkpoint(folder, federation.server.round, self._state(), clients, best, earlier)
         if self.best and best:
             self.best.path = saved / BEST  # its earlier place may be a checkpoint that goes now
         remove_checkpoints(folder, keep=self.keep_checkpoints)

@@ -1,20 +1,26 @@
 """Checkpoints: a folder with the server's state and a file for each client that keeps any.
 
 The folder gets its name only once it is complete, so a crash leaves the previous checkpoint in force.
+Frozen weights have a file of their own, which is written once. Later checkpoints hold it by hard link.
 """
 
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from fedcv.errors import FedCVError, require
 from fedcv.storage.client_states import ClientStates
+from fedcv.storage.digests import digest
 from fedcv.storage.files import PARTIAL, flush, link_copy
-from fedcv.storage.tensors import load_tree, save_tree
+from fedcv.storage.tensors import load_tensors_file, load_tree, save_tensors, save_tree
 from fedcv.storage.upgrades import upgrade_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In format 1, the frozen weights are among the others."""
 BEST = "best"
 """Under ``trainer.monitor``, a checkpoint holds that of the best round so far, in a folder of this name."""
 _SERVER = "server.safetensors"
@@ -52,13 +58,20 @@ def remove_checkpoints(folder: Path, keep: int = 0) -> None:
 
 
 def save_checkpoint(
-    folder: Path, round: int, state: dict[str, Any], clients: ClientStates, best: Path | None = None
+    folder: Path,
+    round: int,
+    state: dict[str, Any],
+    clients: ClientStates,
+    best: Path | None = None,
+    earlier: Iterable[Path | None] = (),
 ) -> Path:
+    """``earlier`` are checkpoints that this run has written or resumed, and which so have its frozen weights."""
     path = folder / f"round-{round:05d}"
     partial = path.with_suffix(PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
+        state = _without_frozen(state, partial, earlier)
         save_tree(partial / _SERVER, {"format_version": FORMAT_VERSION, "clients": clients.export(partial), **state})
         if best is not None:
             link_copy(best, partial / BEST)
@@ -71,12 +84,39 @@ def save_checkpoint(
     return path
 
 
+def _without_frozen(state: dict[str, Any], path: Path, earlier: Iterable[Path | None]) -> dict[str, Any]:
+    """Put the frozen weights in their file, and return the rest of the state."""
+    catalogue = state["server"]["catalogue"]
+    weights = dict(catalogue["weights"])
+    if frozen := {name: weights.pop(name) for name in catalogue["frozen"]}:
+        file = _frozen_file(catalogue)
+        if source := next((each / file for each in earlier if each and (each / file).exists()), None):
+            link_copy(source, path / file)
+            flush(path / file)
+        else:
+            save_tensors(path / file, frozen, {"format_version": str(FORMAT_VERSION)})
+    return state | {"server": state["server"] | {"catalogue": catalogue | {"weights": weights}}}
+
+
+def _frozen_file(catalogue: dict[str, Any]) -> str:
+    """Within a run their names say what they are, since one that changes is no longer frozen."""
+    return f"frozen-{digest(catalogue['frozen'])}.safetensors"
+
+
+def read_weights(path: Path, state: dict[str, Any]) -> dict[str, Tensor]:
+    """All global tensors of the checkpoint that has this server's state."""
+    catalogue = state["server"]["catalogue"]
+    apart = set(catalogue["frozen"]) - catalogue["weights"].keys()
+    return catalogue["weights"] | (load_tensors_file(path / _frozen_file(catalogue))[0] if apart else {})
+
+
 def read_server_state(path: Path) -> dict[str, Any]:
+    """It may lack the frozen weights; see ``read_weights``."""
     state = load_tree(path / _SERVER)
     version = state.get("format_version") if isinstance(state, dict) else None
     require(
-        version == FORMAT_VERSION,
-        f"{path} has checkpoint format {version}; this fedcv reads format {FORMAT_VERSION}. Upgrade fedcv to open it.",
+        version in (1, FORMAT_VERSION),
+        f"{path} has checkpoint format {version}; this fedcv reads up to {FORMAT_VERSION}. Upgrade fedcv to open it.",
     )
     return upgrade_checkpoint(state)
 
@@ -90,6 +130,7 @@ def load_checkpoint(path: Path, identity: dict[str, Any], clients: ClientStates)
                 f"{path} was made with different {what}: {difference(then, now)}. "
                 "Use that run's config.yaml and data, or start a new run."
             )
+    state["server"]["catalogue"]["weights"] = read_weights(path, state)
     clients.adopt(path, state["clients"])
     return state
 

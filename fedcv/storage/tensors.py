@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedcv.errors import FedCVError
+from fedcv.storage.digests import digest
 from fedcv.storage.files import replacing
 
 _PAIRS = " (real, imaginary)"
@@ -48,6 +49,12 @@ def load_tensors_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     for name in [name for name in tensors if name.endswith(_PAIRS)]:
         tensors[name.removesuffix(_PAIRS)] = torch.view_as_complex(tensors.pop(name))
     return tensors, metadata or {}
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    """It is the same only for the same type, shape and bits."""
+    bits = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return digest([str(tensor.dtype), list(tensor.shape), digest(bits)])
 
 
 def save_tree(path: Path, tree: Any) -> None:

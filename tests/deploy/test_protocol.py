@@ -436,15 +436,20 @@ def test_every_extension_point_works_on_real_sites_as_in_a_simulation():
 
 @pytest.mark.slow
 def test_a_site_trains_on_the_servers_frozen_tensors_whatever_its_own_were():
-    shifts = iter([1, 2, 3, 4, 0, 0])
+    shifts = iter([1, 0, 0, 4, 0, 0])
 
     def model():
         (made := ToyModel()).stem[0].requires_grad_(False).weight.add_(next(shifts))
         return made
 
-    run = deploy(model, parts())
-    assert_same_weights(run.model, fit(model(), **OPTIONS).model)
-    assert sum("frozen" in request for _, request, _ in run.wires.log) == len(parts())
+    run = deploy(model, parts(), rounds=2, run_dir="server")
+    assert_same_weights(run.model, fit(model(), **OPTIONS | {"rounds": 2}).model)
+    sent = [(site, name) for site, request, _ in run.wires.log for name in request.get("frozen", ())]
+    assert sent == [("a", "stem.0.weight"), ("d", "stem.0.weight")]
+    assert run.summary["bytes_by_kind"]["down/frozen_weights"] == run.model.stem[0].weight.nbytes / 5
+    assert not any("stem.0.weight" in request.get("weights", ()) for _, request, _ in run.wires.log)
+    for site in "ab":
+        assert_same_weights(run.model, fedcv.load_model(next(Path(site).glob("2*")), ToyModel))
 
 
 @pytest.mark.slow

@@ -169,8 +169,8 @@ def test_a_truncated_checkpoint_is_named(name):
 def test_a_newer_format_is_refused():
     fedcvu("run")
     path = Path("run/checkpoints/round-00003/server.safetensors")
-    save_tree(path, {**load_tree(path), "format_version": 2})
-    with pytest.raises(FedCVError, match="checkpoint format 2"):
+    save_tree(path, {**load_tree(path), "format_version": 3})
+    with pytest.raises(FedCVError, match="checkpoint format 3"):
         fedcvu("run", "last")
 
 

@@ -155,7 +155,7 @@ class Meddler(fedcv.Callback):
     [[], [Meddler()], [FedDyn()], [Scaffold(), FedAdam(), Quantize(2)], [VSNorm(), SLA(1.0, blocks=["layer.*"])]],
     ids=lambda callbacks: "+".join(type(callback).__name__ for callback in callbacks),
 )
-def test_a_frozen_tensor_travels_once_exactly_and_no_callback_changes_it(callbacks, stack):
+def test_a_frozen_tensor_never_travels_and_no_callback_changes_it(callbacks, stack):
     met = []
 
     def prepare(self):
@@ -170,7 +170,7 @@ def test_a_frozen_tensor_travels_once_exactly_and_no_callback_changes_it(callbac
     frozen = {name: tensor for name, tensor in start.named_parameters() if not tensor.requires_grad}
     assert all(torch.equal(model.get_parameter(name), tensor) for name, tensor in frozen.items())
     assert met and all(torch.equal(weight, start.first.weight) for weight in met)
-    assert summary["bytes_by_kind"]["down/frozen_weights"] == sum(tensor.nbytes for tensor in frozen.values())
+    assert "down/frozen_weights" not in summary["bytes_by_kind"]
     run = fit(cls(), Sites(loader(0), loader(1)), callbacks=callbacks)
     crossed = {n for s in run.sent for message in (s.message, s.reply) for tensors in message.values() for n in tensors}
     assert "head.weight" in crossed and not crossed & frozen.keys()

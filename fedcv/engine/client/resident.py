@@ -63,8 +63,10 @@ class Resident:
         self.model, self.sites, self.callbacks, self.plan = model, sites, callbacks, plan
         self._pristine = Snapshot([("", model)], with_code=False)
         self._given_trainable = [parameter.requires_grad for parameter in model.parameters()]
-        self._initial = to_wire(tensors := model_tensors(model), None)
         self.parameters: Tensors = dict(model.named_parameters())
+        tensors = model_tensors(model)
+        self._uncopied = {name for name, own in self.parameters.items() if not own.requires_grad}  # until set_frozen
+        self._initial = {n: t.detach() if n in self._uncopied else t.detach().clone() for n, t in tensors.items()}
         self.to_device, self.recorder = batch_mover(model, data), Recorder(model)
         self.trainer = TrainerStandIn(model, data, plan)
         log = self.recorder.log if model._compiler_ctx is None else torch.compiler.disable(self.recorder.log)
@@ -104,12 +106,14 @@ class Resident:
     def tensors(self) -> Tensors:
         return self.parameters | {name: owner[key] for name, (owner, key) in self._buffers.items()}
 
-    @torch.no_grad()
     def set_frozen(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take the server's frozen tensors, which no message will hold."""
+        """Before the first turn: take the frozen tensors, which no message will hold, and which nobody may write to.
+
+        They are not copied. They show what a client has changed in the module, and undo it for the next.
+        """
         self._frozen = set(tensors)
-        for name, tensor in tensors.items():
-            self._initial[name].copy_(tensor)
+        self._initial |= {name: self._initial[name].clone() for name in self._uncopied - self._frozen}
+        self._initial |= {name: tensor.to(self._initial[name]) for name, tensor in tensors.items()}
 
     def unwatched(self, exchange: str) -> bool:
         """Whether no callback sees a client in this exchange."""

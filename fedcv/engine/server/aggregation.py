@@ -73,7 +73,7 @@ class Aggregation:
     def thaw(self) -> None:
         """A frozen tensor that a module has changed is ordinary from now on. Its first step is the plain mean."""
         versions, changes = self._state.versions, self._thawed.result()
-        versions.frozen -= changes.keys()
+        versions.thaw(changes.keys())
         for name in changes.keys() - self._training.withheld:
             apply_change(versions.weights[name], changes[name] * (self._thawed.weights[name] / self._weight))
         versions.note_changed(changes)

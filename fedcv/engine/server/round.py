@@ -24,14 +24,12 @@ from fedcv.engine.callback import (
 from fedcv.engine.link import Link
 from fedcv.engine.message import (
     BUFFERS,
-    FROZEN,
     JOIN,
     LOCAL_WORK,
     MASK,
     ROSTER,
     SCORES,
     STALLED,
-    TEST,
     THAWED,
     TRAIN,
     UPDATE,
@@ -93,12 +91,6 @@ class Rounds:
         for callback in callbacks:
             callback.setup(model)
         self.versions.frozen = {name for name, own in model.named_parameters() if not own.requires_grad}
-
-    def count_frozen(self, others: int) -> None:
-        """Meter the frozen tensors' one journey: to each client, and to so many sites that only score."""
-        if not self._state.plan.pooled:
-            for exchange in [JOIN] * len(self._state.samples) + [TEST] * others:
-                self._state.traffic.count(exchange, "down", {FROZEN: self.versions.frozen_tensors()})
 
     def run(self, on_reply: Callable[[], None]) -> dict[str, float]:
         """Run the next round, and return what was logged. ``replies`` is there if any client was asked to train."""

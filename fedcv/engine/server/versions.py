@@ -15,7 +15,7 @@ class TensorVersions:
 
     A client keeps only the tensors that it did not upload. It is sent the rest of its part of the model, and any
     that has changed since. Its part is the whole model unless one was assigned. Frozen tensors are in no
-    message: sites get them once, before the first round.
+    message: sites build them, and the clients in this process read the server's.
     """
 
     def __init__(self, model: nn.Module, wire: torch.dtype) -> None:
@@ -23,7 +23,7 @@ class TensorVersions:
         self.parameters = {name: self.weights[name] for name, _ in model.named_parameters()}
         self.buffers = {name: tensor for name, tensor in self.weights.items() if name not in self.parameters}
         self.frozen: set[str] = set()
-        self._wire = wire
+        self._model, self._wire = model, wire
         self._versions = dict.fromkeys(self.weights, 0)
         self._kept: dict[int, dict[str, int]] = {}
         self._parts: dict[int, tuple[set[str], set[str]]] = {}
@@ -51,6 +51,12 @@ class TensorVersions:
 
     def frozen_tensors(self) -> Tensors:
         return {name: tensor for name, tensor in self.parameters.items() if name in self.frozen}
+
+    def thaw(self, names: Set[str]) -> None:
+        """Make frozen tensors ordinary. They move to new memory, since clients may still read the old."""
+        for name in names & self.frozen:
+            self._model.get_parameter(name).data = self.weights[name].data = self.weights[name].clone()
+        self.frozen -= names
 
     def pack(self, weights: Mapping[str, Tensor]) -> Message:
         """A whole model as a message. Buffers travel exactly: rounding would corrupt counters and constants."""
