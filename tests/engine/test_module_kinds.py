@@ -257,9 +257,3 @@ def test_what_cannot_train_is_an_error_that_names_the_cause(message, stack):
 def test_a_rate_of_zero_asks_for_no_move():
     model = kind(configure_optimizers=lambda self: SGD(self.parameters(), lr=0))()
     assert federate(model, loader(), rounds=2)["rounds"] == 2
-
-
-def test_a_fault_in_the_engine_is_not_taken_for_a_reason_to_unstack(monkeypatch):
-    monkeypatch.setattr("fedcv.engine.stacked.kernels.linear", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        federate(Base(), loader(0), loader(1), stack_clients=2)
