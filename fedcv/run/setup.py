@@ -103,6 +103,11 @@ class Setup:
 
     def materialise(self, sites: list[Site]) -> None:
         """Give lazy layers their shapes, from the first client's first batch."""
+        require(
+            not (self.plan.private and lazy_tensors(self.model)),
+            "A private run cannot have lazy layers, whose shapes would come from a pass over a batch without noise. "
+            "Give those layers their sizes.",
+        )
         if lazy_tensors(self.model) and (loader := next((s.train for s in sites if s.train is not None), None)):
             with self._seeded("lazy layers"):
                 materialise(self.model, self.data, next(iter(loader)))

@@ -292,11 +292,12 @@ def test_exact_scores_choose_the_model_only_if_they_are_public(unit):
 @pytest.mark.parametrize(
     "stack",
     [
-        lambda: [SampleDP(50, clip=2), VSNorm(), Scaffold()],
-        lambda: [ClientDP(80, clip=0.3), SecureSum()],
+        lambda: [SampleDP(clip=2), VSNorm(), Scaffold()],
+        lambda: [ClientDP(clip=0.3), SecureSum()],
     ],
 )
-def test_a_network_learns(stack, seeded_noise):
+def test_a_network_learns(stack, seeded_noise, monkeypatch):
+    monkeypatch.setattr("callbacks.dp.noise_for", lambda *_: 0.3)  # the accountant takes seconds for so little
     trainer = fit(Model(), ToyData((16,) * 4), rounds=5, callbacks=stack(), evaluate_every=5)
     assert trainer.summary["metrics"]["unseen/top1"] > 0.7 and "train/loss" not in trainer.history[0]
     assert not trainer.model.seen.any()
@@ -375,8 +376,7 @@ def test_a_client_uses_no_data_beyond_its_budget_whatever_the_server_asks(unit):
 )
 def test_the_summary_states_the_guarantee_and_the_folder_holds_nothing_exact(words, unit, seeded_noise, monkeypatch):
     """Four clients cannot rise above any useful noise, so for that unit there is almost none."""
-    if unit == "client":
-        monkeypatch.setattr("fedcv.privacy.mechanism.noise_for", lambda *_: 1e-3)
+    monkeypatch.setattr("fedcv.privacy.mechanism.noise_for", lambda *_: 1e-3 if unit == "client" else 0.15)
     write_data()
     private = f"--config method/secure_sum --config method/dp_{unit} --trainer.callbacks.epsilon 40"
     assert run(f"fit {words} {private}") == 0

@@ -178,6 +178,9 @@ def test_a_sample_that_fails_or_is_skipped_counts_as_zero_and_a_module_that_alwa
 
 
 def test_what_cannot_be_put_back_is_refused():
+    (model := Remembers()).head = nn.LazyLinear(1)
+    with pytest.raises(FedCVError, match="cannot have lazy layers"):
+        train(model)
     (model := Remembers()).counter = itertools.count()
     with pytest.raises(FedCVError, match=r"Remembers\.counter, an iterator"):
         train(model)

@@ -178,7 +178,11 @@ class _State(Snapshot):
         return package == self._package or "-packages" not in str(getattr(sys.modules.get(package), "__file__", ""))
 
     def _forget_later(self, owner: Any, added: Callable[[], Iterable[str]]) -> None:
-        self._undo.append(lambda: [delattr(owner, key) for key in added() if hasattr(owner, key)])
+        def forget() -> None:
+            for key in filter(partial(hasattr, owner), added()):
+                delattr(owner, key)
+
+        self._undo.append(forget)
 
 
 class _Data(_State):
