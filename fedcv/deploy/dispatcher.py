@@ -73,8 +73,9 @@ class Dispatcher:
         started = time.monotonic()
         reminder = started + (0 if everyone else self._timeout)
         while True:
-            self._check(taken := self._take(waiting))
-            for site, answer in taken.items():
+            for site, answer in sorted(self._take(waiting).items()):
+                if "refused" in answer:
+                    raise Refusal(f"Site {site} refuses the run: {str(answer['refused'])[:2000]}")
                 told = supplied if "lacks" in answer else introduced
                 if "stopped" in answer:  # the request waits for the site's restart
                     _log.warning("Site %s has stopped: %s", site, str(answer["stopped"])[:500])
@@ -110,12 +111,6 @@ class Dispatcher:
         while waiting and time.monotonic() < deadline:
             waiting -= self._channel.collect().keys()
             time.sleep(0.02)
-
-    def _check(self, answers: dict[str, Envelope]) -> None:
-        if refusing := sorted(site for site, answer in answers.items() if "refused" in answer):
-            self.late.update(refusing)  # they have stopped
-            self._back.difference_update(refusing)
-            raise Refusal(f"Site {refusing[0]} refuses the run: {str(answers[refusing[0]]['refused'])[:2000]}")
 
     def quorate(self, missing: Collection[str]) -> bool:
         needed = max(self.fewest, math.ceil(self._quorum * len(self.trainers) - 1e-9))

@@ -63,7 +63,7 @@ class Host:
         ledgers: The folder of the ledger that all runs with this site's key share. By default ``folder``.
 
     Attributes:
-        refusal: Why the run's method is more than the policy allows, if it is. The data is then left unread.
+        refusal: Why it takes no further part, if so. A method that the policy does not allow leaves the data unread.
     """
 
     def __init__(
@@ -220,7 +220,9 @@ class Host:
         self._vault.open_for(self._sites, self._setup.plan.seed)
         self._worker.resident.set_frozen(self._frozen)
         self._key = request["key"]
-        say(f"Joined the run, with {self._run_policy}. This site's state is in {self.folder}.")
+        noisy = self._setup.plan.private and self._run_policy.fewest > 1
+        held = f"{self._run_policy}" + ", for which noise stands in" * noisy
+        say(f"Joined the run, with {held}. This site's state is in {self.folder}.")
         return []
 
     def _recognise(self, request: Envelope) -> None:

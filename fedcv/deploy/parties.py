@@ -144,16 +144,19 @@ def join(
 
 
 def _attend(host: Host, node: Any) -> None:
+    """Answer until the server ends the run. A site that refuses stays for that too, or the server would wait for it."""
+    last, answer, request = b"", b"", dict[str, Any]()
     if host.refusal:
         say(f"{host.refusal}\nTelling the server, if it answers within {SECONDS_TO_TELL:.0f} seconds.")
-    last = answer = b""
-    for sealed in node.requests(SECONDS_TO_TELL if host.refusal else math.inf):
+    for sealed in node.requests(lambda: SECONDS_TO_TELL if host.refusal else math.inf):
         try:
             if sealed == last:  # its answer was lost, and a new one would have new noise
                 host.audit.repeat()
             else:
                 request = unseal(sealed)
                 last, answer = sealed, seal(host.answer(request))
+        except Refusal as refusal:
+            host.refusal, last, answer = refusal, sealed, seal(host.farewell(refusal))
         except Exception as error:
             with suppress(Exception):
                 node.answer(seal(host.farewell(error)))

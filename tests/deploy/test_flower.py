@@ -104,6 +104,9 @@ def test_a_refusal_ends_the_server_and_every_site_with_its_reason():
     commands = [deployed.serve(), deployed.join("north", "--allow=single_replies"), *map(deployed.join, SITES[1:])]
     for command in commands:
         assert command.status() == 2 and "every site must join with --allow single_replies." in command.log
+    for site in SITES:  # so the server had none to wait for
+        last = Path(site, f"runs/site-{site}/audit.jsonl").read_text().splitlines()[-1]
+        assert json.loads(last)["message"] == "acknowledgement"
     assert "The server has ended the run. Site " in commands[1].log and not Path("server/run/config.yaml").exists()
 
 

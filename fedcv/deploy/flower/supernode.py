@@ -4,11 +4,10 @@ The ``flower-supernode`` program starts a new process for every message, which w
 time, and it runs whatever code a server sends. This keeps one process, and takes only envelopes.
 """
 
-import math
 import ssl
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -98,10 +97,10 @@ class SuperNode:
         self._node, self._refused_since = node, 0.0
         return None
 
-    def requests(self, patience: float = math.inf) -> Iterator[bytes]:
-        """The server's requests, until none has come for so many seconds. ``answer`` replies to the latest."""
+    def requests(self, patience: Callable[[], float]) -> Iterator[bytes]:
+        """The server's requests, until none has come for ``patience()`` seconds. ``answer`` replies to the latest."""
         idle_since, told = time.monotonic(), False
-        while time.monotonic() - idle_since < patience:
+        while time.monotonic() - idle_since < patience():
             if self._node is None and (obstacle := self.connect()):
                 if not told:
                     say(f"Waiting for the server at {self._address} ({obstacle}).")
