@@ -49,7 +49,7 @@ _PLAIN_COMMANDS = {
 
 class FederatedCLI(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
-        for name in video.__all__:  # a class may be given by its name alone, once it has been imported
+        for name in dir(video):  # a class may be given by its name alone, once it has been imported
             getattr(video, name)
         self._arguments = arguments
         super().__init__(
