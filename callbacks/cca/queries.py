@@ -154,7 +154,7 @@ class Links(_Step):
     sizes: list[int]
 
     def totals(self, model: CCAClient) -> Totals:
-        totals = {}
+        totals: Totals = {}
         for view, size in enumerate(self.sizes):
             totals |= {f"sum/{view}": Total((size,), dtype=None), f"linked/{view}": Total()}
         for (a, rows), (b, columns) in combinations(enumerate(self.sizes), 2):

@@ -174,7 +174,8 @@ class Ridge(Solver):
         """
         chosen = {"penalty": self.penalty or _USUAL_PENALTY, "sharpness": _USUAL_SHARPNESS}
         solution = self._regress(server, hold_out=True)
-        if solution and self.problem.pop("lacks_old_clips", False):  # then the held-out ones say nothing of old classes
+        lacks_old_clips = self.problem.pop("lacks_old_clips", None)
+        if solution and lacks_old_clips:  # then the held-out ones say nothing of old classes
             chosen["sharpness"] = float(self.problem["prior_sharpness"])
         elif solution:
             penalties = [self.penalty] if self.penalty else _PENALTIES

@@ -56,6 +56,9 @@ class FederatedDataModule(LightningDataModule):
     private = False
     """Whether the run is differentially private. The run sets this and ``policy`` before it reads any data."""
 
+    shared_secret: str | None = None
+    """At a real site whose keys hold one: a secret that all sites have and the server lacks, for pseudonyms."""
+
     def sites(self) -> list[Site]:
         """The sites, in a fixed order. Called after ``setup``."""
         raise NotImplementedError

@@ -69,7 +69,7 @@ class Dispatcher:
         for site, request in requests.items():
             self._channel.post(site, seal(request))
         waiting, answers, introduced = dict(requests), {}, set[str]()
-        self.introduced, supplied = introduced, set()
+        self.introduced, supplied = introduced, set[str]()
         started = time.monotonic()
         reminder = started + (0 if everyone else self._timeout)
         while True:

@@ -61,6 +61,7 @@ class Host:
         folder: It gets a folder for each run, and the audit log of them all.
         policy: Its operator's. A run's may be stricter, and never weaker.
         ledgers: The folder of the ledger that all runs with this site's key share. By default ``folder``.
+        shared_secret: That of all sites. On a plain connection it is empty, and so no secret.
 
     Attributes:
         refusal: Why it takes no further part, if so. A method that the policy does not allow leaves the data unread.
@@ -79,6 +80,7 @@ class Host:
         policy: SitePolicy,
         identity: Identity | None = None,
         ledgers: Path | None = None,
+        shared_secret: str | None = "",
     ) -> None:
         self._identity, self._vault = identity or Unverified(name), SiteVault(ledgers or folder, folder)
         self._name, self._fabric, self._settings, self._root = name, fabric, settings, folder
@@ -102,6 +104,7 @@ class Host:
             setup.prepare(holder)
         if self._federated:
             reseed(plan.seed, "setup", "fit")
+            self._federated.shared_secret = shared_secret
             self._offer = self._federated.offer(name)
         else:
             self._offer = {}

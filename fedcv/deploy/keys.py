@@ -8,6 +8,7 @@ import hashlib
 import ipaddress
 import os
 import re
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from fedcv.data.tables import natural_key, read_text
 from fedcv.errors import FedCVError, require
 
 AUTHORITY, CERTIFICATE, SERVER_KEY = "ca.crt", "server.crt", "server.key"
-_PEERS = "peers"
+_PEERS, _SHARED = "peers", "shared.secret"
 _VALID = datetime.timedelta(days=825)
 
 
@@ -44,7 +45,8 @@ def make_keys(folder: Path, hosts: Sequence[str], sites: Sequence[str]) -> None:
     for name in sites:
         taken = (server / "sites" / f"{name}.pub").exists() or (folder / name / f"{name}.key").exists()
         require(not taken, f"{folder} already has a key for {name}. Delete it and its .pub file to make another.")
-    if (server / SERVER_KEY).exists():
+    is_new = not (server / SERVER_KEY).exists()
+    if not is_new:
         require(not hosts, f"{server} already has a certificate. Leave out --host to add sites.")
     else:
         require(hosts, "--host is not set: give the names or addresses by which the sites will reach the server.")
@@ -54,7 +56,10 @@ def make_keys(folder: Path, hosts: Sequence[str], sites: Sequence[str]) -> None:
     authority = (server / AUTHORITY).read_bytes()
     for path in (folder / name / AUTHORITY for name in sites):
         require(not path.exists() or path.read_bytes() == authority, f"The keys would replace your {path}.")
+    secret = secrets.token_hex(32) if is_new else next(filter(None, map(shared_secret, sorted(folder.iterdir()))), None)
     for name in sites:
+        if secret and not (folder / name / _SHARED).exists():
+            _write(folder / name / _SHARED, f"{secret}\n".encode())
         key = ec.generate_private_key(ec.SECP384R1())
         _write(folder / name / AUTHORITY, authority)
         _write(folder / name / f"{name}.key", key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
@@ -92,6 +97,11 @@ def private_key(folder: Path) -> tuple[str, ec.EllipticCurvePrivateKey]:
     key = _load(files[0], public=False)
     assert isinstance(key, ec.EllipticCurvePrivateKey)
     return files[0].stem, key
+
+
+def shared_secret(folder: Path) -> str | None:
+    """What a site shares with the other sites, and not with the server."""
+    return (read_text(folder / _SHARED).strip() or None) if (folder / _SHARED).is_file() else None
 
 
 class SiteIdentity:
@@ -181,6 +191,6 @@ def _host_name(host: str) -> x509.GeneralName:
 
 def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    mode = 0o600 if path.suffix == ".key" else 0o644
+    mode = 0o600 if path.suffix in (".key", ".secret") else 0o644
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(content)

@@ -136,7 +136,8 @@ def join(
     keep_freed_memory()
     with RunFolder(home).locked(), closing(SuperNode(str(connection.address), key, authority, home / ".node")) as node:
         node.connect()  # now, so that a wrong key shows before the clips are encoded
-        with closing(Host(name, *parts, settings, home, policy, identity, ledgers)) as host:
+        secret = keys.shared_secret(folder) if folder else ""
+        with closing(Host(name, *parts, settings, home, policy, identity, ledgers, secret)) as host:
             if identity and not host.refusal and (trainer.plan.summed or SINGLE_REPLIES not in policy.allow):
                 host.refusal = identity.lack_of_peers()
             _attend(host, node)

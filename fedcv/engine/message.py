@@ -49,7 +49,9 @@ def payload_bytes(tensors: Mapping[str, Tensor]) -> int:
 
 
 def bytes_by_kind(message: Mapping[str, Tensors]) -> dict[str, int]:
-    return {kind: payload_bytes(tensors) for kind, tensors in message.items() if tensors}
+    return {
+        kind: payload_bytes(tensors) for kind, tensors in message.items() if any(map(Tensor.numel, tensors.values()))
+    }
 
 
 def pack_mask(names: Iterable[str], chosen: Container[str]) -> Tensor:

@@ -69,9 +69,9 @@ class MinimumCount(Guard):
             client.reply[COUNTS] = {"counts": counts}
             return
         else:
-            members = {name: client.secrets.pop(_KEPT + name, None) for name in totals}  # type: ignore[misc]
-            if any(groups is None for groups in members.values()):  # it has been restarted, and is asked again
+            if any(_KEPT + name not in client.secrets for name in totals):  # it has been restarted, and is asked again
                 return
+            members = {name: client.secrets.pop(_KEPT + name) for name in totals}
             counts = summation.unseal(client, client.received[COUNTS]["counts"])
         parts, behind = iter(counts.cpu().split(_sizes(totals))), []
         for name in totals:

@@ -61,7 +61,7 @@ class Moments(Query):
             if client.plan.policy is not None and client.plan.policy.fewest > 1:
                 usual = _usual(values, counted, client.plan.policy.fewest) if usual is None else usual
                 parts[_VARIES] = (
-                    _with_values(values, values.values() != 0) if values.is_sparse else values.nan_to_num() != usual
+                    _with_values(values, values.values() != 0) if usual is None else values.nan_to_num() != usual
                 )
             yield {name: Summands(p.sum(1) if p.ndim == 3 else p, group=counted) for name, p in parts.items()}
 

@@ -22,14 +22,17 @@ CASES = {
 }
 
 
-def write_clips():
-    """Camera 1 lacks one class and camera 2 another, and camera 2 never saw subject s0."""
+def write_clips(subjects=3):
+    """Camera 1 lacks one class and camera 2 another, and camera 2 never saw subject s0.
+
+    With six subjects, each site has enough clips of a class to name it under the default policy.
+    """
     rng, header = np.random.default_rng(0), ["path,camera,label,subject"]
     everything = []
     for camera, site in enumerate(SITES, 1):
         Path(site, "data").mkdir(parents=True)
         rows = []
-        for label, subject in np.ndindex(8, 3):
+        for label, subject in np.ndindex(8, subjects):
             if label != camera and (camera, subject) != (2, 0):
                 np.save(f"{site}/data/{label}{subject}.npy", np.eye(8)[label] + camera + 0.3 * rng.normal(size=(4, 8)))
                 rows.append(f"{label}{subject}.npy,{camera},{label},s{subject}")
@@ -76,7 +79,7 @@ class Deployed:
     """
 
     def __init__(self, case, *options):
-        (write_views if case == "clustering" else write_clips)()
+        write_views() if case == "clustering" else write_clips(6 if case == "scaffold" else 3)
         self.options = [*CASES[case].split(), *options]
         self._default = case == "scaffold"
         with socket.create_server(("127.0.0.1", 0)) as probe:

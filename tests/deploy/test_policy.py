@@ -15,9 +15,10 @@ from callbacks import ClientDP, FedPer, Median, Quantize, SampleDP, Scaffold, Se
 from fedcv.cli import main
 from fedcv.data.policy import Refusal, SitePolicy
 from fedcv.deploy.dispatcher import Dispatcher
+from fedcv.deploy.host import Host
 from fedcv.privacy.policy import protect
 from fedcv.testing.toy import ToyData, ToyModel
-from fedcv.video import ActionClient, ClipDataModule
+from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
 from tests.deploy.sites import SITES, write_clips
 from tests.deploy.test_protocol import LIFTED, OPTIONS, SETTINGS, Part, deploy
 from tests.helpers import assert_same_weights, fit
@@ -273,6 +274,48 @@ def cameras(method, model, trainer=None, **options):
     return deploy(model, datas, lambda: {"callbacks": method()}, **trainer)
 
 
+def said(run):
+    """All that the sites have said besides their replies."""
+    return str([answer for *_, answer in run.wires.log if "replies" not in answer])
+
+
+@pytest.mark.slow
+def test_the_name_of_a_class_with_a_few_clips_stays_at_its_site(caplog):
+    write_clips(6)
+    for site, label in (("north", "seizure"), ("south", "2")):  # the other sites name class 2
+        with Path(site, "data/clips.csv").open("a") as manifest:
+            np.save(f"{site}/data/rare.npy", np.ones((4, 8)))
+            manifest.write(f"\nrare.npy,{SITES.index(site) + 1},{label},s1")
+    run = cameras(list, partial(ActionClient, depth=1, width=8), {"rounds": 1})
+    assert run.model.classes == list("01234567") and "seizure" not in said(run) and "5 clips of seizure" in caplog.text
+    assert sorted(site["holdings"][0][1] for site in offered(run))[-2:] == [29, 35]
+
+
+def offered(run):
+    return [answer for _, request, answer in run.wires.log if request["ask"] == "holdings"]
+
+
+@pytest.mark.slow
+def test_people_are_linked_across_sites_by_pseudonyms_that_need_the_sites_secret(monkeypatch):
+    write_clips()
+    for path in Path().glob("*/data/clips.csv"):
+        path.write_text(re.sub(r"(\d),(\d),s\d", r"\1,person\2,", path.read_text()))
+
+    def run(secret):
+        monkeypatch.setattr("tests.deploy.test_protocol.Host", partial(Host, shared_secret=secret))
+        options = {"feature_frames": 4, "test_subjects": "person6,person7", "batch_size": 8}
+        datas = {site: ReIDDataModule(path=f"{site}/data", **options) for site in SITES}
+        model = partial(ReIDClient, depth=1, width=8)
+        return deploy(model, datas, server_data=ReIDDataModule(**options), policy=DEFAULT, rounds=1)
+
+    one, other = run("one"), run("other")
+    assert (
+        len(one.model.classes) == 6 and "person" not in said(one) and not {*one.model.classes} & {*other.model.classes}
+    )
+    with pytest.raises(fedcv.FedCVError, match=r"shared\.secret"):
+        run(None)
+
+
 @pytest.mark.slow
 def test_fedcvu_runs_by_default_and_a_cameras_calibration_and_subjects_stay_at_its_site():
     def method():
@@ -284,7 +327,7 @@ def test_fedcvu_runs_by_default_and_a_cameras_calibration_and_subjects_stay_at_i
             callbacks.LabelsFirst(),
         ]
 
-    write_clips()
+    write_clips(6)
     model, options = partial(ActionClient, width=8, depth=5), {"calibration": "none", "test_subjects": "s2,s9"}
     run = cameras(method, model=model, **options)
     assert run.summary["protection"] == ["secure_sum", "minimum_count"] and "seen/top1" in run.summary["metrics"]
@@ -297,7 +340,7 @@ def test_fedcvu_runs_by_default_and_a_cameras_calibration_and_subjects_stay_at_i
         ["1"],
         ["1", "2"],
     )
-    clips = [np.load(path) for path in Path("north/data").glob("?[01].npy")]
+    clips = [np.load(path) for path in Path("north/data").glob("?[!2].npy")]
     for each in (north, simulated):
         np.testing.assert_allclose(each.cameras["1"]["mean"], np.concatenate(clips).mean(0), atol=2e-3)
 
@@ -308,7 +351,7 @@ def test_a_site_answers_only_its_own_methods_queries_and_logs_them():
         for _, message, *_ in request.get("jobs", ()):
             message.update({"query": {"record": torch.empty(0)}} if "query" in message else {})
 
-    write_clips()
+    write_clips(6)
     options = {
         "unseen_cameras": None,
         "model": partial(ActionClient, backbone="fixed", random_features=16),

@@ -67,7 +67,7 @@ def test_fedcvu_traffic_by_hand(manifest):
     assert run.summary["bytes_by_kind"] == {
         "down/weights": 2 * (18 * block + 2 * outside),  # all 12 blocks, then the 6 that changed
         "up/update": 2 * (12 * block + 2 * outside),
-        "up/signatures": 2 * 12 * (100 + 1),
+        "up/signatures": 2 * 12 * (2 * 100 + 1),
         "down/prototypes": 2 * classes * (2 * width + 1),
         "up/class_statistics": 2 * classes * (2 * width + 4),
         "up/norms": 4 * 25 * 2 * width,

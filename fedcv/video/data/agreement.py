@@ -3,12 +3,13 @@
 import logging
 from typing import Any
 
+from fedcv.data.policy import SAMPLES, Refusal
 from fedcv.data.sites import agreed_names, common_description
 from fedcv.errors import FedCVError, listing, require
 from fedcv.video.data.splits import NO_LABELS, allot_clients
 from fedcv.video.io.manifest import distinct
 
-FADING = "No training clip has the label %s, which the model knows. It will fade unless some clips of it are kept."
+FADING = "No training clip has the label %s, which the model knows. A network forgets it unless some are kept."
 _log = logging.getLogger("fedcv")
 
 
@@ -36,6 +37,8 @@ def agree_on_clips(
     clients = allot_clients({camera: lots[camera] for camera in distinct(lots)}, num_clients, by_label)
 
     description["classes"] = agreed_names({site: o["description"]["classes"] for site, o in offers.items()}, "label")
+    if not (description["classes"] or known):
+        raise Refusal.of("No site has enough clips of any class to name it", SAMPLES)
     if fading := set(known or ()) - set(description["classes"]):
         _log.warning(FADING, listing(distinct(fading)))
         description["classes"] = distinct([*description["classes"], *fading])

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -231,7 +232,7 @@ class ClipDataModule(FederatedDataModule):
             if self.policy.fewest > 1 and any(options[option].values()):  # which people it has stays at the site
                 options[option] = {}
         return {
-            "description": self.describe(),
+            "description": self.describe() | {"classes": self._named_classes()},
             "cameras": cameras,
             "lots": {camera: len(lots) for camera, lots in gather_lots(self.split.train, self._deals_by_label).items()},
             "labelled": any(clip.label for clip in self.split.train),
@@ -243,6 +244,7 @@ class ClipDataModule(FederatedDataModule):
 
     def adopt(self, terms: dict[str, Any]) -> None:
         self._terms = terms
+        self._drop_unnamed(terms["description"]["classes"])
         self._clients, self.classes = self._deal(), terms["description"]["classes"]
 
     def sites(self) -> list[Site]:
@@ -308,6 +310,24 @@ class ClipDataModule(FederatedDataModule):
     def _split(self, clips: list[Clip]) -> Split:
         return split_clips(clips, *self._held_out, self._whole)
 
+    def _named_classes(self) -> list[str]:
+        """What a real site says of its classes. It names none that fewer than its minimum of clips have."""
+        counts = Counter(clip.label for clip in self.split.train + self.split.val + self.split.test)
+        return [name for name in self.classes if self.policy.fewest == 1 or counts[name] >= self.policy.fewest]
+
+    def _drop_unnamed(self, agreed: list[str]) -> None:
+        if unnamed := set(self.classes) - set(agreed):
+            _log.warning(
+                "No site has %d clips of %s, so that name stays here, and its clips are left out. To use them, all "
+                "sites must --allow samples.",
+                self.policy.fewest,
+                listing(distinct(unnamed)),
+            )
+            self.split = self.split.only({clip for clip in self._latents.values if clip.label not in unnamed})
+
+    def _class_of(self, label: str) -> str:
+        return label
+
     def _subject_of(self, clip: Clip) -> str:
         return clip.subject
 
@@ -341,7 +361,7 @@ class ClipDataModule(FederatedDataModule):
 
     def _examples(self, clips: list[Clip]) -> tuple[list[np.ndarray], Tensor]:
         index = {name: number for number, name in enumerate(self.classes)} | {"": -1}
-        return self._values(clips), torch.tensor([index[clip.label] for clip in clips])
+        return self._values(clips), torch.tensor([index[self._class_of(clip.label)] for clip in clips])
 
     def _scoring_loader(self, clips: list[Clip], kind: str) -> DataLoader | None:
         return self._loader(self._values(clips), self._scoring_columns(clips, kind)) if clips else None

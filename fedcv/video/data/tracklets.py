@@ -1,5 +1,6 @@
 """Tracklets as a federation: identity-balanced batches, and query and gallery sets."""
 
+import hmac
 import os
 from dataclasses import replace
 from typing import Any, Literal
@@ -34,6 +35,7 @@ class ReIDDataModule(ClipDataModule):
     """
 
     _deals_by_label = True
+    _pseudonymous = False
 
     def __init__(
         self,
@@ -70,6 +72,41 @@ class ReIDDataModule(ClipDataModule):
         require(not unlabelled, f"{self.path}: the label is empty on line {listing(unlabelled)}. {advice}.")
         require(self._skip_unlabelled or not self._unlabelled_cameras, f"data.unlabelled_cameras: {advice}.")
         return super()._split([replace(clip, subject=clip.label) for clip in clips if clip.label != JUNK])
+
+    def offer(self, site: str) -> dict[str, Any]:
+        return super().offer(site) | ({"pseudonyms": self._pseudonym("")} if self._hides_names else {})
+
+    def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        marks = {site: offer.get("pseudonyms") for site, offer in offers.items()}
+        odd = [site for site, mark in marks.items() if mark != next(iter(marks.values()))]
+        require(
+            not odd,
+            f"{listing(odd)} and {next(iter(marks))} would give one person different names. Give all sites' keys "
+            "the same shared.secret.",
+        )
+        return super().agree(offers)
+
+    @property
+    def _hides_names(self) -> bool:
+        return self.policy.fewest > 1 or bool(self.shared_secret)
+
+    def _named_classes(self) -> list[str]:
+        """People leave a site as pseudonyms, which all sites make alike, and the server cannot test a guess against."""
+        return sorted(map(self._pseudonym, self.classes)) if self._hides_names else self.classes
+
+    def _drop_unnamed(self, agreed: list[str]) -> None:
+        self._pseudonymous = not set(agreed) >= {clip.label for clip in self.split.train}
+
+    def _class_of(self, label: str) -> str:
+        return self._pseudonym(label) if self._pseudonymous else label
+
+    def _pseudonym(self, label: str) -> str:
+        require(
+            self.shared_secret is not None,
+            "Re-identification would tell the server whom this site has seen. Put one long random text in a file "
+            "shared.secret among every site's keys, and not the server's; or have all sites --allow samples.",
+        )
+        return hmac.new((self.shared_secret or "").encode(), label.encode(), "sha256").hexdigest()[:16]
 
     def _subject_of(self, clip: Clip) -> str:
         return clip.label
