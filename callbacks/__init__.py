@@ -19,6 +19,7 @@ from callbacks.hfmvc import HFMVC
 from callbacks.joined_views import JoinedViews
 from callbacks.kmeans import FederatedKMeans
 from callbacks.labels_first import LabelsFirst
+from callbacks.lora import LoRA
 from callbacks.mixed_views import MixedViews
 from callbacks.moe import MixtureOfExperts
 from callbacks.moon import MOON
@@ -61,6 +62,7 @@ __all__ = [
     "JoinedViews",
     "Krum",
     "LabelsFirst",
+    "LoRA",
     "Median",
     "MixedViews",
     "MixtureOfExperts",

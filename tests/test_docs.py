@@ -58,7 +58,12 @@ def test_the_guides_commands_end_with_a_tuned_table(guide, capsys):
 
 
 def test_the_table_of_hooks_is_complete():
-    hooks = {name for name in vars(fedcv.Callback) if name.startswith("on_")} | {"setup", *CLIENT_HOOKS}
+    hooks = {name for name in vars(fedcv.Callback) if name.startswith("on_")} | {
+        "adapt_model",
+        "restore_model",
+        "setup",
+        *CLIENT_HOOKS,
+    }
     page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `(\w+)\(", page.partition("## Hooks")[2], re.MULTILINE)) == hooks
 

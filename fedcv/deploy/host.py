@@ -36,6 +36,7 @@ from fedcv.privacy.gate import passages
 from fedcv.run.modules import copy_of
 from fedcv.run.origin import Origin, camera, first_states
 from fedcv.run.setup import Setup
+from fedcv.storage.adapters import merged
 from fedcv.storage.client_states import OWN, RESULTS
 from fedcv.storage.digests import digest
 from fedcv.storage.files import write_text
@@ -145,8 +146,8 @@ class Host:
             if lacks := self._start(request):
                 return {"unprepared": True, "lacks": lacks}
         if request["ask"] == "export":
-            extras = self._export_clients(request["clients"])
-            return self._export(self._frozen | request["weights"] | extras, request["notes"])
+            extras = self._export_clients(request["clients"], weights := self._frozen | request["weights"])
+            return self._export(weights | extras, request["notes"])
         return self._work(Call(*request["call"]), request["jobs"])
 
     def close(self) -> None:
@@ -174,6 +175,7 @@ class Host:
             self._federated.adopt(agreement)
         self._key = ""
         self._setup.end_work()
+        self._setup.restore()
         if self._built_for not in ("", digest(agreement)):
             self._setup, self._built_for = self._set_up_again(), ""
         setup = self._setup
@@ -211,7 +213,10 @@ class Host:
         self.folder = self._run_folder(request["run"])
         self._versions = Versions(self.folder / "state")
         self._start_module()
-        self._inherit(request["origin"], request["digests"].keys())
+        if origin := request["origin"] and Origin(**request["origin"]):
+            origin.apply(self._setup.model)
+        self._setup.adapt()
+        self._inherit(origin, request["digests"].keys())
         own, sent = model_tensors(self._setup.model), request["frozen"]
         built = {name: own[name] for name in request["digests"] if name not in sent}
         if lacks := [name for name, tensor in built.items() if tensor_digest(tensor) != request["digests"][name]]:
@@ -260,14 +265,10 @@ class Host:
                 advice = "the server runs no hook of a site's, so set the first weights in configure_model"
                 refuse(f"Setting {name} in on_fit_start, at a real site,", advice)
 
-    def _inherit(self, given: dict[str, Any] | None, frozen: Set[str]) -> None:
-        """Take the model that the run starts from, and what this site's clients kept in the run that made it."""
+    def _inherit(self, origin: Origin | None, frozen: Set[str]) -> None:
+        """Take what this site's clients kept in the run that made the model which this one starts from."""
         self._first_states: dict[str, Message] = {}
-        if given is None:
-            return
-        origin, model = Origin(**given), self._setup.model
-        origin.apply(model)
-        if not (kept := origin.at_sites) or not self._setup.inherits_own:
+        if origin is None or not (kept := origin.at_sites) or not self._setup.inherits_own:
             return
         names = [site.name for site in self._sites if site.train is not None]
         states = {name: at for name, at in kept["states"].items() if camera(name) in map(camera, names)}
@@ -276,7 +277,7 @@ class Host:
             return
         held = {name: Versions(folder).load(*at).get(OWN, {}) for name, at in states.items()}
         own = {name: {key: t for key, t in tensors.items() if key in kept["local"]} for name, tensors in held.items()}
-        self._first_states = first_states(model, names, own, origin.about["data"], frozen)
+        self._first_states = first_states(self._setup.model, names, own, origin, frozen)
 
     def _run_folder(self, run: str) -> Path:
         require(re.fullmatch(r"[\w-]+", run), "The server's name for the run cannot be a folder's.")
@@ -305,14 +306,14 @@ class Host:
             say(f"Round {call.round}/{self._setup.plan.rounds}")
         return {"replies": replies, "withheld": sorted(outlet.withheld)}
 
-    def _export_clients(self, clients: dict[int, Any]) -> Tensors:
+    def _export_clients(self, clients: dict[int, Any], weights: Tensors) -> Tensors:
         """Save the clients' own models and results, and return what they add to this site's copy of the model."""
         assert self.folder is not None
         names = {i: self._worker.resident.sites[i].name for i in clients}
         own, results = {}, {}
         for i, (version, kept) in clients.items():
             state = self._versions.load(i, version)
-            own[names[i]], results[names[i]] = own_model(state, kept), state.get(RESULTS, {})
+            own[names[i]], results[names[i]] = merged(own_model(state, kept), weights), state.get(RESULTS, {})
         if self._federated:
             self._federated.take_results(results)
         save_client_models(RunFolder(self.folder), {name: i for i, name in names.items()}, own)
@@ -327,7 +328,8 @@ class Host:
         self._setup.weights, self._setup.finished = None, False
         self._setup.notes = notes
         self._setup.note_data(model)
-        save_model_file(RunFolder(self.folder).model, model, weights, self._description, self._setup.notes)
+        stored = self._setup.as_stored(model, weights)
+        save_model_file(RunFolder(self.folder).model, model, stored, self._description, self._setup.notes)
         if self._federated:
             self._federated.export(model, self.folder)
         return {}

@@ -185,6 +185,7 @@ class Deployment(Federation):
         if lazy := lazy_tensors(model):
             refuse(f"The lazy {listing(lazy)}, with real sites,", "the server has no batch to take its shape from")
         setup.inherit()
+        setup.adapt()
         self._remote = remote = RemoteLink(dispatcher, roster, model)
         remote.origin = setup.origin.for_others() if setup.origin else None
         sites = [holding.without_data() for holding in roster.holdings]

@@ -130,6 +130,18 @@ class Callback:
         if any(name in CLIENT_HOOKS for name in vars(cls)) and "covered" not in vars(cls):
             cls.covered = Callback.covered  # type: ignore[method-assign]
 
+    def adapt_model(self, model: LightningModule) -> None:
+        """Before ``setup``: add, replace or freeze layers, in place. The module has its first weights by now.
+
+        The server and every site do this to their own module, from the same seed.
+        """
+
+    def restore_model(self, model: LightningModule) -> None:
+        """After a run: turn an adapted module, with the weights that it holds, back into one that its class builds.
+
+        This is the form in which the run stores its model, and gives the user's module back.
+        """
+
     def setup(self, model: LightningModule) -> None:
         """Both halves, before a run: inspect the model, refuse an unsuitable one, and reset all state."""
 

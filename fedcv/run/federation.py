@@ -132,7 +132,8 @@ class Federation:
 
     def export(self, weights: Tensors, folder: RunFolder) -> None:
         """Write the final model, which the server's module holds, and what goes with it."""
-        save_model_file(folder.model, self.server.model, weights, self.description, self.setup.notes)
+        stored = self.setup.as_stored(self.server.model, weights)
+        save_model_file(folder.model, self.server.model, stored, self.description, self.setup.notes)
 
     def summary(self) -> dict[str, Any]:
         """Its part of summary.json."""

@@ -97,20 +97,21 @@ def refuse_overlap(init_from: Path | None, run_dir: Path | None) -> None:
 
 
 def first_states(
-    model: LightningModule, names: list[str], own: dict[str, Tensors], data: dict[str, Any], frozen: Set[str]
+    model: LightningModule, names: list[str], own: dict[str, Tensors], origin: Origin, frozen: Set[str]
 ) -> dict[str, Message]:
     """By name, the state that clients start with: what they kept in the earlier run.
 
-    If a camera had other clients then, each new one starts from their mean.
+    If a camera had other clients then, each new one starts from their mean. What the stored model lacks, such as
+    adapters that have been merged into it, is left out.
     """
-    states, known = {}, model_tensors(model).keys() - frozen
+    states, known = {}, (model_tensors(model).keys() - frozen) & origin.tensors.keys()
     for name in names:
         kin = [own[name]] if name in own else [held for other, held in own.items() if camera(other) == camera(name)]
         if not kin:
             continue
         common = [key for key in kin[0] if key in known and all(key in held for held in kin)]
         kept = {key: torch.stack([held[key] for held in kin]).double().mean(0).to(kin[0][key].dtype) for key in common}
-        kept = model.inherit(kept, data) if isinstance(model, ClientModule) else kept
+        kept = model.inherit(kept, origin.about["data"]) if isinstance(model, ClientModule) else kept
         if kept := {key: tensor for key, tensor in kept.items() if key in common}:
             states[name] = {OWN: kept}
     return states

@@ -13,12 +13,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from fedcv.data.loaders import with_a_batch
 from fedcv.data.policy import SitePolicy
 from fedcv.data.sites import FederatedDataModule, Site
-from fedcv.engine.callback import Callback, find_summation, needs_cpu
+from fedcv.engine.callback import Callback, find_summation, having, needs_cpu
 from fedcv.engine.client.lightning_api import TrainerStandIn, check_layers, check_supported
 from fedcv.engine.message import Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.processes.worker import Worker
 from fedcv.engine.seeds import RandomState, reseed
+from fedcv.engine.weights import load_tensors, model_tensors
 from fedcv.errors import listing, require, suggestion
 from fedcv.module import ClientModule
 from fedcv.privacy import find_privacy
@@ -72,6 +73,7 @@ class Setup:
         self._set_up: list[Holder] = []
         self._fits, self.finished = fits, False
         self._worker: Worker | None = None
+        self._adapted_by: list[Callback] = []
         self.weights: Tensors | None = None
         self.origin, self.notes = origin, dict[str, Any]()
 
@@ -125,6 +127,28 @@ class Setup:
         if self.origin is not None:
             self.origin.apply(self.model)
 
+    def adapt(self) -> None:
+        """Let the callbacks change the module, which has its first weights."""
+        for callback in having("adapt_model", self.callbacks):
+            with self._seeded(f"adapt {type(callback).__name__}"):
+                callback.adapt_model(self.model)
+            self._adapted_by.append(callback)
+            check_layers(self.model)
+
+    def restore(self) -> None:
+        while self._adapted_by:
+            self._adapted_by.pop().restore_model(self.model)
+
+    def as_stored(self, model: LightningModule, weights: Tensors) -> Tensors:
+        """The weights of an adapted module, as those of one that its class builds."""
+        if not self._adapted_by:
+            return weights
+        extras = weights.keys() - model_tensors(model := copy_of(model)).keys()
+        load_tensors(model, weights)
+        for callback in reversed(self._adapted_by):
+            callback.restore_model(model)
+        return model_tensors(model) | {name: weights[name] for name in sorted(extras)}
+
     @property
     def inherits_own(self) -> bool:
         """Whether clients start from their own layers. In a private run they do not, as its noise is not for those."""
@@ -172,6 +196,7 @@ class Setup:
 
     def close(self) -> None:
         self.end_work()
+        self.restore()
         if self.finished and self._fits and isinstance(self.model, ClientModule):
             self.model.run_notes = self.notes
         for holder in self._set_up:

@@ -52,6 +52,7 @@ class Simulation(Federation):
         self._data = setup.data if isinstance(setup.data, FederatedDataModule) else None
         setup.materialise(sites)
         setup.start(fabric)
+        setup.adapt()
         self._precision = fabric.strategy.precision.precision
         model = setup.server_module(fabric)
         self.worker, self._processes = setup.worker(fabric, dict(enumerate(sites))), processes
@@ -70,7 +71,7 @@ class Simulation(Federation):
         self.worker.resident.set_frozen(from_first(self._processes, self.rounds.versions.frozen_tensors()))
         if (origin := self.setup.origin) and not self.server.round and self.setup.inherits_own:
             ids = {self.sites[i].name: i for i in self.server.samples}
-            states = first_states(self.server.model, list(ids), origin.own, origin.about["data"], self.server.frozen)
+            states = first_states(self.server.model, list(ids), origin.own, origin, self.server.frozen)
             for name, state in states.items():
                 self.client_states.put(ids[name], state)
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fedcv.errors import FedCVError, listing, require, suggestion
-from fedcv.storage.checkpoint import list_checkpoints, of_the_model, read_server_state
+from fedcv.storage.adapters import has_adapters, merged
+from fedcv.storage.checkpoint import list_checkpoints, of_the_model, read_server_state, read_weights
 from fedcv.storage.client_states import OWN, PERSONAL, State, own_names, read_state
 from fedcv.storage.files import read_json, require_format
 from fedcv.storage.run_folder import FORMAT_VERSION, RunFolder
@@ -52,6 +53,12 @@ class FinishedRun:
     @cached_property
     def _state(self) -> dict[str, Any]:
         return read_server_state(self._checkpoint) if self._checkpoint else {}
+
+    @cached_property
+    def _adapted(self) -> Tensors:
+        """The global tensors, if they have adapters."""
+        adapted = self._state and has_adapters(self._state["server"]["catalogue"]["weights"])
+        return read_weights(self._checkpoint, self._state) if self._checkpoint and adapted else {}
 
     @cached_property
     def _at_site(self) -> dict[str, Any]:
@@ -108,7 +115,7 @@ class FinishedRun:
         """Those in which a client's model differs from the global one."""
         if self._at_site:
             return self._at_site["models"][client]
-        return own_model(self._state_of(number := self.clients[client]), self._own_names(number))
+        return merged(own_model(self._state_of(number := self.clients[client]), self._own_names(number)), self._adapted)
 
     def local_tensors(self) -> dict[str, Tensors]:
         """By client, the tensors that it never shared."""

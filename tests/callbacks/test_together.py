@@ -34,7 +34,8 @@ FOR_ONE_TASK = {
     "SpectralContrast",
 }
 FOR_PRIVACY = {"ClientDP", "SampleDP", "SecureSum"}  # tests/privacy has their pairs
-NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK - FOR_PRIVACY - {"TrainAlone", "Rivals"})  # see test_personal
+APART = {"TrainAlone", "Rivals", "LoRA"}  # see test_personal and test_lora
+NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK - FOR_PRIVACY - APART)
 # Those that are left out differ from FedAdam or Median in one formula, which is checked against Flower.
 PERSONAL = ["Ditto", "FedNova", "FedPer", "FedSAM"]  # these meet the others in one stack
 KINDS = [name for name in NAMES if name not in ("FedAdagrad", "FedYogi", "Krum", "TrimmedMean", *PERSONAL)]
