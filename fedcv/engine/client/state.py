@@ -50,9 +50,12 @@ class Draft(MutableMapping[str, Tensors]):
         return super().pop(group) if group in self else dict[str, Any]().pop(group, *default)
 
     def peek(self, group: str) -> Tensors:
-        """A group without a copy, so it must not be changed."""
+        """A group without a copy, so it must not be changed.
+
+        Only a tensor that lies unaligned in the buffer that it came in is copied, since BLAS would round it otherwise.
+        """
         held = self.opened[group] if group in self.opened else self.stored.get(group, {})
-        return {name: tensor.to(self._device) for name, tensor in held.items()}
+        return {name: tensor.to(self._device, copy=tensor.data_ptr() % 64 > 0) for name, tensor in held.items()}
 
     def changes(self) -> Message:
         """Copies of the groups that may have changed. An empty one has been removed."""
