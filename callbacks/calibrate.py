@@ -1,4 +1,4 @@
-"""Per-camera standardisation of frozen latents, which a new camera fits without labels."""
+"""Per-camera standardisation of latents, or of a backbone's layers, which a new camera fits without labels."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,9 +7,11 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fedcv import Callback, Client, Server, Stage, Tensors
+from fedcv.engine.plan import Plan
 from fedcv.errors import require
 from fedcv.stats.moments import Moments
 from fedcv.video import ActionClient, ReIDClient
+from fedcv.video.batch_statistics import measure_statistics
 from fedcv.video.camera_norm import CameraNorm, from_moments, measure
 from fedcv.video.data.batches import each_clip
 
@@ -28,6 +30,10 @@ class Calibrate(Callback):
     scores fits its own to its unlabelled clips, if data.calibration gives it any.
 
     Under a secure sum or a minimum count, a camera's own stay at its site. Otherwise the model holds them too.
+
+    With a backbone that trains, a site's own are its BatchNorm statistics. They go with the weights, so they are
+    measured anew whenever the model is scored or stored. A client that keeps those layers, as under FedBN, or a whole
+    model, stays with the statistics of its training.
     """
 
     saved = ("norms", "joint", "joint_samples")
@@ -37,8 +43,9 @@ class Calibrate(Callback):
     order = Stage.LOCAL_TENSORS - 5  # other callbacks must know what stays local, and must see the fitted model
 
     def setup(self, model: LightningModule) -> None:
+        self._on_pixels = isinstance(model, ActionClient | ReIDClient) and model.on_pixels and model.calibrates
         require(
-            isinstance(getattr(model, "camera_norm", None), CameraNorm),
+            self._on_pixels or isinstance(getattr(model, "camera_norm", None), CameraNorm),
             "Calibrate needs a model with a camera_norm: set data.calibration to test, others or none.",
         )
         self.norms: dict[int, Tensors] = {}
@@ -46,16 +53,20 @@ class Calibrate(Callback):
         self.joint_samples = 0
 
     def on_round_start(self, server: Server) -> None:
-        server.withhold(_NAMES.values(), always=True)
+        if not self._on_pixels:
+            server.withhold(_NAMES.values(), always=True)
 
     def on_round_end(self, server: Server) -> None:
-        if server.plan.summed or (server.plan.policy and server.plan.policy.fewest > 1):
+        if self._on_pixels or _stays_at_site(server.plan):
             return
         like = {"camera_norm": {key: server.weights[name] for key, name in _NAMES.items()}}
         for client_id, reply in server.exchange("camera_norm", like, server.samples.keys() - self.norms.keys()):
             self.norms[client_id] = reply["camera_norm"]
 
     def on_global_model(self, server: Server, weights: Tensors) -> None:
+        if self._on_pixels:
+            _ask_for_statistics(server, weights)
+            return
         if self.joint_samples < sum(server.samples.values()):
             total = server.ask(CameraMoments(len(server.weights[_NAMES["mean"]])))
             if total.samples > self.joint_samples:
@@ -69,7 +80,7 @@ class Calibrate(Callback):
         weights |= {f"clients.{i}.{key}": tensor for i, norm in self.norms.items() for key, tensor in norm.items()}
 
     def on_train_start(self, client: Client) -> None:
-        if _norm(client).fitted:
+        if self._on_pixels or _norm(client).fitted:
             return
         if "camera_norm" in client.state:
             _norm(client).load_state_dict(client.state["camera_norm"])
@@ -80,6 +91,9 @@ class Calibrate(Callback):
 
     def on_request(self, client: Client) -> None:
         """Other callbacks' exchanges see standardised latents too, also at a client that never trains."""
+        if self._on_pixels:
+            _answer_with_statistics(client)
+            return
         if not _norm(client).fitted:
             self.on_train_start(client)
             client.state["camera_norm"] = dict(_norm(client).state_dict())
@@ -87,10 +101,46 @@ class Calibrate(Callback):
             client.send("camera_norm", _norm(client).state_dict(), exact=True)
 
     def on_score_start(self, client: Client) -> None:
-        if client.site.train is not None:
+        if self._on_pixels:
+            _use_own_statistics(client)
+        elif client.site.train is not None:
             self.on_train_start(client)
         elif client.site.unlabelled is not None:
             _fit(client, client.site.unlabelled)
+
+
+def _stays_at_site(plan: Plan) -> bool:
+    return plan.summed or (plan.policy is not None and plan.policy.fewest > 1)
+
+
+def _ask_for_statistics(server: Server, weights: Tensors) -> None:
+    model: Any = server.model
+    if server.plan.pooled or any(f"backbone.{name}" in server.local for name in model.norm()):
+        return
+    like = {} if _stays_at_site(server.plan) else {"camera_norm": model.norm()}
+    for client_id, reply in server.exchange("camera_norm", like, with_weights=True):
+        weights |= {f"clients.{client_id}.{key}": tensor for key, tensor in reply.get("camera_norm", {}).items()}
+
+
+def _answer_with_statistics(client: Client) -> None:
+    if client.exchange == "camera_norm":
+        client.state["camera_norm"] = statistics = _measured(client)
+        if not _stays_at_site(client.plan):
+            client.send("camera_norm", statistics, exact=True)
+
+
+def _use_own_statistics(client: Client) -> None:
+    model: Any = client.model
+    if "camera_norm" in client.state and (client.variant or not client.personal):
+        model.set_norm(client.state["camera_norm"])
+    elif client.site.train is None and client.site.unlabelled is not None:
+        model.set_norm(_measured(client))
+
+
+def _measured(client: Client) -> Tensors:
+    model: Any = client.model
+    loader: Any = client.site.unlabelled
+    return measure_statistics(model.backbone, loader.dataset.latents)
 
 
 def _norm(client: Client) -> CameraNorm:

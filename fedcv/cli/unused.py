@@ -18,14 +18,22 @@ _FOR_A_TRANSFORMER = (
     *("model.width", "model.depth", "model.heads", "model.mlp_ratio", "model.dropout", "model.norm"),
     *("model.nuisance_rank", "model.correction"),
 )
+_FOR_AN_IMAGE_MODEL = ("model.train_from", "model.last_stride", "model.shift", "model.erase")
 
 
 def unused_options(trains: bool, pooled: bool, backbone: str | None) -> dict[str, str]:
     """By option, why such a run does not read it."""
+    on_latents = backbone in ("transformer", "fixed")
     rules = (
         (not trains, "this method solves for its model, and trains nothing", _FOR_TRAINING),
         (pooled, "the data is pooled", _FOR_A_FEDERATION),
         (backbone == "fixed", "model.backbone is fixed", _FOR_A_TRANSFORMER),
+        (on_latents, "model.backbone is not an image model", _FOR_AN_IMAGE_MODEL),
+        (
+            backbone is not None and not on_latents,
+            "model.backbone is an image model",
+            (*_FOR_A_TRANSFORMER, "model.crop", "model.random_features"),
+        ),
         (backbone == "transformer", "model.backbone is not fixed", ("model.random_features",)),
     )
     return {option: reason for applies, reason, options in rules if applies for option in options}

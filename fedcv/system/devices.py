@@ -1,10 +1,13 @@
 """Choosing a device, and all that fedcv asks of CUDA itself: its memory, its generator, and graphs."""
 
 import gc
+import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -48,6 +51,19 @@ def fastest_precision(device: torch.device) -> Literal["32-true", "bf16-mixed"]:
 def memory_of(device: torch.device) -> int:
     """The bytes that a CUDA device has, or 0 for any other. What is free now would differ from run to run."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+@cache
+def memory_limit(device: torch.device) -> float:
+    """The most bytes that tensors can have there: on a Linux host, its memory and swap, or its container's share."""
+    limits = [memory_of(device) or math.inf]
+    if device.type == "cpu":
+        with suppress(OSError):
+            sizes = re.findall(r"(?:Mem|Swap)Total: *(\d+)", Path("/proc/meminfo").read_text())
+            limits.append(1024 * sum(map(int, sizes)))
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
 
 
 def cuda_generator(device: torch.device) -> torch.Generator:

@@ -6,6 +6,7 @@ from .encoders.base import JoinedEncoder as JoinedEncoder
 from .encoders.image_model import ImageEncoder as ImageEncoder
 from .encoders.motion import FlowEncoder as FlowEncoder
 from .encoders.motion import MotionEncoder as MotionEncoder
+from .encoders.pixels import Pixels as Pixels
 from .encoders.vae import VideoVAE as VideoVAE
 from .encoders.video_model import VideoEncoder as VideoEncoder
 from .io.decode import sample_frames as sample_frames

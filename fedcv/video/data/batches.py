@@ -34,16 +34,16 @@ class Rows(Dataset[tuple[Tensor, ...]]):
     """Latents, and tensors with a row for each. A batch is cut from the cache in one step."""
 
     def __init__(self, latents: list[np.ndarray], columns: list[Tensor]) -> None:
-        self._latents, self._columns = latents, columns
+        self.latents, self._columns = latents, columns
 
     def __len__(self) -> int:
-        return len(self._latents)
+        return len(self.latents)
 
     def __getitem__(self, row: int) -> tuple[Tensor, ...]:
         return tuple(part[0] for part in self.__getitems__([row]))
 
     def __getitems__(self, rows: list[int]) -> tuple[Tensor, ...]:
-        return torch.from_numpy(np.stack([self._latents[row] for row in rows])), *(c[rows] for c in self._columns)
+        return torch.from_numpy(np.stack([self.latents[row] for row in rows])), *(c[rows] for c in self._columns)
 
 
 class RowBatches(DataLoader, OnDevice):

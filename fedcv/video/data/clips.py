@@ -28,6 +28,7 @@ from fedcv.video.encoders.base import Encoder, mirror_order_of
 from fedcv.video.encoders.latents import Latents, load_latents
 from fedcv.video.encoders.motion import FlowEncoder
 from fedcv.video.encoders.outliers import find_outliers, size_of
+from fedcv.video.encoders.pixels import are_pixels
 from fedcv.video.io.cache import default_cache_dir
 from fedcv.video.io.decode import CROPS
 from fedcv.video.io.layouts import read_and_say
@@ -62,7 +63,7 @@ class ClipDataModule(FederatedDataModule):
         test_fraction: The share held out when nothing else says what is: of subjects, or, without them, of each
             training camera's clips.
         batch_size: Clips in a training batch.
-        encoder: The frozen encoder for videos and frame folders. By default, FlowEncoder.
+        encoder: The frozen encoder for videos and frame folders. By default, FlowEncoder. Pixels is for a backbone.
         feature_frames: How many frames are taken from a .npy of features.
         cache_dir: Where latents are kept. By default $FEDCV_CACHE, or ~/.cache/fedcv.
         skip_unreadable: By default a few damaged clips are named and left out. true leaves out any number, and
@@ -277,7 +278,13 @@ class ClipDataModule(FederatedDataModule):
             shares = self._clients.get(camera, [])
             for number, train in enumerate(shares):
                 name = f"camera {camera}" + (f", client {number + 1}" if len(shares) > 1 else "")
-                add(name, "seen", train, val[number :: len(shares)], test[number :: len(shares)], train)
+                # The BatchNorm statistics of a few people would make a camera's clients' embeddings incomparable.
+                own = (
+                    [clip for clip in split.train if clip.camera == camera]
+                    if are_pixels(self._latents.settings)
+                    else train
+                )
+                add(name, "seen", train, val[number :: len(shares)], test[number :: len(shares)], own)
             if not shares:
                 own = {"test": val or test, "others": spare}.get(self.calibration or "", [])
                 add(f"camera {camera}", "unseen", [], val, [] if val and own is val else test, own)
@@ -295,7 +302,7 @@ class ClipDataModule(FederatedDataModule):
     def train_dataloader(self) -> Any:
         """The pooled clips. Under calibration each camera's are moved to the joint statistics, so one norm fits all."""
         latents, labels = self._examples(self.split.train)
-        if self.calibration:
+        if self.calibration and not are_pixels(self._latents.settings):
             cameras = [clip.camera for clip in self.split.train]
             by_camera = {name: [c for c in self.split.train if c.camera == name] for name in self._clients}
             norms = {name: measure(b[0] for b in self._loader(self._values(c), [])) for name, c in by_camera.items()}
@@ -367,4 +374,5 @@ class ClipDataModule(FederatedDataModule):
         return self._loader(self._values(clips), self._scoring_columns(clips, kind)) if clips else None
 
     def _loader(self, latents: list[np.ndarray], columns: list[Tensor]) -> DataLoader:
-        return DataLoader(Rows(latents, columns), max(self.batch_size, _SCORING_BATCH), collate_fn=as_is)
+        size = self.batch_size if are_pixels(self._latents.settings) else max(self.batch_size, _SCORING_BATCH)
+        return DataLoader(Rows(latents, columns), size, collate_fn=as_is)

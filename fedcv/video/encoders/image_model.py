@@ -54,7 +54,7 @@ class ImageEncoder(Pretrained):
         with self._loading("transformers") as transformers:
             model, settings = self._load(transformers, "preprocessor_config.json")
         model = getattr(model, "vision_model", model)
-        require(model.main_input_name == "pixel_values", f"data.encoder: {self.name} is not an image model.")
+        require(model.main_input_name == "pixel_values", f"{self.option}: {self.name} is not an image model.")
         if model.config.model_type == "vit_mae":
             model.config.mask_ratio = 0.0
         if model.config.model_type == "resnet" and 0 <= min(self.layers) <= max(self.layers) <= len(
@@ -77,7 +77,7 @@ class ImageEncoder(Pretrained):
                 unknown = [key for key in _OTHER_COLOURS if settings.get(key)]
                 require(
                     not unknown,
-                    f"data.encoder: {self.name} asks for {listing(unknown)}, and names no processor that does it.",
+                    f"{self.option}: {self.name} asks for {listing(unknown)}, and names no processor that does it.",
                 )
                 found = normalised(pure, settings)
             else:
@@ -85,6 +85,10 @@ class ImageEncoder(Pretrained):
                 pixels = kind.from_dict(settings)(images, return_tensors="pt")["pixel_values"]
                 found = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2].float()
         return torch.cat([found[:1], found[1:] - found[0]]).to(self._device)
+
+    def whole(self) -> tuple[Any, Tensor]:
+        """The model and its colours, for a backbone that starts from them."""
+        return self._model[0], self._colours
 
     def differs_from_first_release(self) -> bool:
         with suppress(FedCVError):  # without the model there are only those latents
@@ -105,13 +109,8 @@ class ImageEncoder(Pretrained):
 
     def _encode(self, images: Tensor) -> Tensor:
         model, pixels = self._model[0], self._scaled(images).permute(0, 3, 1, 2)
-        resizable = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-        options: dict[str, Any] = {"interpolate_pos_encoding": True} if resizable else {}
-        if model.config.model_type == "vit_mae":  # it orders its patches by this, and otherwise at random
-            patches = math.prod(side // model.config.patch_size for side in self.size)
-            options["noise"] = torch.arange(patches, device=self._device).float().expand(len(images), -1)
         try:
-            output = model(pixels, output_hidden_states=True, **options)
+            output = model(pixels, output_hidden_states=True, **call_options(model, images))
         except (ValueError, RuntimeError) as error:
             raise FedCVError(f"data.encoder: {self.name} failed on frames of size {self.size}: {error}") from error
         states = [*output.hidden_states, output.last_hidden_state]
@@ -145,3 +144,13 @@ class ImageEncoder(Pretrained):
             0 < rows * columns <= tokens, f"data.encoder: size {self.size} does not fit the patches of {self.name}."
         )
         return rows, columns
+
+
+def call_options(model: Any, images: Tensor) -> dict[str, Any]:
+    """What a model must be told to take images [N, height, width, 3] of any size, and to treat them alike each time."""
+    resizable = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    options: dict[str, Any] = {"interpolate_pos_encoding": True} if resizable else {}
+    if model.config.model_type == "vit_mae":  # it orders its patches by this, and otherwise at random
+        patches = math.prod(side // model.config.patch_size for side in images.shape[1:3])
+        options["noise"] = torch.arange(patches, device=model.device).float().expand(images.shape[0], -1)
+    return options

@@ -23,6 +23,7 @@ from fedcv.errors import FedCVError, listing, require
 from fedcv.system.console import progress, say
 from fedcv.video.encoders.base import Encoder, JoinedEncoder, encoder_settings
 from fedcv.video.encoders.outliers import find_outliers
+from fedcv.video.encoders.pixels import Pixels
 from fedcv.video.io.cache import LatentCache, clip_key, lot_of
 from fedcv.video.io.decode import is_features, read_features, read_frames, was_misread
 from fedcv.video.io.manifest import Clip, require_sources
@@ -141,6 +142,7 @@ def _cache_for(encoders: list[Encoder], root: Path, settings: dict[str, Any], ke
 
 
 def _joined(clips: Sequence[Clip], encoder: JoinedEncoder, cache_dir: Path, skip: bool | None, crop: str) -> Latents:
+    require(not any(isinstance(part, Pixels) for part in encoder.parts), "data.encoder: Pixels cannot be joined.")
     parts, faults, settings = list[Latents](), dict[Clip, str](), latent_settings(encoder, crop)
     for part in encoder.parts:
         parts.append(_load(clips, part, part.frames, cache_dir, skip, crop))
@@ -164,7 +166,7 @@ def _share(cache: LatentCache, todo: dict[str, Clip], read: _Reader, encoder: En
     for key, clip in todo.items():
         lots.setdefault(lot_of(key), {})[key] = clip
     faults: dict[Clip, str] = {}
-    with progress("Encoding clips", len(todo)) as advance:
+    with progress("Encoding clips", len(todo)) as advance, cache.writing():
         for timeout in (0, -1):
             if lots and timeout:
                 say(f"Waiting for another process, which is encoding into {cache.folder}.")
@@ -238,7 +240,8 @@ def _encode(encoder: Encoder, frames: dict[str, np.ndarray]) -> dict[str, np.nda
         latents.ndim == 3 and len(latents) == len(frames),
         f"{type(encoder).__name__}.encode must return (clips, tokens, dimensions), not {tuple(latents.shape)}.",
     )
-    return dict(zip(frames, latents.float().cpu().numpy(), strict=True))
+    latents = latents if isinstance(encoder, Pixels) else latents.float()
+    return dict(zip(frames, latents.cpu().numpy(), strict=True))
 
 
 def _report(faults: list[str], skip: bool, any_left: bool) -> None:

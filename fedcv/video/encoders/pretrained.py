@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from fedcv.video.encoders.base import Encoder
 
 
 class Pretrained(Encoder):
+    option: ClassVar[str] = "data.encoder"
+    """How errors name it."""
+
     def __init__(self, name: str, frames: int, size: tuple[int, int], batch_size: int, device: str | None) -> None:
         require_positive(type(self).__name__, frames=frames, size=min(size), batch_size=batch_size)
         folder = Path(name).expanduser()
@@ -51,7 +54,7 @@ class Pretrained(Encoder):
         settings: Any = parts.get("video_processor" if "video" in processor else "image_processor") or parts.get(
             "image_processor"
         )
-        require(settings, f"data.encoder: {self.name} has no {processor}, which says how its pixels are scaled.")
+        require(settings, f"{self.option}: {self.name} has no {processor}, which says how its pixels are scaled.")
         return model, settings
 
     @contextmanager
@@ -59,7 +62,7 @@ class Pretrained(Encoder):
         try:
             module = importlib.import_module(library)
         except ModuleNotFoundError as error:
-            raise FedCVError(f"{type(self).__name__} needs the extra: pip install '.[encoders]'.") from error
+            raise FedCVError(f"{self.option}: {self.name} needs the extra: pip install '.[encoders]'.") from error
         try:
             yield module
         except FedCVError:
@@ -67,8 +70,8 @@ class Pretrained(Encoder):
         except Exception as error:  # the hub and both libraries have many types for a model that is not there
             reason = " ".join(str(error).split())[:400]
             raise FedCVError(
-                f"data.encoder: cannot load {self.name}. Give a model's name on the Hugging Face hub, or a folder with "
-                f"its config and safetensors weights. ({reason})"
+                f"{self.option}: cannot load {self.name}. Give a model's name on the Hugging Face hub, or a folder "
+                f"with its config and safetensors weights. ({reason})"
             ) from error
 
 

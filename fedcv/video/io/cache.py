@@ -8,13 +8,15 @@ import json
 import logging
 import os
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
+from fedcv.errors import FedCVError
 from fedcv.storage.digests import digest
 from fedcv.storage.files import PARTIAL, replacing, write_text
 from fedcv.video.io.decode import frame_files
@@ -72,6 +74,19 @@ class LatentCache:
     def __getitem__(self, key: str) -> np.ndarray:
         shard, row = self._rows[key]
         return shard[row]
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Inside, a failure to write here, as on a full disk, says how to go on."""
+        try:
+            yield
+        except OSError as error:
+            if not Path(error.filename or "").is_relative_to(self.folder):
+                raise
+            raise FedCVError(
+                f"Cannot write to the cache in {self.folder}: {error.strerror}. Free some space there, or name another "
+                "folder with data.cache_dir or FEDCV_CACHE. The clips that are cached so far are kept."
+            ) from error
 
     def lock(self, lot: str) -> FileLock:
         """Held while encoding a lot, so that processes which start together share the work and do it once."""

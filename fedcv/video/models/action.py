@@ -70,7 +70,7 @@ class ActionClient(ClipClient):
         require("protocol" not in data, "The data is for re-identification: use --model fedcv.video.ReIDClient.")
         self.build_backbone(data, ordered=True)
         require(
-            "mirror_order" in data or not self.hparams["mirror"],
+            "mirror_order" in data or self.on_pixels or not self.hparams["mirror"],
             "model.mirror needs an encoder with a mirror_order, such as FlowEncoder. Set it to false.",
         )
         if self.hparams["backbone"] == "fixed":
@@ -145,6 +145,8 @@ class ActionClient(ClipClient):
         return {"cross_entropy": losses.cross_entropy(self.head(embedding), labels, self.hparams["label_smoothing"])}
 
     def _augmented(self, latents: Tensor) -> Tensor:
+        if self.on_pixels:  # the backbone does it
+            return latents
         latents = crop_in_time(latents, self.hparams["crop"]) if self.hparams["crop"] < 1 else latents
         return mirror_half(latents, self.mirror_order) if self.hparams["mirror"] else latents
 

@@ -11,23 +11,36 @@ from torch import Tensor, nn
 
 from fedcv.data.sites import agreed_names
 from fedcv.engine.message import Message, Tensors
-from fedcv.errors import listing, require, require_choice, require_non_negative, require_rate
+from fedcv.errors import (
+    listing,
+    require,
+    require_choice,
+    require_non_negative,
+    require_positive,
+    require_rate,
+    suggestion,
+)
 from fedcv.module import ClientModule
 from fedcv.storage.client_states import OWN
 from fedcv.system.console import say
+from fedcv.video.batch_statistics import measure_statistics, merge_statistics, statistics_of
 from fedcv.video.camera_norm import CameraNorm, measure, merge
 from fedcv.video.encoders.base import Encoder
 from fedcv.video.encoders.latents import FEW
+from fedcv.video.encoders.pixels import are_pixels
 from fedcv.video.io.layouts import read_and_say
 from fedcv.video.io.manifest import Clip
+from fedcv.video.models.backbone import ImageBackbone, read_pretrained
 from fedcv.video.models.transformer import Norm, VideoTransformer, check_architecture
 from fedcv.video.serving.footage import Footage, differing_settings, restore_encoder
 
 _CAMERAS, _CLIENTS = "cameras.", "clients."
+_ON_LATENTS = ("transformer", "fixed")
+_FOR_PIXELS = ("train_from", "last_stride", "shift", "erase", "backbone_config")
 
 
 class ClipClient(ClientModule):
-    """A Transformer on frozen latents. It takes its input shape and its classes from the data.
+    """A Transformer on frozen latents, or an image model on pixels. It takes its shapes and classes from the data.
 
     Args:
         width: The size of a token.
@@ -38,14 +51,21 @@ class ClipClient(ClientModule):
         norm: The type of the normalisation layers.
         optimizer: AdamW, or SGD.
         lr: The learning rate, before trainer.lr_schedule scales it.
-        weight_decay: Weight decay, for the linear layers' matrices.
+        weight_decay: Weight decay, for linear layers and convolutions.
         momentum: SGD's momentum.
         label_smoothing: The share of each label spread over all classes.
         loss_weights: Weights by term, such as cross_entropy or a callback's cv_align. The default is 1.
-        backbone: With fixed there is no Transformer, and only a linear head is learnt, as method/ridge does.
+        backbone: With fixed there is no Transformer, and only a linear head is learnt, as method/ridge does. Any
+            other value is an image model of transformers, by its name or its folder, which trains on Pixels.
+        train_from: The image model's first stage that trains. 0 is its stem, and 1 its first stage or block.
+        last_stride: 1 keeps the resolution in the last stage of a ResNet.
+        shift: An image model's training clips move by up to this share of their height and width.
+        erase: The share of them in which a random rectangle is blanked.
+        backbone_config: The image model's architecture, as a stored model holds it. If it is given, nothing is
+            downloaded, and the weights start at random.
     """
 
-    block_patterns = ("backbone.blocks.*",)
+    block_patterns: tuple[str, ...] = ("backbone.blocks.*",)
     """For SLA. Beside a wide encoder's layers, the Transformer's blocks would be too small to be found."""
 
     class_rows: tuple[str, ...] = ()
@@ -65,17 +85,25 @@ class ClipClient(ClientModule):
         momentum: float = 0.0,
         label_smoothing: float = 0.0,
         loss_weights: dict[str, float] | None = None,
-        backbone: Literal["transformer", "fixed"] = "transformer",
+        backbone: str = "transformer",
+        train_from: int = 0,
+        last_stride: int | None = None,
+        shift: float = 0.08,
+        erase: float = 0.5,
+        backbone_config: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(loss_weights)
         check_architecture(width, depth, heads, mlp_ratio, dropout, norm)
-        require_choice("model", "backbone", backbone, ("transformer", "fixed"))
+        require_positive("model", last_stride=last_stride)
+        require(0 <= erase <= 1, f"model: erase must be from 0 to 1, not {erase}.")
         require_choice("model", "optimizer", optimizer, ("adamw", "sgd"))
         require_non_negative("model", lr=lr, weight_decay=weight_decay)
-        require_rate("model", momentum=momentum, label_smoothing=label_smoothing)
+        require_rate("model", momentum=momentum, label_smoothing=label_smoothing, shift=shift)
         require(optimizer == "sgd" or not momentum, "model.momentum is for model.optimizer sgd.")
         self.save_hyperparameters()
-        self.embedding_dim = width
+        self.embedding_dim, self.on_pixels, self.calibrates = width, backbone not in _ON_LATENTS, False
+        for name in () if self.on_pixels else _FOR_PIXELS:
+            del self.hparams[name]
         self.classes: list[str] = []
         self.cameras: dict[str, Tensors] = {}
         """In a trained model with a camera norm: that of each camera that trained, or has been calibrated."""
@@ -98,19 +126,46 @@ class ClipClient(ClientModule):
         self._encoder = encoder
 
     def build_backbone(self, data: dict[str, Any], ordered: bool) -> None:
-        """Create ``camera_norm``, and any Transformer. Unless ``ordered``, a clip is a set of any number of tokens."""
+        """Create ``camera_norm``, and any backbone. Unless ``ordered``, a clip is a set of any number of tokens."""
         require("latent_shape" in data, f"{type(self).__name__} needs clips: start from a config such as clips.")
         self.classes, (tokens, dimensions) = list(data["classes"]), data["latent_shape"]
         require(len(self.classes) > 1, f"Training needs at least two labels, and the data has only {self.classes}.")
-        self.camera_norm = CameraNorm(dimensions) if data.get("camera_norm") else nn.Identity()
-        self.needs = ("camera calibration",) if data.get("camera_norm") else ()
+        self.calibrates = bool(data.get("camera_norm"))
+        self.camera_norm = CameraNorm(dimensions) if self.calibrates and not self.on_pixels else nn.Identity()
+        self.needs = ("camera calibration",) if self.calibrates else ()
+        if self.on_pixels:
+            self._build_image_backbone(data["encoder"])
+            return
+        require(
+            "encoder" not in data or not are_pixels(data["encoder"]),
+            f"data.encoder is Pixels, which needs an image model, and model.backbone is {self.hparams['backbone']}. "
+            "method/ridge and the Transformer need a frozen encoder: leave out model/resnet18.",
+        )
         if self.hparams["backbone"] == "fixed":
             return
         shape = {name: self.hparams[name] for name in ("width", "depth", "heads", "mlp_ratio", "dropout", "norm")}
         self.backbone: nn.Module = VideoTransformer(tokens if ordered else None, dimensions, **shape)
 
+    def _build_image_backbone(self, encoder: dict[str, Any]) -> None:
+        options, name, weights = self.hparams, self.hparams["backbone"], None
+        require(
+            are_pixels(encoder),
+            f"model.backbone: {name} is not {' or '.join(_ON_LATENTS)}.{suggestion(name, _ON_LATENTS)} An image model "
+            "needs footage, and --data.encoder fedcv.video.Pixels, which --config model/resnet18 sets.",
+        )
+        if options["backbone_config"] is None:
+            options["backbone_config"], weights = read_pretrained(name)
+        chosen = {key: options[key] for key in ("train_from", "last_stride", "shift", "erase")}
+        backbone = ImageBackbone(
+            options["backbone_config"], encoder["size"], mirror=options.get("mirror", True), **chosen
+        )
+        if weights is not None:
+            backbone.network.load_state_dict(weights)
+        self.backbone, self.embedding_dim = backbone, backbone.width
+        self.block_patterns = tuple(f"backbone.{stage}" for stage in backbone.stages)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        matrices = {layer.weight: None for layer in self.modules() if isinstance(layer, nn.Linear)}
+        matrices = {layer.weight: None for layer in self.modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
         groups: list[dict[str, Any]] = [
             {"params": list(matrices), "weight_decay": self.hparams["weight_decay"]},
             {"params": [p for p in self.parameters() if p not in matrices], "weight_decay": 0.0},
@@ -122,6 +177,8 @@ class ClipClient(ClientModule):
     # Starting from a stored model
 
     def architecture(self) -> tuple[str, ...]:
+        if self.on_pixels:
+            return ("backbone", "last_stride")
         fixed = self.hparams["backbone"] == "fixed"
         return ("backbone", *(() if fixed else ("width", "depth", "heads", "mlp_ratio", "norm")))
 
@@ -140,7 +197,7 @@ class ClipClient(ClientModule):
 
     def inherit(self, tensors: Tensors, data: dict[str, Any]) -> Tensors:
         """A class keeps its rows by name. A camera that had a norm keeps that, and a new one will fit its own."""
-        norms = _camera_norms({n: t for n, t in tensors.items() if n.startswith((_CAMERAS, _CLIENTS))}, data)
+        norms = self._camera_norms({} if self.on_pixels else tensors, data)  # a backbone's go with its weights
         kept = {name: tensor for name, tensor in tensors.items() if not name.startswith((_CAMERAS, _CLIENTS))}
         self.inherited_cameras = norms or self.inherited_cameras
         if "camera_norm.mean" in kept:
@@ -165,14 +222,27 @@ class ClipClient(ClientModule):
         ``camera`` names the camera of all the clips. ``predict`` then uses these norms, and ``save_model`` keeps them.
         """
         require(
-            isinstance(self.camera_norm, CameraNorm),
+            self.calibrates,
             "This model has no per-camera normalisation to fit. Train it with --config method/calibrate.",
         )
         footage = self.read(path, camera, skip_unreadable)
         for name, rows in footage.by_camera.items():
             require(len(rows) > 1, f"Camera {name or 'of these clips'} has one clip, which is too few to calibrate.")
-        self.cameras |= {name: measure(footage.batches(rows)) for name, rows in footage.by_camera.items()}
+        self.cameras |= {name: self.measure_norm(footage, rows) for name, rows in footage.by_camera.items()}
         return {name: len(rows) for name, rows in footage.by_camera.items()}
+
+    def norm(self) -> Tensors:
+        """The live tensors that are a camera's own: a ``CameraNorm``'s, or a backbone's BatchNorm statistics."""
+        return statistics_of(self.backbone) if self.on_pixels and self.calibrates else self.camera_norm.state_dict()
+
+    def set_norm(self, norm: Tensors) -> None:
+        for name, tensor in self.norm().items():
+            tensor.copy_(norm[name])
+
+    def measure_norm(self, footage: Footage, rows: list[int]) -> Tensors:
+        if self.on_pixels:
+            return measure_statistics(self.backbone, footage.latents(rows))
+        return measure(footage.batches(rows))
 
     def read(
         self,
@@ -189,7 +259,7 @@ class ClipClient(ClientModule):
     @contextmanager
     def at_camera(self, camera: str, quiet: bool = False) -> Iterator[None]:
         """Inside, the model is in eval mode, and has that camera's norm if there is one."""
-        shared, training = {k: v.clone() for k, v in self.camera_norm.state_dict().items()}, self.training
+        shared, training = {k: v.clone() for k, v in self.norm().items()}, self.training
         camera = camera or self.client.partition(", client ")[0].removeprefix("camera ")
         if shared and camera not in self.cameras and not quiet:
             say(
@@ -197,10 +267,10 @@ class ClipClient(ClientModule):
                 f"joint norm is used. See fedcv calibrate, and --camera. Calibrated: {listing(self.cameras) or 'none'}."
             )
         try:
-            self.eval().camera_norm.load_state_dict(self.cameras.get(camera, shared))
+            self.eval().set_norm(self.cameras.get(camera, shared))
             yield
         finally:
-            self.train(training).camera_norm.load_state_dict(shared)
+            self.train(training).set_norm(shared)
 
     @torch.no_grad()
     def apply_to(self, footage: Footage, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -218,27 +288,29 @@ class ClipClient(ClientModule):
         }
 
     def load_extras(self, tensors: Tensors) -> None:
-        self.cameras = _camera_norms(tensors, self.description)
+        self.cameras = self._camera_norms(tensors, self.description)
 
     def extras_at_site(self, states: Iterable[tuple[int, Message]]) -> Tensors:
         """Its cameras' norms. A client that has trained holds its norm among its own tensors."""
         found: Tensors = {}
-        for number, state in states if isinstance(self.camera_norm, CameraNorm) else ():
+        for number, state in states if self.calibrates else ():
             held = {f"camera_norm.{key}": t for key, t in state.get("camera_norm", {}).items()} | state.get(OWN, {})
-            keys = [key for key in ("mean", "scale") if f"camera_norm.{key}" in held]
+            keys = [key for key in self.norm() if f"camera_norm.{key}" in held]
             found |= {f"{_CLIENTS}{number}.{key}": held[f"camera_norm.{key}"].cpu() for key in keys}
         return found
 
-
-def _camera_norms(tensors: Tensors, data: dict[str, Any]) -> dict[str, Tensors]:
-    """A run leaves its clients' norms, which are merged by camera. A saved model has the cameras' own."""
-    norms: dict[str, Tensors] = {}
-    for name, tensor in tensors.items():
-        owner, _, key = name.rpartition(".")
-        norms.setdefault(owner, {})[key] = tensor
-    cameras = {owner.removeprefix(_CAMERAS): norm for owner, norm in norms.items() if owner.startswith(_CAMERAS)}
-    clients: dict[str, list[Tensors]] = {}
-    for number, camera in enumerate(data.get("client_cameras", ())):
-        if f"{_CLIENTS}{number}" in norms:
-            clients.setdefault(camera, []).append(norms[f"{_CLIENTS}{number}"])
-    return cameras | {camera: merge(found, [1] * len(found)) for camera, found in clients.items()}
+    def _camera_norms(self, tensors: Tensors, data: dict[str, Any]) -> dict[str, Tensors]:
+        """A run leaves its clients' norms, which are merged by camera. A saved model has the cameras' own."""
+        norms: dict[str, Tensors] = {}
+        for key in self.norm():
+            for name in tensors:
+                if name.startswith((_CAMERAS, _CLIENTS)) and name.endswith(f".{key}"):
+                    norms.setdefault(name.removesuffix(f".{key}"), {})[key] = tensors[name]
+        cameras = {owner.removeprefix(_CAMERAS): norm for owner, norm in norms.items() if owner.startswith(_CAMERAS)}
+        clients: dict[str, list[Tensors]] = {}
+        for number, camera in enumerate(data.get("client_cameras", ())):
+            if f"{_CLIENTS}{number}" in norms:
+                clients.setdefault(camera, []).append(norms[f"{_CLIENTS}{number}"])
+        for camera, found in clients.items():
+            cameras[camera] = merge_statistics(found) if self.on_pixels else merge(found, [1] * len(found))
+        return cameras

@@ -35,6 +35,8 @@ class ReIDClient(ClipClient):
     With the backbone fixed, the embedding is a linear map of x. It is as wide as x, or has 256 dimensions if there are
     more training identities than that.
 
+    With an image model as the backbone, the embedding is its output, and half the training clips are mirrored.
+
     Args:
         embedding_dim: Set it to have only the Transformer and a linear head make an embedding of this width.
         nuisance_rank: The number of columns in A.
@@ -67,7 +69,10 @@ class ReIDClient(ClipClient):
     def build(self, data: dict[str, Any]) -> None:
         require("protocol" in data, "ReIDClient needs a ReIDDataModule: start from --config reid.")
         self.build_backbone(data, ordered=False)
-        self.embedding_dim = width = self.hparams["embedding_dim"] or data["latent_shape"][1]
+        features = self.embedding_dim
+        self.embedding_dim = width = self.hparams["embedding_dim"] or (
+            features if self.on_pixels else data["latent_shape"][1]
+        )
         self.nuisance, self._fixed = None, self.hparams["backbone"] == "fixed"
         if self._fixed:
             dimensions, many = data["latent_shape"][1], self.num_classes > _MOST_DIRECTIONS
@@ -76,8 +81,11 @@ class ReIDClient(ClipClient):
                 dimensions, self.hparams["embedding_dim"] or (_MOST_DIRECTIONS if many else width)
             )
             self.register_buffer("centre", torch.zeros(dimensions))
-        self.head = nn.Linear(dimensions if self._fixed else self.hparams["width"], width, bias=False)
-        if not self.hparams["embedding_dim"] and not self._fixed:
+        headless = self.on_pixels and not self.hparams["embedding_dim"]
+        self.head: Any = (
+            nn.Identity() if headless else nn.Linear(dimensions if self._fixed else features, width, bias=False)
+        )
+        if not self.hparams["embedding_dim"] and self.hparams["backbone"] == "transformer":
             nn.init.zeros_(self.head.weight)
             rank = max(1, min(self.hparams["nuisance_rank"], width // 4))
             self.nuisance = nn.Parameter(0.1 * torch.randn(width, rank) / width**0.5)

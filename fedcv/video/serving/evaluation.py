@@ -19,7 +19,6 @@ from fedcv.errors import listing, require, require_choice
 from fedcv.serving.loading import as_scored
 from fedcv.storage.finished import FinishedRun
 from fedcv.system.console import say
-from fedcv.video.camera_norm import CameraNorm, measure
 from fedcv.video.io.layouts import JUNK, read_and_say
 from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.io.names import Names, resolve
@@ -74,13 +73,14 @@ class Scoring:
         if run and run.keeps_at_sites and self.seen:
             say("The clients' own layers are at their sites, so their cameras are scored with the global model.")
 
-        has_norm = isinstance(model.camera_norm, CameraNorm)
-        require(has_norm or not calibrate, "--calibrate needs a model that trained with --config method/calibrate.")
+        require(
+            model.calibrates or not calibrate, "--calibrate needs a model that trained with --config method/calibrate."
+        )
         if calibrate is None:
             remarks = run.summary.get("remarks", {}) if run else {}
             calibrate = "on their test clips" in remarks.get("calibration", "")
-        new = {n: rows for n, rows in footage.by_camera.items() if n not in model.cameras and len(rows) > 1}
-        fitted = {name: measure(footage.batches(rows)) for name, rows in new.items()} if calibrate else {}
+        new = {n: rows for n, rows in footage.by_camera.items() if not self._has_norm(n) and len(rows) > 1}
+        fitted = {name: model.measure_norm(footage, rows) for name, rows in new.items()} if calibrate else {}
         self.uncalibrated = self._apply(quiet=True) if fitted else None
         known, model.cameras = model.cameras, model.cameras | fitted
         try:
@@ -113,13 +113,20 @@ class Scoring:
         clients = self._run.clients if self._run else ()
         return [name for name in clients if name.partition(", client ")[0] == f"camera {camera}"]
 
+    def _has_norm(self, camera: str) -> bool:
+        """Under FedBN a backbone's statistics are among a client's own layers."""
+        run, clients = self._run, self._clients_of(camera)
+        if camera in self.model.cameras or not (run and clients and self.model.on_pixels):
+            return camera in self.model.cameras
+        return any(name.endswith(".running_mean") for name in run.own_tensors(clients[0]))
+
     @torch.no_grad()
     def _apply(self, quiet: bool) -> Tensor:
         """As in the run, a training camera's clips are dealt among its clients."""
         model, outputs, order = self.model, [], []
         for camera, rows in self.footage.by_camera.items():
             clients: list[str | None] = [*self._clients_of(camera)] or [None]
-            with model.at_camera(camera, quiet):
+            with model.at_camera(camera, quiet or self._has_norm(camera)):
                 for number, client in enumerate(clients):
                     with as_scored(model, self._run, client) as personal:
                         batches = self.footage.batches(share := rows[number :: len(clients)])

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from fedcv.errors import listing, require
 from fedcv.module import Exportable
 from fedcv.storage.names import stored_name
-from fedcv.video.camera_norm import CameraNorm
 from fedcv.video.encoders.motion import FlowEncoder, MotionEncoder
+from fedcv.video.encoders.pixels import Pixels
 from fedcv.video.models.client import ClipClient
 from fedcv.video.serving.footage import crop_of
 
-_INSIDE = [stored_name(cls) for cls in (FlowEncoder, MotionEncoder)]
+_INSIDE = [stored_name(cls) for cls in (FlowEncoder, MotionEncoder, Pixels)]
 
 
 class _Function(nn.Module):
@@ -32,12 +32,13 @@ def exportable(model: ClipClient, output: str, camera: str | None, with_encoder:
     settings, (tokens, dimensions) = data["encoder"], data["latent_shape"]
     fits = settings["encoder"] in _INSIDE
     require(fits or not with_encoder, "--with_encoder: only FlowEncoder and MotionEncoder can go inside the file.")
+    require(not model.on_pixels or with_encoder is not False, "--with_encoder: a backbone's input is always frames.")
     inside = fits and with_encoder is not False
     if camera is not None:
         known = listing(model.cameras) or "none"
         require(str(camera) in model.cameras, f"--camera: the model has no norm for {camera}. Calibrated: {known}.")
-        model.camera_norm.load_state_dict(model.cameras[str(camera)])
-    elif isinstance(model.camera_norm, CameraNorm):
+        model.set_norm(model.cameras[str(camera)])
+    elif model.calibrates:
         notices.append(f"It has the cameras' joint norm. For one camera's, add --camera: {listing(model.cameras)}.")
 
     about: dict[str, Any] = {"task": "actions", "classes": model.classes}

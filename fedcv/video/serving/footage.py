@@ -19,6 +19,7 @@ from fedcv.video.encoders.image_model import ImageEncoder
 from fedcv.video.encoders.latents import CROP, latent_settings, load_latents
 from fedcv.video.encoders.motion import FlowEncoder, MotionEncoder
 from fedcv.video.encoders.outliers import find_outliers
+from fedcv.video.encoders.pixels import Pixels
 from fedcv.video.encoders.vae import VideoVAE
 from fedcv.video.encoders.video_model import VideoEncoder
 from fedcv.video.io.cache import default_cache_dir
@@ -33,7 +34,7 @@ _log = logging.getLogger("fedcv")
 def restore_encoder(settings: dict[str, Any]) -> Encoder:
     """One of our encoders, from its stored settings. A file is never trusted to name other code."""
     require(settings["encoder"], "This model trained on features, so it needs .npy files, not footage.")
-    classes = (FlowEncoder, MotionEncoder, JoinedEncoder, ImageEncoder, VideoEncoder, VideoVAE)
+    classes = (FlowEncoder, MotionEncoder, JoinedEncoder, ImageEncoder, VideoEncoder, VideoVAE, Pixels)
     ours = {stored_name(cls): cls for cls in classes}
     require(
         settings["encoder"] in ours,
@@ -104,9 +105,12 @@ class Footage:
         for row, clip in enumerate(self.clips):
             self.by_camera.setdefault(clip.camera, []).append(row)
 
+    def latents(self, rows: list[int]) -> list[np.ndarray]:
+        return [self._latents[row] for row in rows]
+
     def batches(self, rows: list[int]) -> Iterator[Tensor]:
         for start in range(0, len(rows), _BATCH):
-            yield torch.from_numpy(np.stack([self._latents[row] for row in rows[start : start + _BATCH]]))
+            yield torch.from_numpy(np.stack(self.latents(rows[start : start + _BATCH])))
 
     def unanswered(self, labels: list[str] | None = None) -> set[int]:
         """The clips that are too empty for the ``labels`` that a model gives them. Without labels, the blank ones.

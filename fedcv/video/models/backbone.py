@@ -1,0 +1,157 @@
+"""An image model of transformers that trains on a clip's frames."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedcv.engine.message import Tensors
+from fedcv.errors import FedCVError, require
+from fedcv.system.devices import memory_limit
+from fedcv.video.encoders.image_model import ImageEncoder, call_options
+from fedcv.video.models.augment import erase, mirror_and_shift
+
+_PICTURES_AT_ONCE = 64
+_OF_THE_CHECKPOINT = ("id2label", "label2id", "architectures", "transformers_version")
+
+
+class _Source(ImageEncoder):
+    option = "model.backbone"
+
+
+def read_pretrained(name: str) -> tuple[dict[str, Any], Tensors]:
+    """An image model's config, as JSON values and with the ``colours`` of its processor; and its weights."""
+    model, colours = _Source(name, device="cpu").whole()
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    kept = {key: value for key, value in config.items() if key[0] != "_" and key not in _OF_THE_CHECKPOINT}
+    return kept | {"colours": colours.tolist()}, model.state_dict()
+
+
+class ImageBackbone(nn.Module):
+    """From frames [B, frames, height · width · 3] to embeddings [B, width]. In training mode it augments them.
+
+    A frame's last features are averaged over its places, and pass a BatchNorm. A clip's are the mean of its frames'.
+
+    Args:
+        config: As ``read_pretrained`` gives it. The weights start at random.
+        size: A frame's height and width.
+        train_from: The first stage that trains, where 0 is the stem. BatchNorm's statistics follow the data in all.
+        last_stride: If given, the stride of the last stage's convolutions that have one.
+        mirror: Mirror half the training clips.
+        shift: Move a training clip by up to this share of its height and width.
+        erase: The share of training clips in which a rectangle is blanked.
+
+    Attributes:
+        stages: The names of the stages that train.
+    """
+
+    colours: Tensor
+
+    def __init__(
+        self,
+        config: dict[str, Any],
+        size: tuple[int, int],
+        train_from: int = 0,
+        last_stride: int | None = None,
+        mirror: bool = False,
+        shift: float = 0.0,
+        erase: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.size, self._mirror, self._shift, self._erase = tuple(size), mirror, shift, erase
+        self.register_buffer("colours", torch.tensor(config["colours"]), persistent=False)
+        self.network = _network(config)
+        path, stages = _stages(self.network)
+        require(
+            0 <= train_from <= len(stages) + 1,
+            f"model.train_from: the backbone has the stem 0 and the stages 1 to {len(stages)}. Give one of those, or "
+            f"{len(stages) + 1} to train only what follows them, and not {train_from}.",
+        )
+        self.stages = [f"network.{path}.{number}" for number in range(max(0, train_from - 1), len(stages))]
+        ordered = list(self.network.parameters())
+        reached = set(stages[: max(0, train_from - 1)].parameters())
+        if train_from:
+            first = next(stages.parameters())
+            reached.update(ordered[: next(place for place, one in enumerate(ordered) if one is first)])
+        for parameter in reached:
+            parameter.requires_grad_(False)
+        if last_stride:
+            strided = [m for m in stages[-1].modules() if isinstance(m, nn.Conv2d) and max(m.stride) > 1]
+            require(strided, "model.last_stride: the backbone's last stage has no convolution with a stride.")
+            for layer in strided:
+                layer.stride = (last_stride, last_stride)
+        self.width, self._bytes_a_picture = self._probe()
+        self.neck = nn.BatchNorm1d(self.width)
+        self.train()
+
+    def forward(self, clips: Tensor) -> Tensor:
+        frames = clips.unflatten(2, (*self.size, 3))
+        if self.training:
+            if frames.shape[0] * frames.shape[1] == 1:  # BatchNorm needs two
+                frames = frames.expand(-1, 2, -1, -1, -1)
+            self._check_memory(frames)
+            frames = mirror_and_shift(frames, self._mirror, self._shift)
+        pixels = self.colours[0] + (frames / 255) @ self.colours[1:]
+        pictures = (erase(pixels, self._erase) if self.training else pixels).flatten(0, 1)
+        whole = self.training or torch.compiler.is_exporting()
+        parts = [pictures] if whole else pictures.split(_PICTURES_AT_ONCE)
+        features = torch.cat([self.neck(self._features(part).float()) for part in parts])
+        return features.unflatten(0, (-1, frames.shape[1])).mean(1)
+
+    def _features(self, pictures: Tensor) -> Tensor:
+        """Pictures [N, height, width, 3] lie channels-last in memory, and the convolutions keep that layout."""
+        options = call_options(self.network, pictures)
+        state = self.network(pictures.permute(0, 3, 1, 2), **options).last_hidden_state
+        return state.mean(1) if state.ndim == 3 else state.mean((2, 3))
+
+    def _probe(self) -> tuple[int, int]:
+        """The features' width, and the bytes that the backward pass needs of one picture, in FP32."""
+        saved: dict[int, Tensor] = {}
+
+        def note(tensor: Tensor) -> None:
+            saved[tensor.untyped_storage().data_ptr()] = tensor
+
+        self.network.eval()
+        try:
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+                width = self._features(torch.zeros(1, *self.size, 3)).shape[1]
+        except (ValueError, RuntimeError) as error:
+            raise FedCVError(
+                f"model.backbone fails on frames of size {self.size}. Change data.encoder.size. ({error})"
+            ) from error
+        for weight in self.network.state_dict().values():
+            saved.pop(weight.untyped_storage().data_ptr(), None)
+        return width, sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
+
+    def _check_memory(self, frames: Tensor) -> None:
+        """Linux seldom refuses memory. It ends the process instead, without a word."""
+        count, halved = frames.shape[0] * frames.shape[1], torch.is_autocast_enabled(frames.device.type)
+        needed, there = count * self._bytes_a_picture / (1 + halved), memory_limit(frames.device)
+        require(
+            needed < there,
+            f"A batch of {count} pictures needs at least {needed / 1e9:.1f} GB, and there are {there / 1e9:.1f}. Lower "
+            "data.batch_size, and make up for it with trainer.accumulate_grad_batches; or raise model.train_from.",
+        )
+
+
+def _network(config: dict[str, Any]) -> Any:
+    """A stored config may name neither code to fetch nor an implementation, which could be on the hub."""
+    try:
+        from transformers import AutoConfig, AutoModel
+    except ModuleNotFoundError as error:
+        raise FedCVError("model.backbone needs the extra: pip install '.[encoders]'.") from error
+
+    def harmless(pairs: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in pairs.items() if "implementation" not in key and key != "colours"}
+
+    settings = json.loads(json.dumps(config), object_hook=harmless)
+    model = AutoModel.from_config(AutoConfig.for_model(**settings), trust_remote_code=False, dtype=torch.float32)
+    return getattr(model, "vision_model", model)
+
+
+def _stages(network: nn.Module) -> tuple[str, nn.ModuleList]:
+    """The list of modules that holds the most weights, with its name."""
+    lists = [(path, module) for path, module in network.named_modules() if isinstance(module, nn.ModuleList)]
+    require(lists, "model.backbone: this model has no list of stages. Choose another.")
+    return max(lists, key=lambda named: sum(parameter.numel() for parameter in named[1].parameters()))

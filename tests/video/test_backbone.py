@@ -1,0 +1,261 @@
+"""A tiny ResNet with random weights, on synthetic pictures. Nothing is downloaded."""
+
+import errno
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import fedcv
+from callbacks import SLA, Calibrate, CVAlign, VSNorm
+from fedcv import FedCVError
+from fedcv.cli import main
+from fedcv.data.policy import SitePolicy
+from fedcv.serving.export import export_model
+from fedcv.video import ActionClient, ClipDataModule, ImageEncoder, Pixels, ReIDClient, ReIDDataModule
+from fedcv.video.batch_statistics import measure_statistics
+from fedcv.video.models.augment import erase, mirror_and_shift
+from fedcv.video.models.backbone import ImageBackbone, read_pretrained
+from tests.deploy.test_protocol import deploy
+from tests.helpers import assert_same_weights, fit
+from tests.video import trees
+
+NAMES = ("ada", "ben", "cai", "dee", "eli", "fay", "gus", "hal")
+SIZE = (32, 16)
+
+
+@pytest.fixture
+def people():
+    """Eight people on three cameras, each with its own tint; and the backbone, in the folder net."""
+    trees.image_model("resnet", "net")
+    tints, rows = np.array([[1, 1, 1], [1, 0.8, 0.6], [0.3, 0.5, 0.4]]), ["path,camera,label"]
+    rng = np.random.default_rng(0)
+    looks = rng.integers(30, 226, (8, 2, 1, 3)).repeat(16, 1).repeat(16, 2)
+    for who, camera, take in np.ndindex(8, 3, 3):
+        picture = (looks[who] + rng.integers(-25, 26, looks[who].shape)) * tints[camera]
+        Image.fromarray(picture.astype(np.uint8)).save(path := f"{who}{camera}{take}.png")
+        rows.append(f"{path},{camera + 1},{NAMES[who]}")
+    Path("people.csv").write_text("\n".join(rows))
+
+
+def data(**options):
+    defaults = {"unseen_cameras": 3, "test_subjects": list(NAMES[5:]), "calibration": "test", "batch_size": 8}
+    return ReIDDataModule("people.csv", encoder=Pixels(1, SIZE), instances=2, **defaults | options)
+
+
+def model(kind=ReIDClient, **options):
+    torch.manual_seed(0)
+    return kind(**{"backbone": "net", "lr": 0.01} | options)
+
+
+def test_a_clips_frames_are_mirrored_and_shifted_alike():
+    torch.manual_seed(0)
+    frame = torch.arange(72, dtype=torch.uint8).view(6, 4, 3)
+    padded = np.pad(frame, ((2, 2), (1, 1), (0, 0)), mode="edge")
+    crops = [padded[top : top + 6, left : left + 4] for top, left in np.ndindex(5, 3)]
+    moved = mirror_and_shift(frame.expand(400, 2, -1, -1, -1), True, 0.3).numpy()
+    assert {clip[0].tobytes() for clip in moved} == {one.tobytes() for c in crops for one in (c, c[:, ::-1])}
+    assert (moved[:, 0] == moved[:, 1]).all()
+    assert mirror_and_shift(frame[None, None], False, 0).equal(frame[None, None])
+
+
+def test_a_share_of_the_clips_loses_one_rectangle():
+    torch.manual_seed(0)
+    gone = erase(torch.ones(400, 2, 32, 24, 3), 0.25) == 0
+    assert gone.equal(gone.any(2, keepdim=True) & gone.any(3, keepdim=True)) and gone[:, 0].equal(gone[:, 1])
+    areas = gone.float().mean((1, 2, 3, 4))
+    assert 80 < (areas > 0).sum() < 120 and areas.max() < 0.45 and 0.18 < areas[areas > 0].mean() < 0.24
+
+
+def test_a_cameras_statistics_are_those_of_its_frames_although_neighbours_are_alike():
+    clips = [np.full((4, 1), value, np.float32) for value in range(64)]
+    layers = nn.Sequential(nn.Flatten(), nn.Dropout(), nn.BatchNorm1d(1))
+    found = measure_statistics(layers, clips)
+    assert found["2.running_mean"].item() == pytest.approx(31.5)
+    assert found["2.running_var"].item() == pytest.approx((64**2 - 1) / 12, rel=0.02)
+    assert (layers[2].running_mean.item(), layers[2].momentum, layers[1].training) == (0, 0.1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["resnet", "vit", "clip", "swin"])
+def test_it_starts_as_the_frozen_encoder_and_trains_the_chosen_stages(kind):
+    trees.image_model(kind, "net")
+    config, weights = read_pretrained("net")
+    backbone = ImageBackbone(json.loads(json.dumps(config)), SIZE, train_from=2)
+    backbone.network.load_state_dict(weights)
+    clips = torch.randint(256, (3, 2, *SIZE, 3), dtype=torch.uint8)
+    if kind in ("resnet", "swin"):  # the others' mean includes the class token
+        frozen = ImageEncoder("net", frames=2, size=SIZE, device="cpu").encode(clips).mean(1)
+        torch.testing.assert_close(backbone.eval()(clips.flatten(2)), frozen, atol=1e-4, rtol=1e-4)
+    backbone.train()(clips[:1, :1].flatten(2)).square().sum().backward()
+    (stage,), trained = backbone.stages, [name for name, p in backbone.named_parameters() if p.grad is not None]
+    assert stage.endswith(".1") and any(name.startswith(stage) for name in trained)
+    assert not [name for name in trained if name.startswith(f"{stage[:-1]}0") or "embed" in name]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_one_client_trains_as_lightning_does(people):
+    """Both get the same batches, and the same draws for augmentation."""
+
+    class Seeded(ReIDClient):
+        def on_train_batch_start(self, batch, batch_idx):
+            torch.manual_seed(self.global_step)
+
+    class OneCamera(fedcv.FederatedDataModule):
+        def describe(self):
+            return source.describe()
+
+        def sites(self):
+            return [fedcv.Site("camera", batches, 15)]
+
+    source = data(calibration=None)
+    source.setup("fit")
+    batches = list(source.sites()[0].train)
+    assert batches[0][0].dtype == torch.uint8
+    ours, theirs = (model(Seeded, train_from=2, last_stride=1) for _ in range(2))
+    for each in (ours, theirs):
+        torch.manual_seed(0)
+        each.build_once(source.describe())
+    start = {name: tensor.clone() for name, tensor in ours.state_dict().items()}
+    fit(ours, OneCamera(), rounds=2, wire="fp32", keep_optimizer_state=True, precision="32-true")
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    theirs.configure_model = lambda: None
+    pl.Trainer(max_epochs=2, accelerator="cpu", limit_val_batches=0, **quiet).fit(
+        theirs, torch.utils.data.DataLoader(batches, None)
+    )
+    assert_same_weights(ours, theirs, 1e-5)
+    moved = {name for name, parameter in ours.named_parameters() if not parameter.equal(start[name])}
+    assert moved == {name for name, _ in ours.named_parameters() if "stages.0" not in name and "embedder" not in name}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "clients"), [(list, 3), (lambda: [VSNorm(), CVAlign(), SLA(budget=0.9)], 2)])
+def test_a_resumed_run_is_the_unbroken_one_and_its_model_scores_alike_without_the_backbones_files(
+    people, method, clients
+):
+    def run(**options):
+        return fit(
+            model(), data(num_clients=clients), callbacks=[Calibrate(), *method()], precision="32-true", **options
+        )
+
+    whole = run(rounds=2)
+    run(rounds=1, run_dir="run")
+    resumed = run(rounds=2, run_dir="run", ckpt_path="last")
+    assert_same_weights(whole.model, resumed.model)
+    shutil.rmtree("net")
+    scores = fedcv.load_model("run").evaluate("people.csv", "run", subjects=list(NAMES[5:]))
+    for name in ("seen/mAP", "unseen/mAP", "uncalibrated/mAP"):
+        assert scores[name] == pytest.approx(whole.summary["metrics"][name], abs=0.02)
+    assert scores["calibrated"] == ["3"]
+
+
+@pytest.mark.slow
+def test_the_command_learns_and_a_new_camera_is_calibrated_searched_and_exported(people):
+    options = "--model.backbone net --model.lr 0.01 --data.encoder.frames 1 --data.encoder.size [32,16]"
+    options += " --data.batch_size 8 --data.unseen_cameras 3 --data.test_subjects fay,gus,hal --trainer.run_dir run"
+    options += " --trainer.rounds 6 --trainer.evaluate_every 6 --model.train_from 0"
+    assert main(f"fit --config reid --config model/resnet18 --data.path people.csv {options}".split()) == 0
+    scores = json.loads(Path("run/summary.json").read_text())["metrics"]
+    assert scores["unseen/mAP"] > max(0.9, scores["uncalibrated/mAP"] + 0.1)
+
+    shutil.rmtree("net")
+    Path("new.csv").write_text("path\n" + "\n".join(f"{who}2{take}.png" for who in (5, 6, 7) for take in range(3)))
+    Path("known.csv").write_text("path,camera,label\n" + "\n".join(f"{n}00.png,1,{NAMES[n]}" for n in (5, 6, 7)))
+    trained = fedcv.load_model("run")
+    assert trained.calibrate("new.csv", camera="door") == {"door": 9}
+    fedcv.save_model(trained, "door.safetensors")
+    trained = fedcv.load_model("door.safetensors")
+    assert set(trained.cameras) == {"1", "2", "door"}
+    found = trained.predict("new.csv", gallery="known.csv", top=1, camera="door")
+    assert found["match_label"] == [name for name in NAMES[5:] for _ in range(3)]
+
+    runtime = pytest.importorskip("onnxruntime")
+    export_model(trained, "door.onnx", camera="door")
+    frames = np.asarray(Image.open("520.png"))[None, None]
+    (theirs,) = runtime.InferenceSession("door.onnx").run(None, {"frames": frames})
+    ours = trained.apply_to(trained.read("new.csv", "door", None), trained)
+    np.testing.assert_allclose(theirs[0], ours[0], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_actions_are_learnt_from_frames_with_an_unlabelled_camera():
+    trees.image_model("resnet", "net")
+    for label, camera, take in np.ndindex(2, 2, 4):
+        trees.film(f"clips/{camera}/{label}/{take}.mp4", label)
+    clips = ClipDataModule(
+        "clips", encoder=Pixels(2, (16, 16)), unlabelled_cameras=1, test_fraction=0.25, batch_size=5, calibration="test"
+    )
+    run = fit(
+        model(ActionClient, mirror=True, erase=0, lr=0.03), clips, callbacks=[Calibrate()], rounds=2, local_epochs=4
+    )
+    assert run.summary["metrics"]["seen/top1"] == 1
+
+
+@pytest.mark.slow
+def test_real_sites_keep_their_statistics_by_default(people):
+    sites = {site: data(only_cameras=camera) for camera, site in enumerate("abc", 1)}
+    options = {"server_data": data(), "policy": SitePolicy(), "rounds": 1, "run_dir": "server"}
+    run = deploy(partial(model, train_from=2), sites, lambda: {"callbacks": [Calibrate()]}, **options)
+    hosts = run.wires.hosts
+    assert run.summary["protection"] == ["secure_sum", "minimum_count"]
+    assert [list(fedcv.load_model(folder).cameras) for folder in ("server", *(hosts[s].folder for s in "ab"))] == [
+        [],
+        ["1"],
+        ["2"],
+    ]
+
+
+@pytest.mark.slow
+def test_what_does_not_fit_is_refused(people):
+    source = data()
+    source.setup("fit")
+    frozen = source.describe() | {"encoder": {"encoder": None}}
+    Path("empty").mkdir()
+    for options, description, cause in (
+        ({"backbone": "fixed"}, source.describe(), "method/ridge and the Transformer need a frozen encoder"),
+        ({"backbone": "fixd"}, frozen, "Did you mean fixed.*fedcv.video.Pixels"),
+        ({"backbone": "empty"}, source.describe(), "model.backbone: cannot load .*empty. Give a model's name"),
+        ({"train_from": 4}, source.describe(), "the stages 1 to 2"),
+    ):
+        with pytest.raises(FedCVError, match=cause):
+            model(**options).build_once(description)
+
+
+@pytest.mark.slow
+def test_a_batch_too_large_for_memory_loses_no_round(people, monkeypatch):
+    def run(batch_size, **options):
+        return fit(model(), data(batch_size=batch_size), callbacks=[Calibrate()], run_dir="run", **options)
+
+    each = run(8, rounds=1, precision="32-true").model.backbone._bytes_a_picture
+    assert each > 4 * 8 * 16 * 8  # the stem's output alone
+    monkeypatch.setattr("fedcv.video.models.backbone.memory_limit", lambda device: 6 * each)
+    with pytest.raises(FedCVError, match=r"A batch of 8 pictures needs .* Lower data\.batch_size"):
+        run(8, rounds=2, ckpt_path="last", precision="32-true")
+    assert {sent.round for sent in run(4, rounds=2, ckpt_path="last", precision="32-true").trained()} == {2}
+
+
+@pytest.mark.slow
+def test_a_full_disk_keeps_what_was_cached_and_an_unreadable_picture_is_named(people, monkeypatch, caplog):
+    save, room = np.save, iter(range(3))
+
+    def save_while_there_is_room(*arguments, **options):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(FedCVError, match=r"No space left.*data\.cache_dir"):
+        patch.setattr(np, "save", save_while_there_is_room)
+        data().setup("fit")
+    kept = set(Path("cache").rglob("*.npy"))
+    Path("000.png").write_bytes(b"not a picture")
+    (source := data()).setup("fit")
+    assert len(kept) == 3 and kept < set(Path("cache").rglob("*.npy")) and not list(Path("cache").rglob("*.partial"))
+    assert "000.png" in caplog.text and len(source.split.train) == 29
