@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -200,17 +201,16 @@ def test_actions_are_learnt_from_frames_with_an_unlabelled_camera():
 
 
 @pytest.mark.slow
-def test_real_sites_keep_their_statistics_by_default(people):
-    sites = {site: data(only_cameras=camera) for camera, site in enumerate("abc", 1)}
-    options = {"server_data": data(), "policy": SitePolicy(), "rounds": 1, "run_dir": "server"}
+def test_real_sites_keep_their_statistics_and_with_local_identities_their_names(people):
+    sites = {site: data(only_cameras=camera, identities="local") for camera, site in enumerate("abc", 1)}
+    options = {"server_data": data(identities="local"), "policy": SitePolicy(), "rounds": 1, "run_dir": "server"}
     run = deploy(partial(model, train_from=2), sites, lambda: {"callbacks": [Calibrate()]}, **options)
     hosts = run.wires.hosts
     assert run.summary["protection"] == ["secure_sum", "minimum_count"]
-    assert [list(fedcv.load_model(folder).cameras) for folder in ("server", *(hosts[s].folder for s in "ab"))] == [
-        [],
-        ["1"],
-        ["2"],
-    ]
+    folders = "server", hosts["a"].folder, hosts["b"].folder
+    assert [list(fedcv.load_model(folder).cameras) for folder in folders] == [[], ["1"], ["2"]]
+    said = repr([answer for *_, answer in run.wires.log])
+    assert "camera 2, person 5" in said and not re.search(f"[' ]({'|'.join(NAMES)})[',]", said)
 
 
 @pytest.mark.slow

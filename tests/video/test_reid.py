@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from fedcv.video.camera_norm import measure, merge
 from fedcv.video.data.tracklets import IdentityBatches
 from tests.cli.test_command import METHODS, run, summary
 from tests.clust.test_command import rows
-from tests.helpers import fit
+from tests.helpers import assert_same_weights, fit
 from tests.video import trees
 
 
@@ -104,7 +105,7 @@ def test_every_overlay_trains(people, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", PRIVATE)
+@pytest.mark.parametrize("method", ["method/dp_client", "method/dp_sample"])
 def test_privacy_refuses_calibration_by_name(people, method, capsys):
     assert command(f"--config {method}") != 0
     assert "Calibrate" in capsys.readouterr().err
@@ -128,6 +129,25 @@ def test_a_client_leaves_alone_the_identities_that_it_never_sees(people):
 
 
 @pytest.mark.slow
+def test_local_identities_train_alike_whatever_each_camera_calls_its_people(people):
+    def train():
+        return fit(model(), data(identities="local"), callbacks=[Calibrate()], rounds=1).model
+
+    linked, manifest = train(), Path("people/clips.csv")
+    assert len(linked.classes) == 22 and linked.classes[0] == "camera 1, person 1"
+    manifest.write_text(re.sub(r",2,(\d|1[012])$", lambda m: f",2,{13 - int(m[1])}", manifest.read_text(), flags=re.M))
+    assert_same_weights(linked, train())
+
+
+def test_local_identities_are_scored_only_if_they_are_named_as_held_out(people):
+    (source := data(identities="local", test_subjects=None, unseen_cameras=None)).setup("fit")
+    assert (len(source.split.train), source.split.test) == (69, [])
+    with pytest.raises(FedCVError, match="an unseen camera can be scored only on people whose labels are the same"):
+        data(identities="local", test_subjects=None).setup("fit")
+    with pytest.raises(FedCVError, match="would push apart"):
+        model(batch_softmax=False).build_once(source.describe())
+
+
 def test_calibrate_passes_the_check(people):
     check_callback(Calibrate(), VSNorm(), model=model(), datamodule=data(num_clients=3), rounds=2)
 

@@ -14,7 +14,7 @@ from fedcv.errors import listing, require, require_choice, require_positive
 from fedcv.video.data.batches import IdentityBatches
 from fedcv.video.data.clips import ClipDataModule
 from fedcv.video.data.details import Observed, reid_details
-from fedcv.video.data.splits import Split
+from fedcv.video.data.splits import Split, split_clips
 from fedcv.video.io.layouts import JUNK
 from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.models.reid import RANKINGS
@@ -32,6 +32,8 @@ class ReIDDataModule(ClipDataModule):
             Market-1501's own: trapezoid AP, and the gallery as the data set gives it.
         instances: How many draws of each identity a training batch has. It has batch_size / instances identities.
         sampled_tokens: How many of a tracklet's tokens a draw takes, one from each equal stretch. Scoring takes all.
+        identities: With local, a training label means something only within its camera, and a number replaces it. Only
+            people who are named as held out are scored, and their labels must be the same on all cameras.
     """
 
     _deals_by_label = True
@@ -44,20 +46,24 @@ class ReIDDataModule(ClipDataModule):
         protocol: Literal["torchreid", "official"] = "torchreid",
         instances: int = 4,
         sampled_tokens: int = 4,
+        identities: Literal["shared", "local"] = "shared",
         **kwargs: Any,
     ) -> None:
         super().__init__(path, **kwargs)
         require_choice("data", "protocol", protocol, ("torchreid", "official"))
+        require_choice("data", "identities", identities, ("shared", "local"))
         require_positive("data", instances=instances, sampled_tokens=sampled_tokens)
         require(
             self.batch_size % instances == 0 and self.batch_size > instances,
             f"data.batch_size ({self.batch_size}) must be 2 or more times data.instances ({instances}).",
         )
         self.protocol, self.instances, self.sampled_tokens = protocol, instances, sampled_tokens
+        self.identities = identities
         self._average: Average = "trapezoid" if protocol == "official" else "plain"
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "protocol": self.protocol}
+        local = {"identities": "local"} if self.identities == "local" else {}
+        return {**super().describe(), "protocol": self.protocol, **local}
 
     def inherit(self, description: dict[str, Any]) -> None:
         """Identities serve only training, so those that are gone are not kept."""
@@ -71,7 +77,27 @@ class ReIDDataModule(ClipDataModule):
         advice = "Re-identification trains only on clips whose person is known"
         require(not unlabelled, f"{self.path}: the label is empty on line {listing(unlabelled)}. {advice}.")
         require(self._skip_unlabelled or not self._unlabelled_cameras, f"data.unlabelled_cameras: {advice}.")
-        return super()._split([replace(clip, subject=clip.label) for clip in clips if clip.label != JUNK])
+        clips = [replace(clip, subject=clip.label) for clip in clips if clip.label != JUNK]
+        return self._split_unlinked(clips) if self.identities == "local" else super()._split(clips)
+
+    def _split_unlinked(self, clips: list[Clip]) -> Split:
+        """No one is held out at random, since equal labels on two cameras would then be scored as one person."""
+        unseen, tested, validated, _ = self._held_out
+        named = tested not in (None, []) or any(clip.split for clip in clips)
+        require(
+            named or unseen in (None, []),
+            "With data.identities local, an unseen camera can be scored only on people whose labels are the same on "
+            "all cameras. Name them in data.test_subjects or a split column, or drop data.unseen_cameras.",
+        )
+        split = split_clips(clips, unseen, tested if named else [], validated, 0, self._whole)
+        numbers: dict[str, dict[str, int]] = {}
+
+        def unnamed(clip: Clip) -> Clip:
+            known = numbers.setdefault(clip.camera, {})
+            person = f"camera {clip.camera}, person {known.setdefault(clip.label, len(known) + 1)}"
+            return replace(clip, label=person, subject=person)
+
+        return replace(split, train=[unnamed(clip) for clip in split.train])
 
     def offer(self, site: str) -> dict[str, Any]:
         return super().offer(site) | ({"pseudonyms": self._pseudonym("")} if self._hides_names else {})

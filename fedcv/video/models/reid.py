@@ -68,6 +68,11 @@ class ReIDClient(ClipClient):
 
     def build(self, data: dict[str, Any]) -> None:
         require("protocol" in data, "ReIDClient needs a ReIDDataModule: start from --config reid.")
+        require(
+            self.hparams["batch_softmax"] or "identities" not in data,
+            "With data.identities local, one person is several classes, which a softmax over all would push apart. "
+            "Set model.batch_softmax to true.",
+        )
         self.build_backbone(data, ordered=False)
         features = self.embedding_dim
         self.embedding_dim = width = self.hparams["embedding_dim"] or (
