@@ -89,7 +89,8 @@ def test_a_cameras_statistics_are_those_of_its_frames_although_neighbours_are_al
 def test_it_starts_as_the_frozen_encoder_and_trains_the_chosen_stages(kind):
     trees.image_model(kind, "net")
     config, weights = read_pretrained("net")
-    backbone = ImageBackbone(json.loads(json.dumps(config)), SIZE, train_from=2)
+    stored = json.loads(json.dumps(config)) | {"attn_implementation": "no such implementation"}  # which is not obeyed
+    backbone = ImageBackbone(stored, SIZE, train_from=2)
     backbone.network.load_state_dict(weights)
     clips = torch.randint(256, (3, 2, *SIZE, 3), dtype=torch.uint8)
     if kind in ("resnet", "swin"):  # the others' mean includes the class token
@@ -198,6 +199,8 @@ def test_actions_are_learnt_from_frames_with_an_unlabelled_camera():
         model(ActionClient, mirror=True, erase=0, lr=0.03), clips, callbacks=[Calibrate()], rounds=2, local_epochs=4
     )
     assert run.summary["metrics"]["seen/top1"] == 1
+    assert run.model.predict("clips/0/1/0.mp4", camera="0")["label"] == ["1"]
+    assert not run.model.timeline("clips/0/1/0.mp4", camera="0").faults
 
 
 @pytest.mark.slow
