@@ -114,7 +114,8 @@ class ReIDDataModule(ClipDataModule):
 
     @property
     def _hides_names(self) -> bool:
-        return self.policy.fewest > 1 or bool(self.shared_secret)
+        """Local identities are mere numbers already, so they need no secret."""
+        return self.identities == "shared" and (self.policy.fewest > 1 or bool(self.shared_secret))
 
     def _named_classes(self) -> list[str]:
         """People leave a site as pseudonyms, which all sites make alike, and the server cannot test a guess against."""

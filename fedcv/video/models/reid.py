@@ -87,11 +87,11 @@ class ReIDClient(ClipClient):
             )
             self.register_buffer("centre", torch.zeros(dimensions))
         headless = self.on_pixels and not self.hparams["embedding_dim"]
-        self.head: Any = (
+        self.head: nn.Module = (
             nn.Identity() if headless else nn.Linear(dimensions if self._fixed else features, width, bias=False)
         )
         if not self.hparams["embedding_dim"] and self.hparams["backbone"] == "transformer":
-            nn.init.zeros_(self.head.weight)
+            nn.init.zeros_(self.head.get_parameter("weight"))
             rank = max(1, min(self.hparams["nuisance_rank"], width // 4))
             self.nuisance = nn.Parameter(0.1 * torch.randn(width, rank) / width**0.5)
         self.identities = nn.Parameter(0.01 * torch.randn(self.num_classes, width))
