@@ -13,6 +13,7 @@ from fedcv import Tensors
 _SAMPLES_TO_TRUST = 150  # with this many linked samples, the regulariser equals the leading variances
 _MOST_DIRECTIONS = 256
 _TESTED_DIRECTIONS = 5
+_NEGLIGIBLE = 1e-9
 _SKEWED = 50  # χ² with ten degrees of freedom exceeds this less than once in a million
 
 
@@ -64,7 +65,7 @@ class SharedDirections:
             covariance = self._link(f"{a}/{b}")[halves].sum(0) / self._link("counts")[halves, a, b].sum().clamp(min=1)
             blocks[a][b] = gains[a][:, None] * covariance * gains[b]
             blocks[b][a] = blocks[a][b].T
-        values, vectors = torch.linalg.eigh(torch.cat([torch.cat(row, 1) for row in blocks]))
+        values, vectors = _eigh(torch.cat([torch.cat(row, 1) for row in blocks]))
         leading = vectors.flip(1)[:, : min(count, max(1, int((values > 0).sum())))]
         if wide:
             leading = leading * values.flip(0)[: leading.shape[1]].clamp(min=1e-12).sqrt()
@@ -101,3 +102,12 @@ class SharedDirections:
 
     def _link(self, name: str) -> Tensor:
         return self._found[f"links/{self._form}/{name}"]
+
+
+def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """A view with few useful columns leaves rows of zeros, which are left out: LAPACK can fail on many."""
+    live = matrix.abs().amax(1) >= _NEGLIGIBLE * matrix.abs().max()
+    if live.all():
+        return torch.linalg.eigh(matrix)
+    values, found = torch.linalg.eigh(matrix[live][:, live])
+    return values, found.new_zeros(len(matrix), len(values)).index_put_((live,), found)

@@ -1,5 +1,6 @@
 """Choosing the blocks that travel."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
 
@@ -11,6 +12,7 @@ from callbacks.support import find_blocks
 from fedcv import Callback, Client, FedCVError, Server, Stage
 from fedcv.errors import listing, require, require_non_negative, require_positive
 
+_log = logging.getLogger("fedcv")
 _UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -143,6 +145,10 @@ class SLA(Callback):
             what = "the mandatory blocks, the signatures and the tensors outside blocks"
             _require_room("cap", cap, needed + always + signature_bytes, model_bytes, what)
             room = cap - always - (signature_bytes if self._decides(server.round) else 0)
+
+        too_large = [block for block in order if block not in mandatory and needed + costs[block] > budget + 1e-6]
+        if too_large and server.round == 1:
+            _log.warning("SLA can never select %s, which its budget has no room for.", listing(too_large))
 
         priority = self.priorities(costs, server.round)
         ranked = sorted((block for block in order if block not in mandatory), key=lambda block: -priority[block])

@@ -156,6 +156,15 @@ def test_views_that_share_nothing_draw_a_warning_even_if_each_has_clusters(blobs
 
 
 @pytest.mark.slow
+def test_a_view_with_far_fewer_useful_columns_than_components(blobs):
+    (a, b, _), labels = blobs
+    run = solve(
+        save(labels, a=a, b=np.hstack([b, np.zeros((len(b), 90))])), model(random_features=0), CCAClustering(1, 0)
+    )
+    directions = SharedDirections(run.found, "linear", 2).solve(3)[1]
+    assert run.acc > 0.98 and directions[:4].any() and not directions[20:].any()
+
+
 def test_many_clusters_of_a_few_samples_each():
     rng, labels = np.random.default_rng(0), np.arange(960) % 120
     a, b = (rng.normal(size=(120, 40))[labels] + 0.3 * rng.normal(size=(960, 40)) for _ in "ab")

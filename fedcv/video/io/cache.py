@@ -36,11 +36,17 @@ def default_cache_dir() -> Path:
 
 def clip_key(clip: Clip) -> str:
     """Identifies a clip's footage. It changes whenever a file of the clip is written or replaced."""
+    source = clip.path.resolve()
     stamps = [
-        (f.name if clip.frames else f.resolve().name, (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns)
+        (
+            f.name if clip.frames else (source if f == clip.path else f.resolve()).name,
+            (s := f.stat()).st_size,
+            s.st_mtime_ns,
+            s.st_ctime_ns,
+        )
         for f in frame_files(clip)
     ]
-    return digest([str(clip.path.resolve()), clip.start or 0, clip.end, stamps])
+    return digest([str(source), clip.start or 0, clip.end, stamps])
 
 
 def lot_of(key: str) -> str:

@@ -130,7 +130,8 @@ def _lengths(source: Path) -> tuple[float, float] | None:
 def _locate(folder: Path, text: str) -> Path:
     """The file that a cell means, though it may have been typed on Windows, or named on macOS."""
     forward = text.replace("\\", "/")
-    spellings = [folder / os.path.expanduser(s) for s in (forward, text, unicodedata.normalize("NFD", forward))]  # noqa: PTH111
+    texts = dict.fromkeys((forward, text, unicodedata.normalize("NFD", forward)))
+    spellings = [folder / os.path.expanduser(spelling) for spelling in texts]  # noqa: PTH111
     return next((path for path in spellings if os.path.exists(path)), spellings[0])  # noqa: PTH110
 
 
