@@ -81,7 +81,7 @@ def test_words_for_a_missing_value(mark):
     assert np.isnan(data.views[0].values[1]).tolist() == [True, False, True, True] and data.classes == ["k"]
 
 
-@pytest.mark.parametrize("mark", ["-999", "-99", "-9", "-1", "99", "999", "9999", "-999.25", "refused", "-"])
+@pytest.mark.parametrize("mark", ["-999", "-99", "-9", "-1", "99", "999", "9999", "-999.25", "65535", "refused", "-"])
 def test_a_code_for_a_missing_value_is_refused_until_it_is_declared(mark):
     holes = np.arange(30) % 7 == 1
     path = folder(a=TABLE.assign(v=TABLE.v.astype(object).mask(holes, mark)).to_csv())
@@ -98,6 +98,24 @@ def test_values_that_are_no_codes():
     assert read(folder(a=counts.assign(sign=RNG.integers(-1, 2, 100)).to_csv())).views[0].width == 101
     path = folder(a=TABLE.assign(u=[999, *TABLE.u[1:]]).to_csv())
     assert read(path, keep_columns="u").views[0].values[0, 0] == 999
+
+
+@pytest.mark.parametrize(
+    ("cells", "code"),
+    [([1, 2, 3, 4, 5, -1], "-1"), ([*range(1, 9), 998, 999], "998"), ([*range(20), -3.4e38], "-3.4e\\+38")],
+)
+def test_codes_beside_a_scale_beside_each_other_or_at_a_types_limit(cells, code):
+    with pytest.raises(FedCVError, match=f"{code}.* in q looks like a code"):
+        read(folder(a=pd.DataFrame({"q": cells * 5}).to_csv()))
+
+
+def test_measurements_that_resemble_codes_or_ids_stay_features():
+    long = np.random.default_rng(1).permutation(np.arange(150_001, 450_000, 10_007))
+    table = TABLE.assign(spo2=np.arange(30) % 6 + 94, fee=[9, 19, 29, 49, 99] * 6, platelets=long, key=CLASSES)
+    table = table.assign(NO=TABLE.u, price=long * 1000)
+    ids = {"policy_number": long, "series": long // 100 + 700_000, "card": long * 1000 + 1, "nr": long // 1000}
+    assert read(folder(a=table.assign(**ids).to_csv())).views[0].columns == list(table)
+    assert read(folder(a=table.to_csv(index=False))).views[0].columns == list(table)
 
 
 @pytest.mark.parametrize(("name", "cells"), [("Total (n=30)", [1, 2, 3]), ("Gesamt", TABLE.sum()), ("Rows", [30])])

@@ -1,6 +1,7 @@
 """Numbers that are no measurements: codes for a missing value, totals, and numbers that only name the rows."""
 
 from collections.abc import Iterator
+from itertools import count
 
 import numpy as np
 
@@ -15,22 +16,35 @@ def find_codes(values: np.ndarray) -> Iterator[tuple[int, float]]:
 
     It is far beyond them, or the only negative one, or recurs where they do not.
     """
-    for code in (code for code in _CODES[np.isin(_CODES, values)].tolist()):
+    yield from _fill_values(values)
+    for code in _CODES[np.isin(_CODES, values)].tolist():
         hits = (values == code).sum(0)
-        if abs(code) > 1 and hits.sum() <= np.isin(values, (code - 1, code + 1)).sum():  # as in a table of counts
+        beside = [next(n for n in count(code, step) if n not in _CODES) for step in (-1, 1)]
+        if abs(code) > 1 and hits.sum() <= np.isin(values, beside).sum():  # as in a table of counts
             continue
         for column in np.flatnonzero(hits >= (1 if abs(code) > 100 or code < -10 else 3)).tolist():
             own = values[:, column]
             alike = np.isin(own, _CODES) & (own / code > 0.7)
             others, counts = np.unique(own[~alike & ~np.isnan(own)], return_counts=True)
-            if counts.sum() < 5 or len(others) < 2:
+            prices = len(others) > 2 and all(f"{other:g}".endswith("9") for other in others)
+            if counts.sum() < 5 or len(others) < 2 or prices:
                 continue
             low, high = others[0], others[-1]
-            far = code != -1 and max(code - high, low - code) >= high - low
-            negative = code < 0 <= low and (code < -1 or len(others) > 10)
+            apart = max(own[alike].min() - high, low - own[alike].max()) > 1  # 99 is not, in a run from 94 up
+            far = code != -1 and apart and max(code - high, low - code) >= high - low
+            negative = code < 0 <= low and (code < -1 or len(others) > 10 or low >= 1)
             recurs = 2 * len(others) > counts.sum() >= ENOUGH and hits[column] >= 5 * counts.max()
             if far or negative or (recurs and (code < low or code > high or abs(code) > 100)):
                 yield column, code
+
+
+def _fill_values(values: np.ndarray) -> Iterator[tuple[int, float]]:
+    """Any number that recurs and dwarfs its column, such as the largest that an instrument's type can hold."""
+    sizes = np.abs(np.nan_to_num(values, posinf=0, neginf=0))
+    for column in np.flatnonzero(sizes.max(0, initial=0) > 1e4).tolist():
+        distinct, counts = np.unique(sizes[:, column], return_counts=True)
+        if len(distinct) > 10 and counts[-1] >= 3 and distinct[-1] > 1000 * distinct[-2]:
+            yield column, float(values[sizes[:, column].argmax(), column])
 
 
 def ends_in_totals(values: np.ndarray) -> bool:
@@ -44,16 +58,19 @@ def ends_in_totals(values: np.ndarray) -> bool:
     return int(tested.sum()) > 2 and any(found[tested].all() for found in close)
 
 
-def names_the_rows(values: np.ndarray, first: bool) -> bool:
-    """Whether a column gives each row a whole number of its own that counts, or has six or more digits throughout.
+def names_the_rows(values: np.ndarray, first: bool, numbered: bool) -> bool:
+    """Whether a column gives each row a whole number of its own, and those count, or look like serial numbers.
 
-    In the ``first`` column, it is enough that they rise.
+    Prices and populations are long and distinct too. So long numbers must also be ``numbered`` by their column's name,
+    be in the ``first`` column, begin alike, or be very long. In the first column, it is enough that they rise.
     """
     if len(values) < ENOUGH or not np.isfinite(values).all() or (values % 1).any() or values.min() < 0:
         return False
     low, high = int(values.min()), int(values.max())
-    alike = high - low < 1.5 * len(values) or len(str(low)) == len(str(high)) > 5
-    return len(np.unique(values)) == len(values) and (alike or (first and bool((np.diff(values) > 0).all())))
+    serial = len(str(low)) == len(str(high)) > 5 and bool((values % 10).any())
+    serial &= numbered or first or high < 1.2 * low or low >= 1e7
+    counts = high - low < 1.5 * len(values) or (first and bool((np.diff(values) > 0).all()))
+    return len(np.unique(values)) == len(values) and (serial or counts)
 
 
 def is_same_grouping(values: np.ndarray, labels: np.ndarray) -> bool:

@@ -18,8 +18,10 @@ _ID = (
     r"(.* )?(ids?|uuid|guid|identifier|mrn|barcode|accession)( \d+)?|id .*|#|unnamed \d+"
     r"|[uep]id|seqn|(u?subj|pat)(id|no)"
     r"|(sample|subject|patient|participant|respondent|person|record|case|row|line|serial|obs)"
-    r" ?(id|no|nr|num|number|code|key|name|names|index)?|no|nr|idx|index|key"
+    r" ?(id|no|nr|num|number|code|key|name|names|index)?"
 )
+_MAYBE_ID = r"no|nr|idx|index|key"  # or nitric oxide, a refractive index, a musical key
+_NUMBERED = r"(.* )?(no|nr|num|number|code|key|ref|account|chart|serial|zip|phone)"
 _LABEL = (
     r"(.* )?(labels?|cluster|truth)( .*)?|(true )?(class|target|group|outcome|subtype|species|category)|gt|y( true)?"
 )
@@ -31,7 +33,15 @@ def role_of(name: str) -> str | None:
 
 
 def is_like_id(name: str) -> bool:
-    return role_of(name) == "id" or bool(re.fullmatch(_ID, _words(name)))
+    return role_of(name) == "id" or bool(re.fullmatch(f"{_ID}|{_MAYBE_ID}", _words(name)))
+
+
+def may_be_measured(name: str) -> bool:
+    return bool(re.fullmatch(_MAYBE_ID, _words(name)))
+
+
+def is_numbered(name: str) -> bool:
+    return bool(re.fullmatch(_NUMBERED, _words(name)))
 
 
 def is_like_label(name: str) -> bool:

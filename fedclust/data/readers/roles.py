@@ -8,7 +8,15 @@ import numpy as np
 from fedclust.data.readers.dataset import Layout, is_among
 from fedclust.data.readers.doubts import ENOUGH, names_the_rows
 from fedclust.data.readers.header import Header
-from fedclust.data.readers.names import ROLES, is_like_id, is_like_label, is_value, role_of
+from fedclust.data.readers.names import (
+    ROLES,
+    is_like_id,
+    is_like_label,
+    is_numbered,
+    is_value,
+    may_be_measured,
+    role_of,
+)
 from fedcv.data.tables import as_text
 from fedcv.errors import require
 
@@ -65,7 +73,7 @@ class Roles:
     def settle(self, frame: Any) -> None:
         for column in self._may_be_ids:
             is_category = self._header.names and self._names[column] and _has_few_values(frame[column])
-            if self._only or not is_category:
+            if self._only or not (is_category or _is_measured(frame[column], self._names[column])):
                 self.columns.setdefault("id", column)
         last = len(self._names) - 1
         if self._header.numbered[1:] == [1] and _has_few_values(frame[last]):
@@ -84,7 +92,7 @@ class Roles:
             return "because the model does not know it"
         if column in self._features or is_among(name, self._layout.keep_columns):
             return None
-        if is_like_id(name) or _counts_rows(cells, column):
+        if (is_like_id(name) and not _is_measured(cells, name)) or _counts_rows(cells, column, name):
             return f"because it looks like an id ({KEEP})"
         is_coordinate = name.casefold() == "y" and "x" in map(str.casefold, self._names)
         if is_like_label(name) and _has_few_values(cells) and not is_coordinate:
@@ -108,7 +116,9 @@ class Roles:
                 continue
             if (not column or len(cells) >= ENOUGH) and cells.is_unique and cells.notna().all():
                 texts = as_text(cells)
-                is_key = all(map(str.isdecimal, texts)) if not column else _counts_rows(cells, column)
+                is_key = (
+                    all(map(str.isdecimal, texts)) if not column else _counts_rows(cells, column, self._names[column])
+                )
                 found += [column] * (is_key or not any(text[:1].isdigit() or is_value(text) for text in texts))
         return [self._names[column].casefold() for column in found if self._names[column]]
 
@@ -122,9 +132,16 @@ def _has_few_values(cells: Any) -> bool:
     return 2 * cells.nunique() <= len(cells)
 
 
-def _counts_rows(cells: Any, column: int) -> bool:
+def _is_measured(cells: Any, name: str) -> bool:
+    """Under a name that an id might have too, these are values that recur or have fractions."""
+    return may_be_measured(name) and (
+        _has_few_values(cells) or bool(as_text(cells).str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").any())
+    )
+
+
+def _counts_rows(cells: Any, column: int, name: str) -> bool:
     if cells.dtype.kind not in "fiu":
         cells = as_text(cells)
         if not all(cell.isascii() and cell.isdecimal() for cell in cells):
             return False
-    return names_the_rows(cells.to_numpy(float, na_value=np.nan), first=not column)
+    return names_the_rows(cells.to_numpy(float, na_value=np.nan), first=not column, numbered=is_numbered(name))
