@@ -22,6 +22,7 @@ from flwr.supercore.inflatable.inflatable_object import get_object_tree, iterate
 from flwr.supercore.object_store import NoObjectInStoreError
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.main import create_app
+from flwr.superlink.routers.fleet.router import router as fleet_router
 
 from fedcv.deploy.flower.messages import record_objects, take_apart, unwrap, wrap
 from fedcv.deploy.keys import CERTIFICATE, SERVER_KEY
@@ -136,8 +137,7 @@ def listen(
     host: str, port: int, keys: Mapping[str, EllipticCurvePublicKey], tls: Path | None
 ) -> Iterator[tuple[SuperLink, int]]:
     """Yield the link, and its port. ``tls`` is the folder with the server's certificate and key."""
-    app = create_app()
-    app.state.enable_supernode_auth = True
+    app = _fleet_app()
     link = SuperLink(app.state.linkstate_factory.state(), keys)
     files: dict[str, Any] = {"ssl_certfile": tls / CERTIFICATE, "ssl_keyfile": tls / SERVER_KEY} if tls else {}
     config = uvicorn.Config(
@@ -168,8 +168,21 @@ def listen(
             thread.join(5)
 
 
+def _fleet_app() -> Any:
+    """Only the API that sites use. The SuperLink's others would let anyone register a key, or start a run.
+
+    Their layers go with them, as each would cost time on every one of a solver's thousands of requests.
+    """
+    app: Any = create_app()
+    app.state.enable_supernode_auth = True
+    app.router.routes.clear()
+    app.include_router(fleet_router)
+    app.user_middleware = [layer for layer in app.user_middleware if not layer.cls.__name__.startswith("Control")]
+    return app
+
+
 class _FleetOnly:
-    """Hides all but the API that sites use. The SuperLink's others would let anyone register a key, or start a run."""
+    """Turns away requests that are too large or for another API, and logs the sites that are refused."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
