@@ -221,4 +221,4 @@ def _table(scores: dict[str, float]) -> str:
     for name, value in scores.items():
         group, _, score = name.rpartition("/")
         rows.setdefault(group, {})[score] = value
-    return score_table(rows) if scores else "The data has nothing to score."
+    return score_table(rows) if scores else "There are no scores."

@@ -14,7 +14,7 @@ from fedcv.system.console import format_duration, say
 _log = logging.getLogger("fedcv")
 _SECONDS_BETWEEN_REMINDERS = 60.0
 SECONDS_TO_TELL = 60.0
-"""How long a party waits for the others, to tell them of a refusal."""
+"""How long a party waits for the others, to tell them why a run cannot go on."""
 
 
 class Channel(Protocol):
@@ -41,7 +41,7 @@ class Dispatcher:
     def __init__(self, channel: Channel, timeout: float, quorum: float) -> None:
         self.sites, self._channel, self._timeout, self._quorum = channel.sites, channel, timeout, quorum
         self.trainers: set[str] = set()
-        self.fewest = 1
+        self.fewest, self.has_asked = 1, False
         self.late: set[str] = set()
         self.introduced: set[str] = set()
         self._back: set[str] = set()
@@ -68,6 +68,7 @@ class Dispatcher:
         """
         for site, request in requests.items():
             self._channel.post(site, seal(request))
+        self.has_asked |= bool(requests)
         waiting, answers, introduced = dict(requests), {}, set[str]()
         self.introduced, supplied = introduced, set[str]()
         started = time.monotonic()
@@ -102,7 +103,7 @@ class Dispatcher:
             time.sleep(min(0.005 + waited / 20, 0.5))
 
     def dismiss(self, reason: str = "") -> None:
-        """Tell all sites that the run is over, or why it has been refused, and give them a moment to hear it."""
+        """Tell all sites that the run is over, or why it cannot go on, and give them a moment to hear it."""
         self._take({})
         for site in self.sites:
             self._channel.post(site, seal({"ask": "leave", "reason": reason}))

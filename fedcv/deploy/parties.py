@@ -86,9 +86,10 @@ def serve(
         dispatcher = Dispatcher(link, timeout, quorum)
         try:
             summary = _fit(trainer, partial(Deployment, dispatcher, settings), model, data, start)
-        except Refusal as refusal:
-            say("The run has been refused. Telling the sites.")
-            dispatcher.dismiss(str(refusal))
+        except Exception as error:
+            if dispatcher.has_asked or isinstance(error, Refusal):  # a mistyped restart leaves the sites waiting
+                say("The run cannot go on. Telling the sites.")
+                dispatcher.dismiss(str(error) if isinstance(error, FedCVError) else "See the error in its log.")
             raise
         dispatcher.dismiss()
     return summary

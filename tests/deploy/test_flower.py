@@ -110,6 +110,13 @@ def test_a_refusal_ends_the_server_and_every_site_with_its_reason():
     assert "The server has ended the run. Site " in commands[1].log and not Path("server/run/config.yaml").exists()
 
 
+def test_any_other_error_at_the_server_ends_the_sites_too():
+    deployed = Deployed("scaffold")
+    Path("west/data/clips.csv").write_text(Path("west/data/clips.csv").read_text().replace(".npy,3,", ".npy,1,"))
+    for command in [deployed.serve(), *map(deployed.join, SITES)]:
+        assert command.status() == 2 and "north and west" in command.log, command.log
+
+
 def test_only_sites_with_a_valid_key_and_the_same_settings_get_in():
     deployed = Deployed("scaffold", "--trainer.rounds", "1")
     assert main(["keys", "theirs", "--host", "127.0.0.1", "--sites", "north,south"]) == 0
