@@ -19,6 +19,7 @@ import torch
 import fedcv
 from fedcv.cli import main
 from fedcv.run.run import Run
+from fedcv.storage.vault import folder_without_keys
 from tests.processes import Command, after
 
 _CLIPS = "--data.path clips.csv --data.cache_dir cache --data.feature_frames 2 --data.unseen_cameras 3"
@@ -68,6 +69,11 @@ def predict(run, output, *options):
 
 def deploy(*options, name="deployed", prepare=None):
     """Run one of the folder's deployments of two sites, and return the exit statuses."""
+    os.environ["XDG_STATE_HOME"] = str(state := Path("state", name).resolve())
+    for site in "ab":  # a ledger's folder is named after the place of the data, which has moved since the recording
+        for ledgers in state.glob(f"fedcv/site-{site}-*"):
+            ledgers.rename(folder_without_keys(site, "clips.csv"))
+    state.mkdir(parents=True, exist_ok=True)
     shared = ["--insecure", f"--config=../{name}.yaml", "--data.path=../clips.csv", "--data.cache_dir=../cache"]
     server = Command("server", "serve", "--address=127.0.0.1:0", "--sites=a,b", *shared, *options, prepare=prepare)
     server.until("Listening on ")
@@ -137,7 +143,7 @@ def _record():
         predict(name, f"{name}@0.csv", "--client=0")
     _run("compare", "study.yaml", "--output=study", "--jobs=1", prepare=_cutting("study", [1], "study"))
     for name in _DEPLOYMENTS:
-        folders = [f"{party}/{name}" for party in ("server", "a", "b")]
+        folders = [f"{party}/{name}" for party in ("server", "a", "b", "state")]
         assert deploy(name=name, prepare=_cutting(name, [1], *folders)) == [0] * 3
         predict(f"server/{name}", f"{name}.csv")
     for name in ("deployed", "deployed_private"):
@@ -158,5 +164,5 @@ if __name__ == "__main__":
     print(f"Recording {Path(fedcv.__file__).parent} in {folder}")
     folder.mkdir()
     os.chdir(folder)
-    os.environ |= {"FEDCV_CACHE": "cache", "XDG_STATE_HOME": str(folder / "state")}
+    os.environ["FEDCV_CACHE"] = "cache"
     _record()

@@ -161,6 +161,7 @@ def test_a_deployment_that_was_cut_short_ends_as_the_unbroken_one(stored):
     summary, unbroken = read(run / "summary.json"), read("server/unbroken/summary.json")
     assert summary["rounds"] == unbroken["rounds"] and summary.get("privacy") == unbroken.get("privacy")
     assert len(list(site.glob("site-a/2*"))) == 1
-    assert not spent(site) and spent(Path("state"))[:1] == pytest.approx(spent(Path("a/unbroken")))
+    then = spent(Path("a/unbroken")) or spent(Path("state/unbroken"))
+    assert not spent(site) and spent(Path("state", stored))[:1] == pytest.approx(then[:1])
     if "privacy" not in unbroken:
         assert_answers(run, f"{stored}.csv", within=0.05 if solved(run) else 2e-3)
