@@ -109,10 +109,15 @@ def test_codes_beside_a_scale_beside_each_other_or_at_a_types_limit(cells, code)
         read(folder(a=pd.DataFrame({"q": cells * 5}).to_csv()))
 
 
+def test_a_single_large_count_in_a_sparse_table_is_no_code():
+    counts = np.diag([998, *range(1500, 1529)]) + np.random.default_rng(1).poisson(0.5, (30, 30)) * (1 - np.eye(30))
+    assert read(folder(a=pd.DataFrame(counts, IDS).add_prefix("taxon").to_csv())).views[0].width == 30
+
+
 def test_measurements_that_resemble_codes_or_ids_stay_features():
     long = np.random.default_rng(1).permutation(np.arange(150_001, 450_000, 10_007))
     table = TABLE.assign(spo2=np.arange(30) % 6 + 94, fee=[9, 19, 29, 49, 99] * 6, platelets=long, key=CLASSES)
-    table = table.assign(NO=TABLE.u, price=long * 1000)
+    table = table.assign(NO=TABLE.u, price=long * 1000, cluster_size=CLASSES)
     ids = {"policy_number": long, "series": long // 100 + 700_000, "card": long * 1000 + 1, "nr": long // 1000}
     assert read(folder(a=table.assign(**ids).to_csv())).views[0].columns == list(table)
     assert read(folder(a=table.to_csv(index=False))).views[0].columns == list(table)

@@ -22,6 +22,8 @@ def find_codes(values: np.ndarray) -> Iterator[tuple[int, float]]:
         beside = [next(n for n in count(code, step) if n not in _CODES) for step in (-1, 1)]
         if abs(code) > 1 and hits.sum() <= np.isin(values, beside).sum():  # as in a table of counts
             continue
+        if 10 * hits.sum() < (values / code > 1.2).any(0).sum() and hits.max() == 1:  # as among many heavy tails
+            continue
         for column in np.flatnonzero(hits >= (1 if abs(code) > 100 or code < -10 else 3)).tolist():
             own = values[:, column]
             alike = np.isin(own, _CODES) & (own / code > 0.7)

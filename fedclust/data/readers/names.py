@@ -25,6 +25,7 @@ _NUMBERED = r"(.* )?(no|nr|num|number|code|key|ref|account|chart|serial|zip|phon
 _LABEL = (
     r"(.* )?(labels?|cluster|truth)( .*)?|(true )?(class|target|group|outcome|subtype|species|category)|gt|y( true)?"
 )
+_AMOUNTS = {"n", "count", "size", "area", "density", "distance"}  # cluster_size is measured
 
 
 def role_of(name: str) -> str | None:
@@ -45,7 +46,8 @@ def is_numbered(name: str) -> bool:
 
 
 def is_like_label(name: str) -> bool:
-    return role_of(name) == "label" or bool(re.fullmatch(_LABEL, _words(name)))
+    words = _words(name)
+    return role_of(name) == "label" or bool(re.fullmatch(_LABEL, words) and not _AMOUNTS & set(words.split()))
 
 
 def _words(name: str) -> str:
