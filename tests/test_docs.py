@@ -85,6 +85,10 @@ def test_the_commands_of_a_guide_give_the_right_answers(page, manifest, capsys):
     for name in "ab":
         values = np.eye(3)[np.arange(60) % 3] + 0.1 * np.random.default_rng(ord(name)).normal(size=(60, 3))
         np.savetxt(f"views/{name}.csv", np.c_[range(60), values], "%g", ",", header="id,x,y,z", comments="")
+    if page == "docs/clustering":  # which also lists a column's categories
+        head, *rows = Path("views/b.csv").read_text().split()
+        rows = [f"{row},{'cyst' if number % 3 else 'polyp'}" for number, row in enumerate(rows)]
+        Path("views/b.csv").write_text("\n".join([f"{head},diagnosis", *rows]))
     lines = "".join(blocks(f"{page}.md", "sh")).replace("\\\n", "").splitlines()
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("fedcv") and "DATA" not in line]
     assert commands

@@ -51,7 +51,7 @@ def views():
         ("--data.num_clients 25", "25 clients need 75 samples"),
         ("--data.sites lonely.csv", "south has 1 samples"),
         ("--data.path holed", "feature 2 of sample s3 is empty, NaN or infinite"),
-        ("--model.hidden [100000,100000]", "The limit is 4,000,000,000"),
+        ("--config method/h2_fast --model.hidden [100000,100000]", "The limit is 4,000,000,000"),
     ],
 )
 def test_views_that_cannot_be_clustered(views, options, message, capsys):

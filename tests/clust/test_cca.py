@@ -217,6 +217,10 @@ def test_real_sites_agree_on_categories_and_reach_the_simulations_model(blobs):
     simulated = solve("whole", wire="fp32")
     assert run.model.description["views"] == simulated.model.description["views"]
     assert run.summary["metrics"]["acc"] > 0.97 and run.summary["clustering"] == simulated.summary["clustering"]
+    for solved in (run.model, simulated.model):  # rounding decides between starts of k-means that differ only in order
+        order = solved.view_map(0).readout[0].argsort()
+        for own in solved.scalers:
+            own.readout, own.bias = own.readout[:, order], own.bias[order]
     assert_same_weights(run.model, simulated.model, 1e-4)
 
 

@@ -32,8 +32,8 @@ def test_the_default_is_cca_and_an_overlay_replaces_it(capsys):
         return yaml.safe_load(capsys.readouterr().out)
 
     assert config("") == config("--config method/cca") != config("--config method/h2_fast")
-    for recipe in ("--config method/cca", "--config method/h2_fast"):  # neither changes a precision set before it
-        assert config(f"--config method/h2 {recipe}") == config(f"--trainer.precision auto {recipe}")
+    for recipe in ("--config method/cca", "--config method/h2_fast"):  # nothing of the method before it stays
+        assert config(f"--config method/h2 {recipe}") == config(recipe)
     assert run("fit --config bdgp --model.hidden [8]") == 2  # an option never chooses the method
     assert "SpectralClient" in capsys.readouterr().err
     h2 = config("--config method/h2")

@@ -101,8 +101,8 @@ def test_a_rare_column_a_small_sites_products_and_a_cell_of_one(policy, recovers
 @pytest.mark.slow
 @BOTH
 def test_the_difference_of_class_sums_with_and_without_the_held_out_clips(policy, recovers, read):
-    ridge.write(classes=6, subjects=4)
-    options = {"test_subjects": "3", "feature_frames": 4}
+    ridge.write(classes=10, subjects=5)
+    options = {"test_subjects": "4", "feature_frames": 4}
     sites = {f"site{camera}": ClipDataModule("clips", only_cameras=camera, **options) for camera in range(3)}
     method = lambda: {"callbacks": [Ridge("direct")]}  # noqa: E731
     run = deploy(ridge.model, sites, method, server_data=ClipDataModule(**options), policy=policy, **SOLVE)

@@ -83,7 +83,10 @@ def test_an_empty_label_is_all_that_a_camera_needs_and_hidden_labels_are_not_see
     for reply, has in ((labelled, False), (unlabelled, True)):
         terms = ("cross_entropy", "contrastive", "leader")
         assert [bool(reply["scores"][f'["loss/{term}"]'][0]) for term in terms] == [not has, has, has]
-    assert not callbacks or not unlabelled["class_statistics"]["counts"].any()
+    asked = [
+        sent.reply["class_statistics"] for sent in run.sent if (sent.exchange, sent.round) == ("class_statistics", 8)
+    ]
+    assert [bool(reply["counts"].any()) for reply in asked] == [True, False] * len(callbacks)
 
 
 def test_unlabelled_clips_of_test_subjects_never_train_and_can_all_be_left_out(manifest):

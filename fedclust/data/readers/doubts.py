@@ -72,7 +72,8 @@ def names_the_rows(values: np.ndarray, first: bool, numbered: bool) -> bool:
     serial = len(str(low)) == len(str(high)) > 5 and bool((values % 10).any())
     serial &= numbered or first or high < 1.2 * low or low >= 1e7
     counts = high - low < 1.5 * len(values) or (first and bool((np.diff(values) > 0).all()))
-    return len(np.unique(values)) == len(values) and (serial or counts)
+    distinct = len(np.unique(values)) / len(values)  # a record that was entered twice repeats its serial number
+    return bool((serial and distinct >= 0.95) or (counts and distinct == 1))
 
 
 def is_same_grouping(values: np.ndarray, labels: np.ndarray) -> bool:
