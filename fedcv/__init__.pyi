@@ -11,11 +11,8 @@ from .data.policy import SitePolicy as SitePolicy
 from .data.sites import FederatedDataModule as FederatedDataModule
 from .data.sites import Site as Site
 from .data.tables import text_encoding as text_encoding
-from .engine.callback import Aggregator as Aggregator
 from .engine.callback import Callback as Callback
-from .engine.callback import Codec as Codec
 from .engine.callback import Stage as Stage
-from .engine.callback import Summation as Summation
 from .engine.client.interface import Client as Client
 from .engine.message import Message as Message
 from .engine.message import Tensors as Tensors
@@ -24,6 +21,9 @@ from .engine.query import Query as Query
 from .engine.query import Summands as Summands
 from .engine.query import Sums as Sums
 from .engine.query import Total as Total
+from .engine.roles import Aggregator as Aggregator
+from .engine.roles import Codec as Codec
+from .engine.roles import Summation as Summation
 from .engine.server.interface import Server as Server
 from .engine.solver import Solver as Solver
 from .engine.totals import Tally as Tally

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from callbacks.cca.codes import Codes, Columns, FourierMoment, FourierSum, Products, Scaling
 from callbacks.cca.holders import Holders
-from callbacks.cca.queries import Codes, Columns, FourierMoment, FourierSum, Products, Scaling
 from callbacks.cca.site import KERNEL, LINEAR
 from fedclust.cca import CCAClient
 from fedcv import Query, Sums, Tensors

@@ -1,4 +1,4 @@
-"""What the recipe asks of its clients."""
+"""The queries that find the directions which views share, and the clusters in them."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from callbacks.cca.site import KERNEL, LINEAR, Samples
-from fedclust.cca import CCAClient, signed_root
+from fedclust.cca import CCAClient
 from fedclust.metrics import silhouette
-from fedcv import Client, Query, Summands, Tensors, Total
+from fedcv import Client, Query, Summands, Total
 from fedcv.stats import kmeans
-from fedcv.stats.moments import Moments
 
 SHARPNESSES = 2 ** torch.arange(-3, 6.1, 0.25)
 """The factors that are tried between the scores and the logits."""
@@ -23,127 +22,16 @@ Parts = Iterator[dict[str, Summands]]
 Totals = dict[str, Total]
 
 
-class _Step(Query):
+class Step(Query):
     @property
     def exchange(self) -> str:
         return f"cca/{self.kind}"
 
 
-def _with_count(name: str, values: Tensor, counted: Tensor) -> dict[str, Summands]:
-    return {name: Summands(values, group=counted), "count": Summands(counted, group=counted)}
-
-
-# Each view's codes
-
-
-class Columns(Moments):
-    """A view's moments; and for each column how many cells are not zero and are negative, and Σ √x."""
-
-    view: int
-
-    def values(self, client: Client) -> Iterator[tuple[Tensor, Tensor]]:
-        if (usable := self.usable(client)) is not None:
-            client.state[f"cca/usable/{self.view}"] = {"columns": usable}
-        return Samples(client).values(self.view)
-
-    def functions(self, values: Tensor) -> Tensors:
-        return super().functions(values) | {
-            "nonzero": values != 0,
-            "negative": values < 0,
-            "roots": signed_root(values),
-        }
-
-
-class Scaling(_Step):
-    """Has a client keep a view's scaling, and sums the scaled columns. It leaves out those that hardly ever vary."""
-
-    view: int
-    roots: Tensor
-    unit_rows: Tensor
-    mean: Tensor
-    gain: Tensor
-
-    def totals(self, model: CCAClient) -> Totals:
-        return {"sum": Total(self.gain.shape), "count": Total()}
-
-    def summands(self, client: Client) -> Parts:
-        gain, policy = self.gain, client.plan.policy
-        if policy is not None and policy.fewest > 1:
-            gain = gain * client.state[f"cca/usable/{self.view}"]["columns"]
-        scaling = {"roots": self.roots, "unit_rows": self.unit_rows, "mean": self.mean, "gain": gain}
-        client.state[f"cca/scaling/{self.view}"], samples = scaling, Samples(client)
-        own = samples.view_map(self.view)
-        for values, present in samples.values(self.view):
-            yield _with_count("sum", own.centred(values), present)
-
-
-class Products(_Step):
-    """Xᵀ (X Q − μᵀQ). Over all clients the bracket sums to zero, so the first X needs no centring."""
-
-    view: int
-    directions: Tensor
-    offset: Tensor
-
-    def totals(self, model: CCAClient) -> Totals:
-        return {"products": Total(self.directions.shape, dtype=None)}
-
-    def summands(self, client: Client) -> Parts:
-        own = (samples := Samples(client)).view_map(self.view)
-        for values, present in samples.values(self.view):
-            centred = own.centred(values)
-            yield {"products": Summands(centred, centred @ self.directions - self.offset, present)}
-
-
-class Codes(_Step):
-    """Has a client keep a view's principal components, or those of its Fourier features, and sums their squares."""
-
-    view: int
-    kernel: bool
-    basis: Tensor
-    offset: Tensor
-
-    def totals(self, model: CCAClient) -> Totals:
-        return {"squares": Total(self.offset.shape), "count": Total()}
-
-    def summands(self, client: Client) -> Parts:
-        samples = Samples(client, self.kernel)
-        if self.view not in samples.views:
-            return
-        if self.kernel:
-            rows = (features for features, _ in samples.fourier(self.view))
-        else:
-            centred = samples.view_map(self.view).centred
-            rows = (centred(values) for values, _ in samples.values(self.view))
-        samples.keep_code(self.view, code := torch.cat([part @ self.basis - self.offset for part in rows]))
-        yield _with_count("squares", code.square(), samples.present[:, self.view])
-
-
-class FourierSum(_Step):
-    view: int
-
-    def totals(self, model: CCAClient) -> Totals:
-        return {"sum": Total((model.hparams["random_features"],)), "count": Total()}
-
-    def summands(self, client: Client) -> Parts:
-        return (_with_count("sum", features, present) for features, present in Samples(client).fourier(self.view))
-
-
-class FourierMoment(_Step):
-    view: int
-    mean: Tensor
-
-    def totals(self, model: CCAClient) -> Totals:
-        return {"moment": Total((len(self.mean),) * 2, symmetric=True, dtype=None)}
-
-    def summands(self, client: Client) -> Parts:
-        for features, present in Samples(client).fourier(self.view):
-            yield {"moment": Summands(centred := features - self.mean, centred, present)}
-
-
 # The directions that views share
 
 
-class Links(_Step):
+class Links(Step):
     """Σ aᵀb for each two views, over the even samples and over the odd ones; and each view's sum over linked samples.
 
     Attributes:
@@ -173,7 +61,7 @@ class Links(_Step):
             yield {f"{a}/{b}": Summands(codes[a], codes[b], halves), f"count/{a}/{b}": Summands(ones, group=halves)}
 
 
-class Embed(_Step):
+class Embed(Step):
     """Has a client keep its samples' places in the shared directions, and counts those that will place centres.
 
     Attributes:
@@ -206,7 +94,7 @@ class Embed(_Step):
         yield {"count": Summands(placing, group=placing)}
 
 
-class Lloyd(_Step, kmeans.Lloyd):
+class Lloyd(Step, kmeans.Lloyd):
     """It also counts each cluster's samples and linked samples, and sums the silhouettes."""
 
     def totals(self, model: CCAClient) -> Totals:
@@ -229,7 +117,7 @@ class Lloyd(_Step, kmeans.Lloyd):
             }
 
 
-class Weigh(_Step):
+class Weigh(Step):
     """Has each sample count in later covariances by the weight of its cell."""
 
     centres: Tensor
@@ -244,7 +132,7 @@ class Weigh(_Step):
 # Each view's regression on the clusters
 
 
-class _ClusterSums(_Step):
+class _ClusterSums(Step):
     """``widths`` has the width of each view's code."""
 
     kernel: bool
@@ -296,7 +184,7 @@ class Reassign(_ClusterSums):
         yield samples.cluster_sums()
 
 
-class Compare(_Step):
+class Compare(Step):
     """For each view, a table of its own choice by the other views' choice; and the cross-entropy between them."""
 
     kernel: bool
@@ -324,7 +212,7 @@ class Compare(_Step):
         yield {"losses": Summands(losses, group=samples.linked)}
 
 
-class Overlap(_Step):
+class Overlap(Step):
     """A table of one solution's clusters by another's. ``weights`` has both, by view [2, m, K]."""
 
     kernel: bool
@@ -340,19 +228,4 @@ class Overlap(_Step):
         yield {"table": Summands(F.one_hot(other, self.count), group=one.where(samples.present.any(1), -1))}
 
 
-QUERIES = (
-    Columns,
-    Scaling,
-    Products,
-    Codes,
-    FourierSum,
-    FourierMoment,
-    Links,
-    Embed,
-    Lloyd,
-    Weigh,
-    Assign,
-    Reassign,
-    Compare,
-    Overlap,
-)
+QUERIES = (Links, Embed, Lloyd, Weigh, Assign, Reassign, Compare, Overlap)

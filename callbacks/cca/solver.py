@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from callbacks.cca import private, queries
+from callbacks.cca import codes, private, queries
 from callbacks.cca.directions import SharedDirections
 from callbacks.cca.features import Features
 from callbacks.cca.holders import Holders
@@ -49,7 +49,7 @@ class CCAClustering(Solver):
     saved = ("clients", "stages_done", "held", "found", "findings")
     provides = ("cluster scores",)
     single_replies = ("views",)
-    queries = (*queries.QUERIES, *private.QUERIES)
+    queries = (*codes.QUERIES, *queries.QUERIES, *private.QUERIES)
 
     def __init__(self, steps: int = 8, repeats: int = 2) -> None:
         require_non_negative("CCAClustering", steps=steps, repeats=repeats)

@@ -16,9 +16,9 @@ from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import Envelope
 from fedcv.deploy.outlet import EMBEDDINGS, FEW
 from fedcv.deploy.roster import Roster, gather
-from fedcv.engine.callback import find_summation
 from fedcv.engine.link import Call
 from fedcv.engine.message import FROZEN, JOIN, ROSTER, SCORES, SCORING, TEST, TRAIN, Message, Tensors
+from fedcv.engine.roles import find_summation
 from fedcv.engine.scores import find_score_fault
 from fedcv.engine.traffic import Traffic
 from fedcv.errors import FedCVError, listing, refuse, require

@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from lightning.pytorch import LightningModule
 
-from fedcv.engine.callback import Callback, Codec, Guard, Stage, find_guard, having
+from fedcv.engine.callback import Callback, Stage, having
+from fedcv.engine.roles import Codec, Guard, find_guard
 from fedcv.engine.server.interface import Server
 from fedcv.errors import listing, require
 

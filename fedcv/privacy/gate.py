@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fedcv.data.policy import SAMPLES, SINGLE_REPLIES, Refusal, SitePolicy
-from fedcv.engine.callback import Callback, find_summation
+from fedcv.engine.callback import Callback
 from fedcv.engine.client.interface import Client
 from fedcv.engine.message import BUFFERS, SCORES, SCORING, STALLED, THAWED, TRAIN, UPDATE, Message, Tensors
+from fedcv.engine.roles import find_summation
 from fedcv.engine.server.interface import Server
 from fedcv.errors import listing
 from fedcv.privacy.secure_server import PROTOCOL

@@ -11,11 +11,12 @@ from scipy.stats import binom
 from torch import Tensor
 
 from fedcv.data.policy import Refusal
-from fedcv.engine.callback import CLIENT_HOOKS, Callback, Codec, Guard, Request, find_summation, having
+from fedcv.engine.callback import CLIENT_HOOKS, Callback, having
 from fedcv.engine.client.interface import Client
 from fedcv.engine.message import BUFFERS, SCORES, SCORING, STALLED, TRAIN, UPDATE, Message, Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.query import Batch, Query, Summands, Sums
+from fedcv.engine.roles import Codec, Guard, Request, find_summation
 from fedcv.engine.server.interface import Server
 from fedcv.errors import listing, require
 from fedcv.privacy.accounting import noise_for

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcv.engine.callback import Guard, Request, find_summation
 from fedcv.engine.client.interface import Client
 from fedcv.engine.client.state import Draft
 from fedcv.engine.message import Tensors
 from fedcv.engine.query import Batch, Query, Summands, Sums, Total, Weighting
+from fedcv.engine.roles import Guard, Request, find_summation
 from fedcv.engine.seeds import RandomState
 from fedcv.engine.server.interface import Server
 from fedcv.errors import require

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from fedcv.data.policy import PERMISSIONS, SAMPLES, SINGLE_REPLIES, Refusal, SitePolicy
 from fedcv.data.sites import Site
-from fedcv.engine.callback import Callback, Codec, Guard, Summation, find_guard, find_summation, having
+from fedcv.engine.callback import Callback, having
 from fedcv.engine.plan import Plan
+from fedcv.engine.roles import Codec, Guard, Summation, find_guard, find_summation
 from fedcv.errors import listing
 from fedcv.privacy.gate import MINIMUM_COUNT, NOISE, PUBLIC_COUNTS, SECURE_SUM, Gate
 from fedcv.privacy.mechanism import DifferentialPrivacy, find_privacy

@@ -11,10 +11,10 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv.engine.callback import Summation
 from fedcv.engine.client.interface import Client
 from fedcv.engine.message import SCORES, SCORING, STALLED, THAWED, TRAIN, Message, Tensors, find_fault
 from fedcv.engine.query import Query
+from fedcv.engine.roles import Summation
 from fedcv.engine.scores import value_key
 from fedcv.engine.server.interface import Server
 from fedcv.engine.totals import Tally

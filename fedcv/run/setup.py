@@ -13,11 +13,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from fedcv.data.loaders import with_a_batch
 from fedcv.data.policy import SitePolicy
 from fedcv.data.sites import FederatedDataModule, Site
-from fedcv.engine.callback import Callback, find_summation, having, needs_cpu
+from fedcv.engine.callback import Callback, having
 from fedcv.engine.client.lightning_api import TrainerStandIn, check_layers, check_supported
 from fedcv.engine.message import Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.processes.worker import Worker
+from fedcv.engine.roles import find_summation, needs_cpu
 from fedcv.engine.seeds import RandomState, reseed
 from fedcv.engine.weights import load_tensors, model_tensors
 from fedcv.errors import listing, require, suggestion

@@ -18,7 +18,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from fedcv.data.partition import Partitioner
 from fedcv.data.policy import SitePolicy
 from fedcv.data.sites import FederatedDataModule
-from fedcv.engine.callback import Callback, arrange, find_summation
+from fedcv.engine.callback import Callback
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Link
 from fedcv.engine.message import WIRES
@@ -26,6 +26,7 @@ from fedcv.engine.plan import Phase, Plan, make_phases
 from fedcv.engine.processes.group import Processes, launch
 from fedcv.engine.processes.ranks import dismiss, from_first, serve
 from fedcv.engine.processes.worker import InProcessLink
+from fedcv.engine.roles import arrange, find_summation
 from fedcv.errors import FedCVError, require, require_choice, require_non_negative, require_positive, warn_unused
 from fedcv.privacy import find_privacy
 from fedcv.run.attempt import Attempt

@@ -8,7 +8,7 @@ from torch import nn
 import fedcv
 from callbacks import MOON, SLA, CVAlign, FedAvgM, FedDyn, Quantize
 from fedcv import FedCVError
-from fedcv.engine.callback import needs_cpu
+from fedcv.engine.roles import needs_cpu
 from fedcv.testing import check_callback
 from fedcv.testing.toy import ToyData, ToyModel
 from tests.engine.extensions import PHASES, Negated, Personal, every_extension, from_the_guide

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import fedcv
 from callbacks import CCAClustering, Ridge
+from callbacks.cca import codes
 from callbacks.cca import queries as recipe
 from fedclust import CCAClient, MultiViewDataModule
 from fedcv import FedCVError, Summands, Total
@@ -73,7 +74,7 @@ def test_a_rare_column_a_small_sites_products_and_a_cell_of_one(policy, recovers
     points, nearest = [], recipe.Lloyd.nearest
     monkeypatch.setattr(recipe.Lloyd, "nearest", lambda *given: points.append(given[1]) or nearest(*given))
     run, (a, _) = cluster(policy, keep_the_rare_column, usual), records(usual)
-    (scaling, _), (_, products) = of(read, recipe.Scaling)[0], of(read, recipe.Products)[0]
+    (scaling, _), (_, products) = of(read, codes.Scaling)[0], of(read, codes.Products)[0]
 
     # The rare column's row of XᵀX is the record that has it.
     record = scaling.mean[:12] + products["products"][12, :12] / scaling.gain[:12]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from fedcv.data.sites import Site
-from fedcv.engine.callback import CLIENT_HOOKS, TRAINING_HOOKS, Callback, find_codec, having
+from fedcv.engine.callback import CLIENT_HOOKS, TRAINING_HOOKS, Callback, having
 from fedcv.engine.client.interface import Client, Loop
 from fedcv.engine.client.lightning_api import TrainerStandIn, batch_mover
 from fedcv.engine.client.snapshot import Snapshot
@@ -35,6 +35,7 @@ from fedcv.engine.message import (
 )
 from fedcv.engine.plan import Plan
 from fedcv.engine.query import QUERY
+from fedcv.engine.roles import find_codec
 from fedcv.engine.scores import USED_PERSONAL, Recorder, pair
 from fedcv.engine.weights import Update, buffer_change, load_tensors, model_tensors
 from fedcv.errors import listing, refuse

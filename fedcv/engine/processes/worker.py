@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from fedcv.data.policy import Refusal
 from fedcv.data.sites import Site
-from fedcv.engine.callback import Callback, find_guard, find_queries, having
+from fedcv.engine.callback import Callback, having
 from fedcv.engine.client.interface import Client
 from fedcv.engine.client.isolation import Isolation
 from fedcv.engine.client.loop import ClientLoop
@@ -19,6 +19,7 @@ from fedcv.engine.link import Call, Job, Outcome
 from fedcv.engine.message import JOIN, ROSTER, SCORING, TRAIN, Message, Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.query import QUERY, Query
+from fedcv.engine.roles import find_guard, find_queries
 from fedcv.engine.seeds import reseed
 from fedcv.engine.stacked.stacker import Stacker
 from fedcv.storage.client_states import ClientStates

@@ -2,8 +2,8 @@
 
 import torch
 
-from fedcv.engine.callback import Aggregator
 from fedcv.engine.message import BUFFERS, SCORES, THAWED, UPDATE, Message, Tensors, find_fault, first_not_finite
+from fedcv.engine.roles import Aggregator
 from fedcv.engine.rows import Block, Row
 from fedcv.engine.server.interface import Server
 from fedcv.engine.server.state import ServerState

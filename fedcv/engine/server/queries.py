@@ -3,9 +3,9 @@
 import time
 from collections.abc import Container, Iterable, Mapping
 
-from fedcv.engine.callback import find_guard, find_queries
 from fedcv.engine.message import Message, Tensors
 from fedcv.engine.query import Query, Sums
+from fedcv.engine.roles import find_guard, find_queries
 from fedcv.engine.seeds import reseed
 from fedcv.engine.server.interface import Server
 from fedcv.engine.server.state import ServerState

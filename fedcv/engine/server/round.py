@@ -12,15 +12,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fedcv.data.policy import SINGLE_REPLIES
-from fedcv.engine.callback import (
-    SERVER_HOOKS,
-    Aggregator,
-    Callback,
-    find_aggregator,
-    find_codec,
-    find_summation,
-    having,
-)
+from fedcv.engine.callback import SERVER_HOOKS, Callback, having
 from fedcv.engine.link import Link
 from fedcv.engine.message import (
     BUFFERS,
@@ -38,6 +30,7 @@ from fedcv.engine.message import (
     pack_mask,
 )
 from fedcv.engine.plan import Plan
+from fedcv.engine.roles import Aggregator, find_aggregator, find_codec, find_summation
 from fedcv.engine.scores import merge_scores
 from fedcv.engine.seeds import derive_seed, reseed
 from fedcv.engine.server.aggregation import Aggregation

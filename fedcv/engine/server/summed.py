@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from fedcv.engine.callback import Callback, Summation
+from fedcv.engine.callback import Callback
 from fedcv.engine.message import Message, Tensors
+from fedcv.engine.roles import Summation
 from fedcv.engine.server.interface import Server
 from fedcv.engine.server.state import ServerState
 from fedcv.engine.server.transport import Expected, Transport

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from fedcv.engine.callback import Codec
 from fedcv.engine.link import Call, Link
 from fedcv.engine.message import (
     JOIN,
@@ -17,6 +16,7 @@ from fedcv.engine.message import (
     from_wire,
     named_tensors,
 )
+from fedcv.engine.roles import Codec
 from fedcv.engine.rows import Row
 from fedcv.engine.server.interface import Server
 

@@ -1,11 +1,11 @@
 """Dividing clips into training, validation and test sets, and among clients. A split that leaks is refused."""
 
 import math
+import os
 import random
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from fedcv.engine.seeds import derive_seed
 from fedcv.errors import FedCVError, listing, require
@@ -192,10 +192,10 @@ def _draw(clips: list[Clip], fraction: float) -> set[Clip]:
 
 
 def _refuse_shared_footage(split: Split) -> None:
-    uses: dict[Path, list[tuple[float, float, str, Clip]]] = defaultdict(list)
+    uses: dict[str, list[tuple[float, float, str, Clip]]] = defaultdict(list)
     for role, clips in (("training", split.train), ("validation", split.val), ("test", split.test)):
         for clip in clips:
-            uses[clip.path.resolve()].append((clip.start or 0.0, clip.end or math.inf, role, clip))
+            uses[os.path.realpath(clip.path)].append((clip.start or 0.0, clip.end or math.inf, role, clip))
     for segments in uses.values():
         furthest: dict[str, tuple[float, Clip]] = {}
         for start, end, role, clip in sorted(segments, key=lambda segment: segment[0]):
