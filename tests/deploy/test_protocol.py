@@ -85,11 +85,13 @@ def deploy(
     *,
     policy=LIFTED,
     forge=None,
+    seeded=False,
     **options,
 ):
     """``model`` and ``make_options`` are called for each party, so that none shares an object with another.
 
     ``policy`` is that of all sites, or a dict by site. ``SitePolicy()`` is the command's default.
+    ``seeded`` fixes the secret from which each site draws the weights of its records.
     """
 
     def party():
@@ -100,6 +102,9 @@ def deploy(
     for site, data in datas.items():
         own, trainer = party()
         rules = policy[site] if isinstance(policy, dict) else policy
+        if seeded:
+            Path(site).mkdir(exist_ok=True)
+            Path(site, ".salt").write_text(site)
         hosts[site] = Host(
             site, own, data, trainer.callbacks, trainer.plan, trainer.fabric, SETTINGS, Path(site), rules
         )

@@ -184,7 +184,7 @@ def test_the_guides_solver_runs_plainly_under_a_secure_sum_and_with_noise(others
 def test_the_guides_solver_runs_on_real_sites_under_their_default_policy():
     sizes, solver = (300, 400, 500), from_the_guide("LeastSquares")
     datas = {name: Points(sizes, number, 200) for number, name in enumerate("abc")}
-    run = deploy(Linear, datas, lambda: {"callbacks": [solver()]}, policy=SitePolicy(), **SOLVE)
+    run = deploy(Linear, datas, lambda: {"callbacks": [solver()]}, policy=SitePolicy(), seeded=True, **SOLVE)
     assert run.summary["protection"] == ["secure_sum", "minimum_count"]
     torch.testing.assert_close(run.model.head.weight.data, exact(Points(sizes)), atol=0.02, rtol=0)
 

@@ -56,7 +56,9 @@ def cluster(policy, forge, usual):
         np.savez(f"{name}.npz", a=a[rows], b=b[rows])
         datas[name] = MultiViewDataModule(f"{name}.npz", samples_in="rows")
     model, method = partial(CCAClient, 3, random_features=0), lambda: {"callbacks": [CCAClustering(0, 0)]}
-    return deploy(model, datas, method, server_data=MultiViewDataModule(), policy=policy, forge=forge, **SOLVE)
+    return deploy(
+        model, datas, method, server_data=MultiViewDataModule(), policy=policy, forge=forge, seeded=True, **SOLVE
+    )
 
 
 def messages(request):
@@ -106,7 +108,7 @@ def test_the_difference_of_class_sums_with_and_without_the_held_out_clips(policy
     options = {"test_subjects": "4", "feature_frames": 4}
     sites = {f"site{camera}": ClipDataModule("clips", only_cameras=camera, **options) for camera in range(3)}
     method = lambda: {"callbacks": [Ridge("direct")]}  # noqa: E731
-    run = deploy(ridge.model, sites, method, server_data=ClipDataModule(**options), policy=policy, **SOLVE)
+    run = deploy(ridge.model, sites, method, server_data=ClipDataModule(**options), policy=policy, seeded=True, **SOLVE)
     (clips := ridge.data(**options)).setup("fit")
     features = run.model.kernel(ridge.arrays(clips, "train")[0])
     without, whole = (sums["sums"] for query, sums in read if query.kind == "class_sums")
