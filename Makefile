@@ -39,7 +39,8 @@ demos: $(UV)
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && cd "$$folder" && \
 	fedcv fit --config demo --config method/fedcvu && fedcv fit --config demo_cluster
 
-test-cuda: .venv/installed-dev
+test-cuda: .venv/installed
+	$(BIN)/pip install -c constraints.txt pytest
 	$(BIN)/pytest --cuda tests/cuda
 
 benchmark-cuda: .venv/installed
