@@ -1,12 +1,15 @@
-"""What a site lets out."""
+"""What a site lets out, and which pretrained models it lets in."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from fedcv.errors import FedCVError, require, require_choice
 
 MINIMUM = 5
 SINGLE_REPLIES, SAMPLES = PERMISSIONS = "single_replies", "samples"
+_models: ContextVar[Container[str] | None] = ContextVar("models", default=None)
 
 
 class Refusal(FedCVError):
@@ -62,3 +65,19 @@ def strictest(policies: Iterable[SitePolicy]) -> SitePolicy:
     policies = list(policies)
     allowed = tuple(name for name in PERMISSIONS if all(name in policy.allow for policy in policies))
     return SitePolicy(max(MINIMUM, *(policy.fewest for policy in policies)), allowed)
+
+
+@contextmanager
+def only_models(names: Container[str]) -> Iterator[None]:
+    """Inside, ``check_model`` refuses any other."""
+    token = _models.set(names)
+    try:
+        yield
+    finally:
+        _models.reset(token)
+
+
+def check_model(name: str) -> None:
+    """Whatever downloads or reads a pretrained model calls this first, since a submitted config may have named it."""
+    if (allowed := _models.get()) is not None and name not in allowed:
+        raise Refusal(f"The run needs the model {name}. To permit that, the site must list it in --allow_models.")

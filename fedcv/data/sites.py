@@ -28,6 +28,7 @@ class Site:
             The empty name adds no prefix.
         fingerprint: Identifies its training data, so that a resume with other data is refused.
         secret: At a real site, a lasting secret, from which it draws the weights of a minimum count.
+        records: At a real site, the id of each training sample, in the data set's order. See the module's ``records``.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Site:
     fingerprint: str = ""
     unlabelled: Iterable[Any] | None = field(default=None, repr=False)
     secret: str = field(default="", repr=False)
+    records: tuple[str, ...] = field(default=(), repr=False)
 
 
 class FederatedDataModule(LightningDataModule):
@@ -58,6 +60,9 @@ class FederatedDataModule(LightningDataModule):
 
     shared_secret: str | None = None
     """At a real site whose keys hold one: a secret that all sites have and the server lacks, for pseudonyms."""
+
+    spent: Container[str] = frozenset()
+    """The ``records`` that have no privacy budget left. ``sites`` must not train on them."""
 
     def sites(self) -> list[Site]:
         """The sites, in a fixed order. Called after ``setup``."""
@@ -98,6 +103,13 @@ class FederatedDataModule(LightningDataModule):
         for stage in ("fit", "test"):
             self.setup(stage)
         return {"description": self.describe()}
+
+    def records(self) -> list[str]:
+        """At a real site, after ``offer``: an id for each of its samples, which no option and no new sample changes.
+
+        Each then has its own privacy budget, if ``sites`` lists them in ``Site.records``. Otherwise all share one.
+        """
+        return []
 
     def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
         """At the server: the agreement that follows from the sites' offers. Its ``description`` builds the model."""

@@ -11,7 +11,7 @@ from fedcv.system.version import __version__
 _LOCAL_TRAINER_OPTIONS = (
     *("run_dir", "overwrite", "logger", "enable_progress_bar", "checkpoint_every", "keep_checkpoints"),
     *("accelerator", "devices", "num_nodes", "precision", "stack_clients", "state_memory_mb", "partitioner"),
-    *("evaluate_every", "monitor", "patience", "monitor_mode", "replay", "init_from", "site_policy"),
+    *("evaluate_every", "monitor", "patience", "monitor_mode", "replay", "init_from", "site_policy", "clock"),
 )
 _NAMED_AS_LOCAL = re.compile(r"(.+_)?(path|dir|root|folder|file|workers)s?")
 

@@ -22,6 +22,8 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
             saved["problem"] = {"stand_ins": targets.T[:0], "stand_in_weights": targets[:0, 0]} | saved["problem"]
         elif name == "Calibrate":
             saved |= {"joint": {}, "joint_samples": 0} | saved
+        elif "last_selected" in saved:  # SLA, whose weak blocks took no turns
+            saved |= {"last_weak": {}, "unspent": 0.0} | saved
     return state
 
 
