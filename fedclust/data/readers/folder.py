@@ -77,35 +77,40 @@ def read_folder(path: Path, layout: Layout) -> MultiView:
     return MultiView(views, ids, labels, sites, notes, notices=notices, reading=reading)
 
 
-def _as_view(name: str, sheet: Sheet, ids: list[str], rows: np.ndarray) -> View:
-    """With a column for every category. A run pools the rare ones before it uses any."""
+def table_view(
+    where: object, name: str, values: list[tuple[str, np.ndarray]], dates: list[str], ids: list[str], rows: np.ndarray
+) -> View:
+    """A table's columns, whose cells belong to the samples in ``rows``.
+
+    It has a column for every category. A run pools the rare ones before it uses any.
+    """
     kinds: dict[str, Any] = {}
-    texts, parts, sources = {}, [], [source for source, _ in sheet.values]
-    for source, cells in sheet.values:
+    texts, parts, sources = {}, [], [source for source, _ in values]
+    for source, cells in values:
         own = np.full(len(ids), "" if cells.dtype == object else np.nan, cells.dtype)
         own[rows] = cells
         if cells.dtype == object:
-            require(sources.count(source) == 1, f"{sheet.path} has two columns named {source}. Rename one.")
+            require(sources.count(source) == 1, f"{where} has two columns named {source}. Rename one.")
             texts[source], kinds[source] = own, common_categories(own, 1)
             parts.append(one_hot(places_of(own, kinds[source]), len(kinds[source])))
         else:
             parts.append(own[:, None])
-            kinds |= {source: DATE} if source in sheet.dates else {}
-    values = np.concatenate(parts, 1)
-    if values.size:
-        view = make_view(sheet.path, name, values, ids, gaps=True)
+            kinds |= {source: DATE} if source in dates else {}
+    numbers = np.concatenate(parts, 1)
+    if numbers.size:
+        view = make_view(where, name, numbers, ids, gaps=True)
     else:
-        view = View(name, values, np.any([cells != "" for cells in texts.values()], 0))
-    notices = [f"{source} holds dates, which count as days since 1970" for source in sheet.dates]
+        view = View(name, numbers, np.any([cells != "" for cells in texts.values()], 0))
+    return replace(view, columns=expanded(sources, kinds), kinds=kinds, texts=texts)
+
+
+def _as_view(name: str, sheet: Sheet, ids: list[str], rows: np.ndarray) -> View:
+    view = table_view(sheet.path, name, sheet.values, sheet.dates, ids, rows)
+    sheet.notices += [f"{source} holds dates, which count as days since 1970" for source in sheet.dates]
     empty = {n: (c == "" if c.dtype == object else np.isnan(c))[view.present[rows]].sum() for n, c in sheet.values}
-    if counted := listing(
-        f"{source} ({count})" for source, count in empty.items() if count and kinds.get(source) != []
-    ):
-        notices.append(f"empty cells take their column's mean over all clients, in {counted}")
-    sheet.notices += notices
-    return replace(
-        view, columns=expanded(sources, kinds) if sheet.has_header or kinds else None, kinds=kinds, texts=texts
-    )
+    if counted := listing(f"{n} ({count})" for n, count in empty.items() if count and view.kinds.get(n) != []):
+        sheet.notices.append(f"empty cells take their column's mean over all clients, in {counted}")
+    return view if sheet.has_header or view.kinds else replace(view, columns=None)
 
 
 def _leave_out_labels(sheet: Sheet, labels: np.ndarray, layout: Layout) -> None:
