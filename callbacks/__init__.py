@@ -8,13 +8,17 @@ from callbacks.discriminant import Discriminant
 from callbacks.ditto import Ditto
 from callbacks.dp import ClientDP, SampleDP
 from callbacks.fedbn import FedBN
+from callbacks.fedbuff import FedBuff
 from callbacks.feddmvc import FCUIF, FedDMVC
 from callbacks.feddyn import FedDyn
 from callbacks.fednova import FedNova
 from callbacks.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from callbacks.fedper import FedPer
+from callbacks.fedproto import FedProto
 from callbacks.fedprox import FedProx
+from callbacks.fedrep import FedRep
 from callbacks.fedsam import FedSAM
+from callbacks.heterofl import HeteroFL
 from callbacks.hfmvc import HFMVC
 from callbacks.joined_views import JoinedViews
 from callbacks.kmeans import FederatedKMeans
@@ -51,14 +55,18 @@ __all__ = [
     "FedAdam",
     "FedAvgM",
     "FedBN",
+    "FedBuff",
     "FedDMVC",
     "FedDyn",
     "FedNova",
     "FedPer",
+    "FedProto",
     "FedProx",
+    "FedRep",
     "FedSAM",
     "FedYogi",
     "FederatedKMeans",
+    "HeteroFL",
     "JoinedViews",
     "Krum",
     "LabelsFirst",

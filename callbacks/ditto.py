@@ -26,6 +26,9 @@ class Ditto(Callback):
     def on_round_start(self, server: Server) -> None:
         require(server.plan.trains, "Ditto needs a network to train, and this run solves for its model.")
 
+    def relative_work(self, server: Server, client_id: int) -> float:
+        return 1 + (self.epochs or server.phase.local_epochs) / server.phase.local_epochs
+
     def on_train_end(self, client: Client) -> None:
         def pull(parameters: Tensors, gradients: Tensors) -> None:
             for name in gradients.keys() & client.global_weights.keys():

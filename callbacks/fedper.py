@@ -34,7 +34,8 @@ class FedPer(LocalLayers):
     def setup(self, model: LightningModule) -> None:
         matrices = [name.rpartition(".")[0] for name, tensor in model.named_parameters() if tensor.ndim > 1]
         layers = self.layers or (["head"] if "head" in dict(model.named_children()) else matrices[-1:])
-        require(layers, f"FedPer finds no head in {type(model).__name__}. Name its modules in layers.")
+        method = type(self).__name__
+        require(layers, f"{method} finds no head in {type(model).__name__}. Name its modules in layers.")
         self.keep([name for names in find_blocks(model, layers).values() for name in names])
         shared = [name for name, _ in model.named_parameters() if name not in self.names]
-        require(shared, f"FedPer would share nothing: {type(model).__name__} has only its head. See method/alone.")
+        require(shared, f"{method} would share nothing: {type(model).__name__} has only its head. See method/alone.")

@@ -2,7 +2,7 @@
 
 import torch
 
-from fedcv import Callback, Client, Stage
+from fedcv import Callback, Client, Server, Stage
 from fedcv.errors import require_non_negative
 
 
@@ -21,6 +21,9 @@ class FedSAM(Callback):
     def __init__(self, rho: float = 0.05) -> None:
         require_non_negative("FedSAM", rho=rho)
         self.rho = rho
+
+    def relative_work(self, server: Server, client_id: int) -> float:
+        return 2.0 if self.rho else 1.0
 
     def on_gradients(self, client: Client) -> None:
         if not (self.rho and (gradients := client.gradients())):

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv import Callback, Client, Tensors, losses, model_tensors, require_embedding
+from fedcv import Callback, Client, Server, Tensors, losses, model_tensors, require_embedding
 from fedcv.errors import require_non_negative, require_positive
 
 
@@ -34,6 +34,9 @@ class MOON(Callback):
 
     def setup(self, model: LightningModule) -> None:
         require_embedding(model, "MOON")
+
+    def relative_work(self, server: Server, client_id: int) -> float:
+        return 5 / 3  # two more forward passes
 
     def on_train_start(self, client: Client) -> None:
         client.scratch["global_model"] = _snapshot(client) | client.global_weights

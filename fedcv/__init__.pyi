@@ -11,6 +11,7 @@ from .data.policy import SitePolicy as SitePolicy
 from .data.sites import FederatedDataModule as FederatedDataModule
 from .data.sites import Site as Site
 from .data.tables import text_encoding as text_encoding
+from .engine.asynchronous import Asynchronous as Asynchronous
 from .engine.callback import Callback as Callback
 from .engine.callback import Stage as Stage
 from .engine.client.interface import Client as Client
@@ -31,6 +32,7 @@ from .engine.weights import model_tensors as model_tensors
 from .errors import FedCVError as FedCVError
 from .module import ClientModule as ClientModule
 from .module import require_embedding as require_embedding
+from .run.clock import Clock as Clock
 from .run.trainer import Trainer as Trainer
 from .serving.export import export_model as export_model
 from .serving.loading import load_model as load_model

@@ -60,6 +60,7 @@ def test_the_guides_commands_end_with_a_tuned_table(guide, capsys):
 def test_the_table_of_hooks_is_complete():
     hooks = {name for name in vars(fedcv.Callback) if name.startswith("on_")} | {
         "adapt_model",
+        "relative_work",
         "restore_model",
         "setup",
         *CLIENT_HOOKS,

@@ -18,8 +18,9 @@ from fedcv.deploy.host import Host
 from fedcv.deploy.remote import Deployment, RoundLost
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.errors import FedCVError, listing, require, require_positive, warn_unused
+from fedcv.run.driver import Federate
 from fedcv.run.modules import copy_of
-from fedcv.run.trainer import Federate, Trainer
+from fedcv.run.trainer import Trainer
 from fedcv.storage.run_folder import RunFolder
 from fedcv.storage.vault import folder_without_keys
 from fedcv.system.allocator import keep_freed_memory

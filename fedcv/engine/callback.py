@@ -107,6 +107,9 @@ class Callback:
     any_device: ClassVar[bool] = False
     """Whether its server half works on ``server.device``. If one callback does not, the server stays on the CPU."""
 
+    stackable: bool = True
+    """Whether clients may train as stacked tensors. They cannot if it gives them layers of different shapes."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """What a class says of its hooks does not hold for a subclass with hooks of its own."""
         super().__init_subclass__(**kwargs)
@@ -158,6 +161,10 @@ class Callback:
 
     def on_round_start(self, server: Server) -> None:
         """Call ``server.send``, ``expect``, ``withhold`` and ``assign``, or run a ``server.exchange`` first."""
+
+    def relative_work(self, server: Server, client_id: int) -> float:
+        """For the simulated clock: how many times as long a client trains with this callback as without."""
+        return 1.0
 
     def on_reply(self, server: Server, client_id: int, reply: Message) -> None:
         """Read one accepted training reply. Replies come in the order of client ids."""

@@ -1,10 +1,13 @@
 """How the server reaches the sites, wherever they run. A site's turn is a pure job."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple, Protocol
 
 from fedcv.engine.message import Message
 from fedcv.storage import vault
+
+COLLECT = "collect"
+"""In asynchronous training, the exchange in which clients hand over the replies that they have kept."""
 
 
 class Call(NamedTuple):
@@ -41,3 +44,13 @@ class Link(Protocol):
 
     def settle(self, site_id: int, accepted: bool) -> None:
         """Make the state behind a site's last reply count, or drop it."""
+
+
+class Arrivals(Protocol):
+    """What asynchronous training needs of a link besides. There, the reply to training says only that it has begun."""
+
+    def under_way(self) -> Set[int]:
+        """The clients that have begun, and have neither been lost nor been given by ``next_finished``."""
+
+    def next_finished(self) -> list[int]:
+        """Wait for the next site to finish, and return its clients; or none, if no site is left to wait for."""

@@ -78,6 +78,10 @@ class Plan:
     """The rules of the run's sites. A simulation has none, unless it is given some."""
     inherits: bool = False
     """At the server: whether the run starts from a stored model."""
+    asynchronous: bool = False
+    """Whether clients keep their training replies until the server collects them."""
+    monitored: bool = False
+    """At the server: whether the model of any scored round may be the run's result."""
 
     @property
     def rounds(self) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedcv.engine.callback import SERVER_HOOKS, Callback, having
 from fedcv.engine.client.interface import Client
+from fedcv.engine.link import COLLECT
 from fedcv.engine.message import (
     BUFFERS,
     JOIN,
@@ -27,7 +28,7 @@ from fedcv.engine.server.interface import Server
 from fedcv.engine.totals import Tally
 from fedcv.errors import FedCVError, require
 
-_OWN_KINDS = (WEIGHTS, BUFFERS, UPDATE, MASK, SCORES, QUERY, JOIN, TRAIN, *SCORING)
+_OWN_KINDS = (WEIGHTS, BUFFERS, UPDATE, MASK, SCORES, QUERY, JOIN, TRAIN, COLLECT, *SCORING)
 
 
 class Aggregator(Callback):

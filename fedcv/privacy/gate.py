@@ -11,6 +11,7 @@ import torch
 from fedcv.data.policy import SAMPLES, SINGLE_REPLIES, Refusal, SitePolicy
 from fedcv.engine.callback import Callback
 from fedcv.engine.client.interface import Client
+from fedcv.engine.link import COLLECT
 from fedcv.engine.message import BUFFERS, SCORES, SCORING, STALLED, THAWED, TRAIN, UPDATE, Message, Tensors
 from fedcv.engine.roles import find_summation
 from fedcv.engine.server.interface import Server
@@ -79,7 +80,7 @@ class Gate(Callback):
             found[client.id] = Passage(query, shapes, samples if data else 0, client.samples_behind, protection)
 
     def _check_samples(self, client: Client, data: Message, samples: int) -> None:
-        known = {UPDATE, BUFFERS, THAWED} if client.exchange == TRAIN else set()
+        known = {UPDATE, BUFFERS, THAWED} if client.exchange in (TRAIN, COLLECT) else set()
         known.update([client.query.kind] if client.query else [])
         known.update(kind for callback in client.callbacks for kind in callback.covered("sample") or ())
         if unknown := [kind for kind in data if kind not in known]:
@@ -88,7 +89,7 @@ class Gate(Callback):
                 "many samples stand behind that, so it may reveal a single one. It can for a sum from a fedcv.Query",
                 SAMPLES,
             )
-        if data and client.exchange == TRAIN and 0 < samples < self.policy.fewest:
+        if (data or client.plan.asynchronous) and client.exchange == TRAIN and 0 < samples < self.policy.fewest:
             self.policy.refuse_unless_allowed(
                 f"The update of {client.site.name} would come from only {samples} of its samples, and could be turned "
                 f"back into them. The minimum is {self.policy.minimum}: raise the batch size, or the local steps",

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fedcv.engine.client.interface import Client
+from fedcv.engine.link import COLLECT
 from fedcv.engine.message import SCORES, SCORING, STALLED, THAWED, TRAIN, Message, Tensors, find_fault
 from fedcv.engine.query import Query
 from fedcv.engine.roles import Summation
@@ -74,7 +75,7 @@ class MaskedSum(Summation):
         if tally.whole:
             return self._cohort.add_up(server, tally), {}
         wanted = {"sum": tally.sums, "mean": tally.means}
-        if tally.exchange == TRAIN:
+        if tally.exchange in (TRAIN, COLLECT):
             wanted["sum"] = tally.sums | {SCORES: {_LOSS: torch.zeros(2)}}
         described = _describe(wanted)
         layout = _read(described)

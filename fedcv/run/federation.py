@@ -79,6 +79,10 @@ class Federation:
         found = {f"model.{name}": model.hparams[name] for name in names}
         return plain(found | {f"{type(c).__name__}.{name}": getattr(c, name) for c in callbacks for name in c.fixed})
 
+    def run_round(self, on_reply: Callable[[], None]) -> dict[str, float]:
+        """Run the next round, and return what was logged."""
+        return self.rounds.run(on_reply)
+
     def score(self) -> tuple[Tensors, dict[str, float]]:
         """The global model, and the test and validation scores."""
         weights = self.server.global_model()
@@ -127,6 +131,8 @@ class Federation:
         earlier = None if origin is None else origin.about.get("notes", {}).get("privacy", [NOT_PRIVATE])
         if history := spending(self.server.callbacks, self.server.plan, earlier):
             self.setup.notes["privacy"] = history
+        if origin is not None and (lineage := origin.about.get("notes", {}).get("lineage")):
+            self.setup.notes["lineage"] = lineage
         if self.final_weights is not None and not has_global_model(self.rounds, self.final_weights):
             self.setup.notes[ONLY_CLIENTS] = True
 

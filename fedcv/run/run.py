@@ -129,7 +129,7 @@ class Run:
     def _round(self, on_reply: Callable[[], None]) -> Tensors | None:
         """Train, score and save. Return the global model if this round needed one."""
         server, started = self.federation.server, time.perf_counter()
-        logs = self.federation.rounds.run(on_reply)
+        logs = self.federation.run_round(on_reply)
         last = server.round == server.plan.rounds
         self._require_progress([row["replies"] for row in (*self.history.rows, logs) if "replies" in row], last)
         weights = None

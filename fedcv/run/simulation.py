@@ -1,7 +1,8 @@
 """A federation whose sites all live in the processes of one run."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,18 @@ from torch.nn.modules.batchnorm import _BatchNorm, _LazyNormBase
 from fedcv.data.partition import Partitioner, central_site, loader_of
 from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.engine.link import Call, Link
-from fedcv.engine.message import TEST, Tensors
+from fedcv.engine.message import LOCAL_WORK, TEST, TRAIN, Message, Tensors
 from fedcv.engine.plan import Plan
 from fedcv.engine.processes.group import Processes
 from fedcv.engine.processes.ranks import Ranks, compare_identities, from_first
 from fedcv.engine.processes.worker import InProcessLink
+from fedcv.engine.query import QUERY
 from fedcv.engine.seeds import derive_seed
 from fedcv.engine.server.evaluation import scoring_messages
 from fedcv.errors import require
 from fedcv.module import ClientModule
 from fedcv.privacy import find_privacy
+from fedcv.run.clock import Clock, TimedLink
 from fedcv.run.federation import Federation
 from fedcv.run.origin import first_states
 from fedcv.run.setup import Setup
@@ -39,6 +42,7 @@ class Simulation(Federation):
         fabric: Fabric,
         processes: Processes,
         partitioner: Partitioner | None,
+        clock: Clock | None,
         client_states: ClientStates,
         connect: Callable[[InProcessLink], Link],
     ) -> None:
@@ -58,9 +62,15 @@ class Simulation(Federation):
         self.worker, self._processes = setup.worker(fabric, dict(enumerate(sites))), processes
         self._local, self.stack_size = InProcessLink(self.worker, client_states), self.worker.stacker.size
         link = Ranks(self._local, processes) if processes.count > 1 else connect(self._local)
+        self._clock, self._timed = clock or (Clock() if setup.plan.asynchronous else None), None
+        if self._clock:
+            clients = [site_id for site_id, site in enumerate(sites) if site.train is not None]
+            self._timed = TimedLink(link, self._clock, clients, setup.plan, self._work)
         # A closure in the server's copy still refers to the original, so that too must hold the global weights.
         description, hold = self._data.describe() if self._data else {}, self.worker.resident.hold
-        super().__init__(setup, model, sites, link, client_states, description, before_hooks=hold)
+        super().__init__(setup, model, sites, self._timed or link, client_states, description, before_hooks=hold)
+        self.link = link
+        self.server.speeds.update({i: pace.speed for i, pace in self._timed.paces.items()} if self._timed else {})
         setup.weights = self.server.weights
         compare_identities(processes, self.identity)
         if setup.plan.private:  # with a hash of the data, whoever has a checkpoint could test any guess at a sample
@@ -74,6 +84,30 @@ class Simulation(Federation):
             states = first_states(self.server.model, list(ids), origin.own, origin, self.server.frozen)
             for name, state in states.items():
                 self.client_states.put(ids[name], state)
+
+    def run_round(self, on_reply: Callable[[], None]) -> dict[str, float]:
+        if self._timed is None:
+            return super().run_round(on_reply)
+        self._timed.running = True
+        logs = super().run_round(on_reply)
+        self._timed.running = False
+        return self._time() | logs
+
+    def _time(self) -> dict[str, float]:
+        return {"simulated_seconds": round(self._timed.now, 4)} if self._timed else {}
+
+    def _work(self, call: Call, client_id: int, message: Message) -> float:
+        """In training samples. A query counts as a forward pass over the client's, which is a third of the work."""
+        server, site = self.server, self.sites[client_id]
+        if call.exchange != TRAIN:
+            return site.samples / 3 if QUERY in message else 0.0
+        work = message.get(LOCAL_WORK) or {"epochs": server.phase.local_epochs, "steps": server.phase.local_steps or 0}
+        steps_an_epoch = math.ceil(len(site.train) / server.plan.accumulate_grad_batches)  # type: ignore[arg-type]
+        epochs = int(work.get("steps", 0)) / steps_an_epoch or int(work["epochs"])
+        return epochs * site.samples * math.prod(each.relative_work(server, client_id) for each in server.callbacks)
+
+    def fixed_options(self) -> dict[str, Any]:
+        return super().fixed_options() | {"trainer.clock": asdict(self._clock) if self._clock else "not set"}
 
     def keep_ledgers(self, folder: Path) -> None:
         self._local.vault.open(folder, {str(i): samples for i, samples in self.server.samples.items()})
@@ -126,6 +160,7 @@ class Simulation(Federation):
             remarks.pop("data", None)  # how it was read, with exact counts
         cost = {"captured": graphs.captured, "capture_seconds": round(graphs.seconds, 3), "replays": graphs.replays}
         return {
+            **self._time(),
             "device": self.server.device.type,
             "precision": self._precision,
             "stack_clients": self.worker.stacker.size,
@@ -136,12 +171,16 @@ class Simulation(Federation):
 
     def state_dict(self) -> dict[str, Any]:
         stacker, ledgers = self.worker.stacker, self._local.vault.ledgers
-        return super().state_dict() | {"unstacked": stacker.refusals, "unsuited": stacker.unsuited, "ledgers": ledgers}
+        state = super().state_dict() | ({"clock": self._timed.state_dict()} if self._timed else {})
+        return state | {"unstacked": stacker.refusals, "unsuited": stacker.unsuited, "ledgers": ledgers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.worker.stacker.refusals, self.worker.stacker.unsuited = state["unstacked"], state.get("unsuited", {})
         self._local.vault.ledgers = state.get("ledgers", {})  # for a branch; the run's own folder has later ones
+        if self._timed:
+            require("clock" in state, "This run began without trainer.clock, so its time is unknown. Start a new run.")
+            self._timed.load_state_dict(state["clock"])
 
 
 def _find_sites(

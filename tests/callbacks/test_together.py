@@ -38,7 +38,8 @@ APART = {"TrainAlone", "Rivals", "LoRA"}  # see test_personal and test_lora
 NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK - FOR_PRIVACY - APART)
 # Those that are left out differ from FedAdam or Median in one formula, which is checked against Flower.
 PERSONAL = ["Ditto", "FedNova", "FedPer", "FedSAM"]  # these meet the others in one stack
-KINDS = [name for name in NAMES if name not in ("FedAdagrad", "FedYogi", "Krum", "TrimmedMean", *PERSONAL)]
+UNEQUAL = ["FedBuff", "FedProto", "FedRep", "HeteroFL"]  # test_fedbuff and test_unequal_models have their pairs
+KINDS = [name for name in NAMES if name not in ("FedAdagrad", "FedYogi", "Krum", "TrimmedMean", *PERSONAL, *UNEQUAL)]
 OPTIMIZERS = ["FedAdagrad", "FedAdam", "FedAvgM", "FedYogi"]
 REFUSED = {("FedBN", "VSNorm"), ("FedDyn", "SLA"), ("FedDyn", "Scaffold"), ("FedDyn", "Median")}
 REFUSED |= {("FedDyn", "FedNova"), ("FedNova", "SLA")}
@@ -61,7 +62,7 @@ class AdamWModel(ToyModel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", KINDS + PERSONAL)
+@pytest.mark.parametrize("name", KINDS + PERSONAL + UNEQUAL[1:])
 def test_every_callback_passes_check_callback(name):
     check_callback(make(name), model=for_names([name]), datamodule=ToyData((4, 6, 8, 12)), rounds=3, evaluate_every=3)
 
@@ -106,7 +107,8 @@ def learn(name, model, deep, rounds=15):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model"),
-    [(name, AdamWModel) for name in NAMES] + [(name, ToyModel) for name in ("FedAdam", "FedAvgM", "Scaffold")],
+    [(name, AdamWModel) for name in NAMES if name not in UNEQUAL]
+    + [(name, ToyModel) for name in ("FedAdam", "FedAvgM", "Scaffold")],
 )
 def test_every_algorithm_learns_with_partial_participation_and_unequal_clients(name, model):
     run, fedavg, early = (learn(n, model, name == "SLA", rounds) for n, rounds in ((name, 15), (None, 15), (None, 5)))

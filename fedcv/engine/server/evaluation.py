@@ -65,10 +65,11 @@ def evaluate(rounds: Rounds, sites: list[Site], exchange: str, global_model: Ten
 
 
 def has_global_model(rounds: Rounds, model: Tensors) -> bool:
-    """It has none if clients keep every parameter to themselves, and no callback has put one together."""
+    """It has none if clients upload no parameter, and no callback has put their own together."""
     server = rounds.server
     trained = server.parameters.keys() - server.frozen
-    return not trained or not all(name in server.local and model[name] is server.weights[name] for name in trained)
+    own, uploaded = trained & server.local, trained - server.local - server.withheld
+    return not own or bool(uploaded) or any(model[name] is not server.weights[name] for name in own)
 
 
 def scoring_messages(

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fedcv.engine.link import COLLECT
 from fedcv.engine.message import JOIN, SCORING, TRAIN, Message, Tensors, to_wire
 from fedcv.engine.plan import Phase
 from fedcv.engine.query import Query, Sums
@@ -40,6 +41,7 @@ class Server:
         parameters: The parameters among ``weights``.
         samples: Every client's number of training samples, by client id.
         sites: By client id, the name of the real site that holds it. A simulated client is a site by itself.
+        speeds: By client id, the samples that it trains on in a second of the simulated clock. Empty without one.
         device: Where its tensors are: on the CPU, unless every callback says ``any_device``.
         plan: The trainer's settings, such as ``rounds``, ``seed``, ``participation`` and ``wire``.
     """
@@ -48,7 +50,7 @@ class Server:
         self._state, self._engine, self._versions = state, engine, state.versions
         self.model, self.plan, self.callbacks, self.traffic = state.model, state.plan, state.callbacks, state.traffic
         self.weights, self.parameters, self.samples = state.versions.weights, state.versions.parameters, state.samples
-        self.sites, self.device = state.sites, state.model.device
+        self.sites, self.speeds, self.device = state.sites, state.speeds, state.model.device
         self._warned: set[str] = set()
 
     @property
@@ -201,6 +203,10 @@ class Server:
             return
         training.factors.setdefault(self._clients([client_id])[0], []).append(factor)
 
+    def weight(self, client_id: int) -> float:
+        """What a client counts in this round's means: its samples, times the factors given to ``weigh``."""
+        return self._state.training.weight(client_id, self.samples[client_id])
+
     def damp(self, names: Iterable[str], weight: float) -> None:
         """Scale this round's step for these tensors, after every ``on_server_update`` has shaped it."""
         self._state.training.damping |= dict.fromkeys(names, weight)
@@ -265,7 +271,8 @@ class Server:
         Returns:
             The ids of the clients whose replies were accepted, each with the callback's ``single_replies`` of it.
         """
-        require(name not in (JOIN, TRAIN, *SCORING), f"server.exchange: {name} is the name of one of the engine's.")
+        taken = (JOIN, TRAIN, COLLECT, *SCORING)
+        require(name not in taken, f"server.exchange: {name} is the name of one of the engine's.")
 
         def packed(message: Message) -> Message:
             return {kind: to_wire(tensors, None if exact else self.plan.wire) for kind, tensors in message.items()}

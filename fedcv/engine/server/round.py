@@ -4,7 +4,7 @@ import copy
 import random
 from collections.abc import Callable, Container, Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
@@ -12,8 +12,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fedcv.data.policy import SINGLE_REPLIES
+from fedcv.engine.asynchronous import find_asynchronous
 from fedcv.engine.callback import SERVER_HOOKS, Callback, having
-from fedcv.engine.link import Link
+from fedcv.engine.link import COLLECT, Arrivals, Link
 from fedcv.engine.message import (
     BUFFERS,
     JOIN,
@@ -34,6 +35,7 @@ from fedcv.engine.roles import Aggregator, find_aggregator, find_codec, find_sum
 from fedcv.engine.scores import merge_scores
 from fedcv.engine.seeds import derive_seed, reseed
 from fedcv.engine.server.aggregation import Aggregation
+from fedcv.engine.server.buffering import Buffering
 from fedcv.engine.server.interface import Server
 from fedcv.engine.server.queries import Queries
 from fedcv.engine.server.state import ServerState, Training
@@ -54,6 +56,7 @@ class Rounds:
 
     Args:
         model: The server's own module. It holds the global weights.
+        link: For asynchronous training, it also tells the ``Arrivals``.
         clients: The names of the sites that train, by id.
         absent: The sites that cannot be reached now.
         before_hooks: Called with the global weights before callbacks get to look at a changed model.
@@ -81,6 +84,8 @@ class Rounds:
         if summation := find_summation(callbacks):
             self._summed = SummedExchanges(self.server, self._state, self.transport, summation)
         self.queries = Queries(self.server, self._state, self.transport, self._summed)
+        rule = find_asynchronous(callbacks)
+        self._buffering = rule and Buffering(self.server, self._state, self.transport, cast(Arrivals, link), rule)
         for callback in callbacks:
             callback.setup(model)
         self.versions.frozen = {name for name, own in model.named_parameters() if not own.requires_grad}
@@ -158,8 +163,8 @@ class Rounds:
             for callback in self._each("on_eligibility"):
                 callback.on_eligibility(server)
             server.exclude(client_id for client_id in state.samples if not self.versions.trained_by(client_id))
-        eligible = server.eligible
-        count = min(len(eligible), max(1, round(state.plan.participation * len(state.samples))))
+        busy, eligible = self._buffering.exclude_busy() if self._buffering else 0, server.eligible
+        count = min(len(eligible), max(0, max(1, round(state.plan.participation * len(state.samples))) - busy))
         draws = random.Random(derive_seed(state.plan.seed, state.round, "sample"))
         server.sampled = sorted(draws.sample(eligible, count))
         for callback in self._each("on_sample"):
@@ -194,7 +199,7 @@ class Rounds:
         readers, kept = having("on_reply", self._callbacks), training.withheld - state.local
         aggregator = find_aggregator(self._callbacks) or Aggregator()
 
-        def message_for(client_id: int) -> Message:
+        def to_train(client_id: int) -> Message:
             return usual() if self._is_usual(client_id) else self._message(client_id)
 
         def take(client_id: int, reply: Message) -> None:
@@ -209,6 +214,9 @@ class Rounds:
                 reports.append((aggregation.add_row(client_id, reply), {}))
             on_reply()
 
+        exchange, message_for = TRAIN, to_train
+        if self._buffering and server.phase.train:
+            exchange, message_for = COLLECT, self._buffering.fill(to_train)
         if self._summed and training.sampled:
             if any(len(versions.trained_by(i)) < len(versions.weights) for i in training.sampled):
                 fault = "A secure sum needs every client to upload the same tensors, and a callback has assigned parts"
@@ -217,10 +225,10 @@ class Rounds:
                 raise FedCVError(f"{fault}.")
             weights = {i: training.weight(i, state.samples[i]) for i in training.sampled}
             askers = training.askers | dict.fromkeys((UPDATE, BUFFERS), aggregator)
-            training.totals |= self._summed.run(TRAIN, weights, message_for, training.expected, askers, take)
+            training.totals |= self._summed.run(exchange, weights, message_for, training.expected, askers, take)
         else:
             messages = ((i, message_for(i)) for i in training.sampled)
-            for client_id, reply in self.transport.deliver(TRAIN, messages, self._expected, takes_rows=not readers):
+            for client_id, reply in self.transport.deliver(exchange, messages, self._expected, takes_rows=not readers):
                 take(client_id, reply)
 
         reseed(state.plan.seed, state.round, first, "update", device=server.device)
@@ -296,15 +304,20 @@ class Rounds:
         return {
             "round": self._state.round,
             "local": sorted(self._state.local),
+            "withheld": sorted(self._state.training.withheld),
             "catalogue": self.versions.state_dict(),
             "traffic": self._state.traffic.state_dict(),
             "callbacks": [callback.state_dict() for callback in self._callbacks],
+            **({"started": self._buffering.started} if self._buffering else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state.round, self._state.local = state["round"], set(state["local"])
+        self._state.training.withheld = set(state.get("withheld", ()))
         self.versions.load_state_dict(state["catalogue"])
         self._state.traffic.load_state_dict(state["traffic"])
+        if self._buffering:
+            self._buffering.started = state["started"]
         for callback, saved in zip(self._callbacks, state["callbacks"], strict=True):
             on_cpu = self.server.device.type == "cpu"
             callback.load_state_dict(saved if on_cpu else move_data_to_device(saved, self.server.device))

@@ -50,6 +50,7 @@ class ServerState:
     Attributes:
         factors: Those of ``Training`` that were given while clients were sampled.
         sites: By client, the name of the real site that holds it. A simulated client is a site by itself.
+        speeds: By client, its samples a second on a simulated clock.
         left_out: The clients that have failed to answer a query in this round.
         caller: The callback whose hook is running.
         exchanged: By callback and kind, the totals of its latest exchanges in this round.
@@ -63,6 +64,7 @@ class ServerState:
     round: int = 0
     samples: dict[int, int] = field(default_factory=dict)
     sites: dict[int, str] = field(default_factory=dict)
+    speeds: dict[int, float] = field(default_factory=dict)
     local: set[str] = field(default_factory=set)
     excluded: set[int] = field(default_factory=set)
     left_out: set[int] = field(default_factory=set)

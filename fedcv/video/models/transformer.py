@@ -40,6 +40,7 @@ class VideoTransformer(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(_Block(width, heads, round(width * mlp_ratio), make_norm) for _ in range(depth))
         self.norm = make_norm(width)
+        self.hidden_axes = {"positions": (0, 1)} if tokens else {}
 
     def forward(self, latents: Tensor) -> Tensor:
         x = self.embedding(self.dropout(F.layer_norm(latents, latents.shape[1:], eps=1e-10))) + self.positions
@@ -67,6 +68,8 @@ class _Block(nn.Module):
         self.mlp_norm = make_norm(width)
         self.mlp_in = nn.Linear(width, hidden)
         self.mlp_out = nn.Linear(hidden, width)
+        self.hidden_axes = {"qkv.weight": (3 * heads, 1), "qkv.bias": (3 * heads,), "attention_out.weight": (1, heads)}
+        """For HeteroFL, which narrows each head."""
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)

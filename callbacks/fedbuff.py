@@ -1,0 +1,57 @@
+"""FedBuff, buffered asynchronous aggregation (Nguyen et al., AISTATS 2022)."""
+
+import math
+from collections.abc import Mapping
+from statistics import fmean
+
+from callbacks.scaffold import Scaffold
+from fedcv import Asynchronous, Callback, Server, Tensors
+from fedcv.errors import require, require_non_negative, require_positive
+
+
+class FedBuff(Asynchronous):
+    """The server steps once K clients have finished, by η Σ pᵢ sᵢ Δᵢ, and they start again from the new model.
+
+    pᵢ is a client's share of the buffer's samples, and sᵢ = (1 + τᵢ)^−a for the τᵢ steps that it has missed.
+    A round is one step. trainer.participation is the share of the clients that train at any time.
+
+    Args:
+        buffer: K. By default, half of the clients that train at any time. With all of them, this is FedAvg.
+        lr: The server's rate η.
+        discount: The exponent a.
+    """
+
+    single_replies = ()
+    means = ("update", "buffers")
+    any_device = True
+
+    def __init__(self, buffer: int | None = None, lr: float = 1.0, discount: float = 0.5) -> None:
+        require_positive("FedBuff", buffer=buffer, lr=lr)
+        require_non_negative("FedBuff", discount=discount)
+        self.buffer, self.lr, self.discount = buffer, lr, discount
+
+    def conflict(self, other: Callback) -> str | None:
+        if isinstance(other, Scaffold):
+            return "SCAFFOLD's c must be the mean of the clients' own, and stale replies count for less"
+        return super().conflict(other)
+
+    def buffer_size(self, server: Server) -> int:
+        at_once = max(1, round(server.plan.participation * len(server.samples)))
+        require(
+            (self.buffer or 1) <= at_once,
+            f"FedBuff: a buffer of {self.buffer} cannot fill, as only {at_once} of the clients train at any time. "
+            "Lower it, or raise trainer.participation.",
+        )
+        return self.buffer or math.ceil(at_once / 2)
+
+    def on_buffer_full(self, server: Server, staleness: Mapping[int, int]) -> None:
+        self.scales = {client_id: (1 + missed) ** -self.discount for client_id, missed in staleness.items()}
+        for client_id, scale in self.scales.items():
+            server.weigh(scale, client_id)
+        server.log("staleness", fmean(staleness.values() or [0]))
+
+    def aggregate(self, server: Server) -> Tensors:
+        """The means are over Σ pᵢ sᵢ. Buffers stay so, and the parameters' step shrinks by it."""
+        weights = {client_id: server.weight(client_id) for client_id in server.accepted}
+        rate = self.lr * sum(weights.values()) / sum(weight / self.scales[i] for i, weight in weights.items())
+        return {name: rate * change for name, change in server.mean("update").items()} | server.mean("buffers")
