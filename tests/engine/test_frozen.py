@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fedcv
+from fedcv.engine.client.frozen import address
 from fedcv.storage.checkpoint import read_server_state, read_weights
 from fedcv.storage.tensors import save_tree
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit
@@ -23,18 +24,32 @@ def run(model, ckpt_path=None, **options):
     return fit(model, Quadratics([1.0, 3.0]), ckpt_path, **{"rounds": 3, "keep_checkpoints": 3, **options})
 
 
-def test_the_server_and_the_clients_read_one_copy():
-    places = set()
-
+@pytest.mark.parametrize("stack", [1, 2])
+def test_the_server_the_module_and_a_stack_read_one_copy(stack, capsys):
     class Watch(fedcv.Callback):
         def on_round_end(self, server):
-            places.add(server.weights["ballast"].data_ptr())
+            print(address(server.weights["ballast"]))
 
-        def on_train_start(self, client):
-            places.add(client.start_weights["ballast"].data_ptr())
+        def on_train_end(self, client):
+            print(address(client.start_weights["ballast"]), address(client.model.ballast))  # a list would be state
 
-    run(Ballast(), callbacks=[Watch()])
-    assert len(places) == 1
+    class Scaled(Ballast):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * self.ballast.mean()
+
+    trainer = fedcv.Trainer(rounds=2, accelerator="cpu", stack_clients=stack, callbacks=[Watch()])
+    assert not trainer.fit(Scaled(), Quadratics([1.0, 3.0]))["unstacked"]
+    places = capsys.readouterr().out.split()
+    assert len(places) == 10 and len(set(places)) == 1
+
+
+@pytest.mark.parametrize("write", [lambda weight: weight.data.add_(1), lambda weight: weight.numpy().__iadd__(1)])
+def test_what_a_client_writes_into_them_does_not_reach_the_next(write):
+    class Writing(Ballast):
+        def on_train_start(self):
+            write(self.ballast)
+
+    assert run(Writing(), rounds=2).model.ballast.unique().tolist() == [3]
 
 
 def test_a_run_writes_them_once_and_a_checkpoint_that_is_copied_away_still_resumes():

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from fedcv.data.sites import Site
+from fedcv.engine.client.frozen import shared
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.snapshot import LIBRARIES, Snapshot, names_in
 from fedcv.errors import require
@@ -123,7 +124,8 @@ class _State(Snapshot):
         if tensor.is_inference():
             return
         if isinstance(tensor, nn.Parameter):
-            self._values.append((name, tensor, tensor._version, tensor.data, tensor.data.clone()))
+            held = shared(tensor) if torch._C._is_cow_tensor(tensor) else tensor.data.clone()
+            self._values.append((name, tensor, tensor._version, tensor.data, held))
             self._record_variables([(f"the requires_grad of {name}", tensor, "requires_grad")])
             hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
             self._undo.append(partial(_reset_hooks, tensor, [dict(held or {}) for held in hooks]))

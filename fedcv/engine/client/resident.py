@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from fedcv.data.sites import Site
 from fedcv.engine.callback import CLIENT_HOOKS, TRAINING_HOOKS, Callback, having
+from fedcv.engine.client.frozen import address, fills_its_memory, laid_out_as, shared
 from fedcv.engine.client.interface import Client, Loop
 from fedcv.engine.client.lightning_api import TrainerStandIn, batch_mover
 from fedcv.engine.client.snapshot import Snapshot
@@ -80,7 +81,7 @@ class Resident:
             for name in tensors
             if name not in self.parameters
         }
-        self._memory = [(tensor, tensor.data) for tensor in tensors.values()]
+        self._memory = {name: (tensor, tensor.data) for name, tensor in tensors.items()}
         swapped = set(map(id, tensors.values()))
         self._transient = [
             (module._buffers, key, None if buffer is None else buffer.clone())
@@ -96,6 +97,7 @@ class Resident:
         self.senders = having("on_send", callbacks)
         self._trainable, self._layout = self.trainable(), self._present_layout()
         self._frozen: set[str] = set()
+        self._shareable: set[str] = set()
         self._unwatched = {
             exchange: self.codec is None and not any(having(hook, callbacks) for hook in hooks)
             for exchange, hooks in ((TRAIN, TRAINING_HOOKS), (None, CLIENT_HOOKS))
@@ -110,11 +112,28 @@ class Resident:
     def set_frozen(self, tensors: Mapping[str, Tensor]) -> None:
         """Before the first turn: take the frozen tensors, which no message will hold, and which nobody may write to.
 
-        They are not copied. They show what a client has changed in the module, and undo it for the next.
+        The module gives up its own memory for theirs, unless it keeps a view of that.
         """
         self._frozen = set(tensors)
         self._initial |= {name: self._initial[name].clone() for name in self._uncopied - self._frozen}
-        self._initial |= {name: tensor.to(self._initial[name]) for name, tensor in tensors.items()}
+        self._initial |= {name: laid_out_as(self._initial[name], tensor) for name, tensor in tensors.items()}
+        viewed = {address(tensor) for tensor in self._pristine.tensors if tensor.layout == torch.strided}
+        own = {name: self.parameters[name] for name in tensors}
+        self._shareable = {n for n, t in own.items() if fills_its_memory(t) and address(t) not in viewed}
+        self.share(self._initial)
+
+    def share(self, weights: Mapping[str, Tensor]) -> set[str]:
+        """Load those of the weights that are frozen tensors, without a copy, and return their names."""
+        names = {name for name in self._shareable if weights[name] is self._initial[name]}
+        for name in names - self.intact(names):
+            own = self.parameters[name]
+            own.data = shared(self._initial[name])
+            self._memory[name] = own, own.data
+        return names
+
+    def intact(self, names: Iterable[str]) -> set[str]:
+        """Of these frozen tensors, those that the module still shares, and so cannot have changed."""
+        return {name for name in names if address(self.parameters[name]) == address(self._initial[name])}
 
     def unwatched(self, exchange: str) -> bool:
         """Whether no callback sees a client in this exchange."""
@@ -147,8 +166,8 @@ class Resident:
             **arrived,
         }
         if call.exchange == TRAIN:
-            shared = self._masked(client, "upload")
-            client.parameters = {n: self.parameters[n] for n in shared if n in self.parameters and n not in frozen}
+            names = self._masked(client, "upload")
+            client.parameters = {n: self.parameters[n] for n in names if n in self.parameters and n not in frozen}
         client.start_weights = {**self._initial, **own, **arrived}
         if self._scores_personal(client):
             client.start_weights |= state.peek(PERSONAL)
@@ -170,15 +189,16 @@ class Resident:
     @torch.no_grad()
     def hold(self, weights: Mapping[str, Tensor]) -> None:
         self.reset()
-        tensors, self._untouched = self.tensors(), None
-        torch._foreach_copy_(list(tensors.values()), [weights[name] for name in tensors])
+        self._untouched, loaded = None, self.share(weights)
+        if tensors := {name: tensor for name, tensor in self.tensors().items() if name not in loaded}:
+            torch._foreach_copy_(list(tensors.values()), [weights[name] for name in tensors])
 
     def reset(self) -> None:
         """Restore what no client keeps: the modes, the tensors' own memory, and the buffers that do not travel."""
         for owner, key, buffer in self._buffer_places:
             owner[key] = buffer if buffer is None or not buffer.requires_grad else buffer.detach_()
-        for tensor, data in self._memory:
-            if tensor.data_ptr() != data.data_ptr():
+        for tensor, data in self._memory.values():
+            if not tensor.is_set_to(data):
                 tensor.data = data
         for owner, key, buffer in self._transient:
             owner[key] = None if buffer is None else buffer.clone()
@@ -209,7 +229,7 @@ class Resident:
         for callback in starters:
             callback.on_train_start(client)
         with torch.no_grad():
-            for name in client.frozen if starters else ():
+            for name in client.frozen - self.intact(client.frozen) if starters else ():
                 if not self.parameters[name].requires_grad:
                     self.parameters[name].copy_(self._initial[name])
 
@@ -229,15 +249,15 @@ class Resident:
 
     def conclude(self, client: Client) -> None:
         """After training: form the reply, and keep what was not uploaded."""
-        shared = self._masked(client, "upload")
+        uploaded = self._masked(client, "upload")
         with torch.no_grad():
             tensors, base = self.tensors(), client.global_weights
             now, before = list(client.parameters.values()), [base[name] for name in client.parameters]
             update = zip(client.parameters, torch._foreach_sub(now, before) if now else (), strict=True)
             client.update = Update(update, self.parameters, client.frozen)
-            changes = {n: buffer_change(tensors[n], base[n]) for n in shared if n not in self.parameters}
+            changes = {n: buffer_change(tensors[n], base[n]) for n in uploaded if n not in self.parameters}
             client.send(BUFFERS, changes, exact=True)
-            frozen = self._report_thawed(client, set(shared)) if client.frozen else client.frozen
+            frozen = self._report_thawed(client, set(uploaded)) if client.frozen else client.frozen
         for callback in self.callbacks:
             callback.on_train_end(client)
         for name in client.update.keys() & client.frozen:
@@ -251,7 +271,8 @@ class Resident:
         for callback in self.callbacks:
             callback.on_update_sent(client)
 
-        kept = set(self._masked(client, "keep")) if "keep" in client.received.get(MASK, {}) else tensors.keys() - shared
+        has_part = "keep" in client.received.get(MASK, {})
+        kept = set(self._masked(client, "keep")) if has_part else tensors.keys() - uploaded
         client.state[OWN] = {name: tensor for name, tensor in tensors.items() if name in kept and name not in frozen}
         client.state[_BASE] = {
             name: base[name].to(self.plan.wire) if name in self.parameters else base[name]
@@ -314,16 +335,16 @@ class Resident:
             self._last_unpacked[kind] = tensors, (unpacked := from_wire(tensors, self.model.device, copy=False))
         return unpacked
 
-    def _report_thawed(self, client: Client, shared: set[str]) -> set[str]:
+    def _report_thawed(self, client: Client, uploaded: set[str]) -> set[str]:
         """Send the change of each frozen tensor that the module itself has changed, and return the others."""
-        names = sorted(client.frozen)
-        moved = torch.stack([(self.parameters[name] != self._initial[name]).any() for name in names]).tolist()
+        names = sorted(client.frozen - self.intact(client.frozen))
+        moved = torch.stack([(self.parameters[n] != self._initial[n]).any() for n in names]).tolist() if names else []
         thawed = {
             n: buffer_change(self.parameters[n], self._initial[n]) for n, m in zip(names, moved, strict=True) if m
         }
         if thawed:
-            client.send(THAWED, {n: t if n in shared else torch.zeros_like(t) for n, t in thawed.items()}, exact=True)
-        return set(names) - thawed.keys()
+            client.send(THAWED, {n: t if n in uploaded else torch.zeros_like(t) for n, t in thawed.items()}, exact=True)
+        return set(client.frozen) - thawed.keys()
 
     def _present_layout(self) -> list[object]:
         return [

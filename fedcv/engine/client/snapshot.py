@@ -15,6 +15,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from fedcv.engine.client.frozen import address
 from fedcv.engine.client.lightning_api import TrainerStandIn
 from fedcv.engine.scores import Recorder
 
@@ -88,7 +89,7 @@ class Snapshot:
                 setattr(owner, key, value)
         for _, tensor, _, data, held in self._values:
             if held is not None:
-                tensor.data = data.copy_(held)
+                tensor.data = data if address(data) == address(held) else data.copy_(held)
         for _, array, values in self._arrays:
             array[...] = values
 

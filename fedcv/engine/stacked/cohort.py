@@ -6,7 +6,7 @@ all its steps sits the rest out.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Container, Generator, Hashable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -31,7 +31,7 @@ from fedcv.engine.stacked.obstacles import OtherDraws, check_optimizer
 from fedcv.engine.stacked.passes import Passes
 from fedcv.engine.stacked.replies import replies_together
 from fedcv.engine.stacked.stack import Rows, Stack
-from fedcv.engine.stacked.trees import UNEVEN, Unstackable, Unsuited, form
+from fedcv.engine.stacked.trees import SHARED, TURNED, UNEVEN, Unstackable, Unsuited, form
 from fedcv.engine.stacked.vectorise import Unread
 from fedcv.engine.stacked.view import UnkeptOutputs
 from fedcv.engine.stacked.workspace import Workspace
@@ -47,11 +47,17 @@ class Cohort:
     """Trains its clients for one round. Their jobs come in falling order of their numbers of batches.
 
     Args:
-        turned: Whether the stack may keep matrices transposed.
+        unsuited: The short cuts not to take.
     """
 
     def __init__(
-        self, resident: Resident, loop: ClientLoop, call: Call, jobs: list[Job], workspace: Workspace, turned: bool
+        self,
+        resident: Resident,
+        loop: ClientLoop,
+        call: Call,
+        jobs: list[Job],
+        workspace: Workspace,
+        unsuited: Container[str],
     ) -> None:
         self._resident, self._loop, self._workspace, self._device = resident, loop, workspace, resident.model.device
         self._streams = [
@@ -67,7 +73,12 @@ class Cohort:
         loaders, (epochs, steps) = [loop.loader(client) for client in self.clients], local_work(self.clients[0])
         self._totals = [steps or epochs * len(loader) for loader in loaders]
         self._uneven = len(loaders[0]) != len(loaders[-1])
-        self._stack = Stack(resident.model, [client.start_weights for client in self.clients], workspace.rows, turned)
+        starts, shared = [client.start_weights for client in self.clients], set[str]()
+        if SHARED not in unsuited and self.clients[0].frozen:
+            shared = resident.share(starts[0]).intersection(*{id(c.frozen): c.frozen for c in self.clients}.values())
+        workspace.share(shared)
+        turned = self._device.type == "cpu" and resident.unwatched(call.exchange) and TURNED not in unsuited
+        self._stack = Stack(resident.model, starts, workspace.rows, turned, shared)
         self._kinds: list[Hashable] = [None] * len(jobs)
         self._start()
         self.loader = CohortBatches(loaders, self._streams, self._totals, self._draws)
@@ -98,7 +109,7 @@ class Cohort:
             raise Unsuited(UNEVEN)
         check_optimizer(optimizer, self._workspace.holds(optimizer))
         for group in optimizer.param_groups:
-            group["params"] = [self._leaves[parameter] for parameter in group["params"]]
+            group["params"] = [self._leaves.get(parameter, parameter) for parameter in group["params"]]
         return optimizer
 
     def begin(self, window: Window) -> Window:

@@ -18,6 +18,8 @@ def _for_all(tensors: list[Tensor], batched: list[bool]) -> list[Tensor]:
 
 
 def linear(tensors: list[Tensor], batched: list[bool]) -> list[Tensor]:
+    if batched[1] and not any(batched[2:]):  # a frozen layer
+        return [F.linear(*tensors[1:])]
     inputs, *layer = _for_all(tensors, batched)
     if torch.is_autocast_enabled(device := inputs.device.type) and inputs.dtype != torch.float64:
         inputs, *layer = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (inputs, *layer))

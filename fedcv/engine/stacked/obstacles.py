@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn, optim
 
+from fedcv.engine.client.frozen import address
 from fedcv.engine.client.lightning_api import TRANSFER_HOOKS
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.snapshot import Snapshot
@@ -96,8 +97,8 @@ class OtherDraws:
 
 def aliases(own: list[Tensor], held: list[Tensor]) -> set[int]:
     """The ids of the module's own tensors, and of those ``held`` that share memory with one."""
-    memory = {tensor.untyped_storage().data_ptr() for tensor in own} - {0} if held else set()
-    shared = [t for t in held if t.layout == torch.strided and t.untyped_storage().data_ptr() in memory]
+    memory = set(map(address, own)) - {0} if held else set()
+    shared = [t for t in held if t.layout == torch.strided and address(t) in memory]
     return set(map(id, own + shared))
 
 

@@ -15,9 +15,10 @@ def replies_together(clients: list[Client], stack: Stack, scores: Tensors) -> Bl
     first, base, tensors = clients[0], clients[0].global_weights, stack.tensors
     if MASK in first.received or first.reply or any(client.global_weights is not base for client in clients):
         return None
-    if first.state or (first.frozen and torch.stack([(tensors[n] != base[n]).any() for n in first.frozen]).any()):
+    if first.state or first.frozen & tensors.keys():
         return None
+    parameters = first.frozen | stack.parameters.keys()
     changes = {name: stack.less(name, base[name]) for name in first.parameters}
-    buffers = {name: buffer_change(tensors[name], base[name]) for name in base if name not in stack.parameters}
+    buffers = {name: buffer_change(tensors[name], base[name]) for name in base if name not in parameters}
     update = to_wire(changes, first.plan.wire, copy=False)
     return Block({BUFFERS: buffers, UPDATE: update, SCORES: scores}, len(clients))

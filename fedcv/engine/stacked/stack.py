@@ -1,6 +1,6 @@
 """The weights of several clients as one tensor for each of the module's, with the clients first."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -20,15 +20,22 @@ class Stack:
     Args:
         memory: Gives room for so many rows of a named tensor.
         turned: Keep some linear layers' matrices transposed. Only those layers may then use them.
+        shared: The frozen tensors that have no rows, because the module's own serve all clients.
 
     Attributes:
         leaves: What the optimiser steps. ``tensors`` are the same in the module's shapes.
     """
 
     def __init__(
-        self, model: nn.Module, values: list[Tensors], memory: Callable[[str, Tensor, int], Tensor], turned: bool
+        self,
+        model: nn.Module,
+        values: list[Tensors],
+        memory: Callable[[str, Tensor, int], Tensor],
+        turned: bool,
+        shared: Container[str],
     ) -> None:
-        self._own: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        named = (*model.named_parameters(), *model.named_buffers())
+        self._own: Tensors = {name: tensor for name, tensor in named if name not in shared}
         names = {id(tensor): name for name, tensor in self._own.items()}
         # A tied tensor has several places.
         self._places = [
@@ -36,7 +43,7 @@ class Stack:
             for module in model.modules()
             for holder in (module._parameters, module._buffers)
             for key, tensor in holder.items()
-            if tensor is not None
+            if id(tensor) in names
         ]
         self._buffer_places = [place for place in self._places if not isinstance(self._own[place[2]], nn.Parameter)]
         self.count, self.turned = len(values), _matrices_to_turn(model, names) if turned else set()
@@ -156,7 +163,9 @@ class Stack:
 def _matrices_to_turn(model: nn.Module, names: dict[int, str]) -> set[str]:
     """On a CPU, a batch of small products is several times faster if a wide matrix is [inputs, outputs] in memory."""
     weights = [module._parameters.get("weight") for module in model.modules() if type(module) is nn.Linear]
-    return {names[id(w)] for w in weights if w is not None and w.ndim == 2 and w.shape[1] > w.shape[0]}
+    return {
+        names[id(w)] for w in weights if w is not None and id(w) in names and w.ndim == 2 and w.shape[1] > w.shape[0]
+    }
 
 
 def _stacked(gradients: list[Tensor | None], count: int) -> Tensor | None:

@@ -16,7 +16,7 @@ from fedcv.engine.link import Call, Job, Outcome
 from fedcv.engine.message import LOCAL_WORK, MASK, TRAIN
 from fedcv.engine.stacked.cohort import Cohort
 from fedcv.engine.stacked.obstacles import check_loaders, generators_of
-from fedcv.engine.stacked.trees import TURNED, UNEVEN, Unstackable, Unsuited
+from fedcv.engine.stacked.trees import SHARED, UNEVEN, Unstackable, Unsuited
 from fedcv.engine.stacked.workspace import Workspace
 from fedcv.system import devices
 from fedcv.system.console import say
@@ -102,14 +102,15 @@ class Stacker:
         resident.recorder.reset_metrics()
         self._workspace.open()
         check_loaders(generators := [self._generators[job.site_id] for job in jobs])
-        turned = resident.model.device.type == "cpu" and resident.unwatched(TRAIN)
-        turned &= TURNED not in self.unsuited.get(self._phase(call), ())
+        unsuited = self.unsuited.get(self._phase(call), ())
         drawn = {each: each.get_state() for own in generators for each in own if isinstance(each, torch.Generator)}
         try:
-            return Cohort(resident, self._loop, call, jobs, self._workspace, turned).train()
-        except Exception:
+            return Cohort(resident, self._loop, call, jobs, self._workspace, unsuited).train()
+        except Exception as error:
             for generator, state in drawn.items():  # the next try must get the same batches
                 generator.set_state(state)
+            if self._workspace.shared and not isinstance(error, Unsuited | torch.OutOfMemoryError):
+                raise Unsuited(SHARED) from error  # a step may write to a frozen tensor if each client has its own
             raise
 
     def _cohorts(self, jobs: list[Job], phase: str) -> Iterator[list[Job]]:

@@ -14,11 +14,11 @@ class Unstackable(Exception):
     """These clients must train one at a time. The message says why."""
 
 
-UNEVEN, TURNED = "uneven clients", "turned matrices"
+UNEVEN, TURNED, SHARED = "uneven clients", "turned matrices", "shared frozen weights"
 
 
 class Unsuited(Exception):
-    """The users' code would notice one of those two short cuts. These clients can be stacked without it."""
+    """The users' code would notice one of those short cuts. These clients can be stacked without it."""
 
 
 def zip_trees(trees: Sequence[Any], combine: Callable[[Any], Any]) -> Any:

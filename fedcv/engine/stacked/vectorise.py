@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from fedcv.engine.client.frozen import address
 from fedcv.engine.message import Tensors
 from fedcv.engine.seeds import torch_state
 from fedcv.engine.stacked import kernels
@@ -263,12 +264,12 @@ class Vectorised(TorchFunctionMode):
             if writes or (own and results[-1] is own[0] and batched[0] and all(map(is_, results, rows[0]))):
                 returned.append(given[0])
                 return []
-            memory = {tensor.untyped_storage().data_ptr() for tensor in tensors} - {0}
+            memory = set(map(address, tensors)) - {0}
             stacks: list[Tensor] = []
             if len(set(map(form, results))) > 1:
                 raise Unstackable(f"the shape that {name} gives depends on a client's data")
             zip_trees(results, lambda parts: stacks.append(torch.stack(list(parts))))
-            if any(isinstance(t, Tensor) and t.untyped_storage().data_ptr() in memory for t in leaves(results[0])):
+            if any(isinstance(t, Tensor) and address(t) in memory for t in leaves(results[0])):
                 raise Unstackable(f"{name} gives a view of a tensor")
             return stacks
 

@@ -1,16 +1,18 @@
 """What one cohort leaves for the next: the stack's memory, the checks of the module, and graphs."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from fedcv.engine.client.frozen import address
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.snapshot import Snapshot
 from fedcv.engine.stacked.graphs import Graphs
 from fedcv.engine.stacked.obstacles import aliases, check_module, check_tensors
-from fedcv.engine.stacked.trees import Unstackable
+from fedcv.engine.stacked.trees import SHARED, Unstackable, Unsuited
 from fedcv.engine.stacked.view import Reads
 
 
@@ -19,12 +21,14 @@ class Workspace:
 
     Attributes:
         own: The ids of the module's own tensors, which the stacks stand in for.
+        shared: The frozen tensors that no stack stands in for, with their addresses.
     """
 
     def __init__(self, resident: Resident) -> None:
         self._resident = resident
         self.graphs = Graphs(resident.model.device, resident.plan.replay)
         self.reads: Reads = {}
+        self.shared: dict[str, int] = {}
         self._memory: dict[str, Tensor] = {}
         self._lasting: Snapshot | None = None
         self._snapshots: tuple[Snapshot, ...] = ()
@@ -46,9 +50,19 @@ class Workspace:
         self._snapshots = self._lasting, Snapshot(self._renewed, apart_from=self._others)
         tensors = resident.parameters | dict(model.named_buffers() if self._renewed else ())
         check_tensors(tensors)
-        self.own = aliases(list(tensors.values()), [tensor for each in self._snapshots for tensor in each.tensors])
+        self._tensors = tensors
+
+    def share(self, names: Iterable[str]) -> None:
+        """Once the cohort's clients are known: let these of the module's tensors serve them all."""
+        if (shared := {name: address(self._tensors[name]) for name in names}) != self.shared:
+            self.shared = shared
+            self.graphs.clear()
+        own = [tensor for name, tensor in self._tensors.items() if name not in shared]
+        self.own = aliases(own, [tensor for each in self._snapshots for tensor in each.tensors])
 
     def check_unchanged(self) -> None:
+        if any(address(own := self._tensors[n]) != at or own.requires_grad for n, at in self.shared.items()):
+            raise Unsuited(SHARED)
         for snapshot in self._snapshots:
             if name := snapshot.changed():
                 raise Unstackable(f"{name} changes while a client trains")
