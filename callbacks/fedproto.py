@@ -15,6 +15,7 @@ from fedcv import (
     Codec,
     Query,
     Server,
+    Stage,
     Summands,
     Tensors,
     Total,
@@ -70,8 +71,8 @@ class FedProto(LocalLayers):
         self.pull = pull
 
     def conflict(self, other: Callback) -> str | None:
-        if isinstance(other, LocalLayers):
-            return "all layers stay local already"
+        if Stage.LOCAL_TENSORS <= other.order <= Stage.SHARED_TENSORS:
+            return "both choose which layers stay local"
         shares = isinstance(other, Aggregator | Codec) or having("on_server_update", [other])
         return "no weights are shared, so it would have nothing to act on" if shares else None
 

@@ -7,7 +7,19 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
-from callbacks import MOON, ClientDP, FedAdam, FedPer, FedProto, FedProx, FedRep, HeteroFL, SampleDP, SecureSum
+from callbacks import (
+    MOON,
+    ClientDP,
+    FedAdam,
+    FedPer,
+    FedProto,
+    FedProx,
+    FedRep,
+    HeteroFL,
+    SampleDP,
+    SecureSum,
+    TrainAlone,
+)
 from callbacks.heterofl.widths import Widths
 from fedcv import Clock, FedCVError, SitePolicy
 from fedcv.data.policy import Refusal
@@ -151,7 +163,7 @@ def test_mistakes_are_named(model, make, message):
     [
         *((method, SampleDP) for method in (FedRep, FedProto, HeteroFL)),
         *((HeteroFL, other) for other in (ClientDP, SecureSum, MOON, FedPer)),
-        *((FedProto, other) for other in (ClientDP, FedAdam, FedPer)),
+        *((FedProto, other) for other in (ClientDP, FedAdam, FedPer, TrainAlone)),
         (FedRep, FedPer),
     ],
 )
