@@ -1,4 +1,4 @@
-# DSIMVC, which is central. It is smaller and shorter than its release.
+# DSIMVC, which is central. Its contrast has the release's schedule for MNIST-USPS, on a smaller network.
 model:
   class_path: fedclust.comparison.DSIMVC
   prior_init_args: keep
@@ -9,8 +9,8 @@ trainer:
   pooled: true
   phases:
     - {name: pretrain, rounds: 1, local_epochs: 30}
-    - {name: helper, rounds: 1, local_epochs: 10}
-    - {name: weigh, rounds: 1, local_steps: 40}
+    - {name: helper, rounds: 1, local_epochs: 80}
+    - {name: weigh, rounds: 1, local_steps: 200}
   callbacks: []
   evaluate_every: 1
   checkpoint_every: 1
