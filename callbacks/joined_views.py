@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from fedclust import ClusterClient
 from fedclust.comparison.base import ViewClient
 from fedclust.data.scenarios import MIN_GROUP
 from fedcv import Callback, Client, Message, Server, Tensors
@@ -63,7 +64,7 @@ class JoinedViews(Callback):
         replies = {}
         for client_id in server.samples if clients is None else clients:
             like = {key: torch.empty(server.samples[client_id], width) for key, width in widths.items()}
-            replies[client_id] = _ask(server, name, {"sample_codes": like}, client_id, with_weights)["sample_codes"]
+            replies[client_id] = ask_one(server, client_id, name, "sample_codes", like, with_weights)
         return {key: self.table({i: reply[key] for i, reply in replies.items()}) for key in widths}
 
     def tell(self, server: Server, shares: Tensor) -> None:
@@ -91,9 +92,7 @@ class JoinedViews(Callback):
         replies = {}
         for client_id, count in server.samples.items():
             like = {"keys": torch.zeros(count, dtype=torch.long), "labelled": torch.zeros(count, dtype=torch.bool)}
-            replies[client_id] = _ask(server, "ids", {"sample_ids": like | {"view": torch.tensor(0)}}, client_id)[
-                "sample_ids"
-            ]
+            replies[client_id] = ask_one(server, client_id, "ids", "sample_ids", like | {"view": torch.tensor(0)})
         keys = torch.cat([reply["keys"] for reply in replies.values()]).unique()
         self.views = {client_id: int(reply["view"]) for client_id, reply in replies.items()}
         self.places = {client_id: torch.searchsorted(keys, reply["keys"]) for client_id, reply in replies.items()}
@@ -104,18 +103,21 @@ class JoinedViews(Callback):
             require(
                 not twice, f"{twice} ids of the view {name} are at more than one site. A sample's view must be at one."
             )
+        self.require_overlap(names, present, max(MIN_GROUP, model.num_clusters))
+        owners = torch.full((len(keys),), -1)
+        for only_labelled in (False, True):
+            for client_id, places in reversed(self.places.items()):
+                owners[places[replies[client_id]["labelled"].bool() | (not only_labelled)]] = client_id
+        self.counted = {client_id: owners[places] == client_id for client_id, places in self.places.items()}
+
+    def require_overlap(self, names: list[str], present: Tensor, fewest: int) -> None:
         complete, shared = int(present.all(1).sum()), present.float().T @ present.float()
-        if complete < max(MIN_GROUP, model.num_clusters):
+        if complete < fewest:
             one, other = divmod(int(shared.argmin()), len(names))
             raise FedCVError(
                 f"The sites have {complete or 'no'} ids in common, which is too few to match their clusters. The views "
                 f"{names[one]} and {names[other]} share {shared.min():.0f}. Write a sample's id alike at all sites."
             )
-        owners = torch.full((len(keys),), -1)
-        for only_labelled in (False, True):
-            for client_id, places in reversed(self.places.items()):
-                owners[places[replies[client_id]["labelled"] | (not only_labelled)]] = client_id
-        self.counted = {client_id: owners[places] == client_id for client_id, places in self.places.items()}
 
     # The client half
 
@@ -137,12 +139,12 @@ class JoinedViews(Callback):
             client.results.update(client.received["sample_clusters"])
 
     def on_score_start(self, client: Client) -> None:
-        assert isinstance(client.model, ViewClient)
+        assert isinstance(client.model, ClusterClient)
         client.model.answers = client.results
 
 
-def _ask(server: Server, name: str, expect: Message, client_id: int, with_weights: bool = False) -> Message:
+def ask_one(server: Server, client_id: int, name: str, kind: str, like: Tensors, with_weights: bool = False) -> Tensors:
     """One client at a time, since each has its own number of rows."""
-    replies = dict(server.exchange(name, expect, [client_id], with_weights=with_weights))
-    JoinedViews.require_answers(list(replies), [client_id])
-    return replies[client_id]
+    replies = server.exchange(name, {kind: like}, [client_id], with_weights=with_weights)
+    JoinedViews.require_answers([answered for answered, _ in replies], [client_id])
+    return server.sum(kind)

@@ -11,6 +11,7 @@ from callbacks.scaffold import Scaffold
 from callbacks.sla import SLA
 from fedclust import ClusterClient
 from fedclust.data.scenarios import MIN_GROUP
+from fedclust.models.units import unit_sizes
 from fedcv import Callback, Client, Server, Stage, Tensors
 from fedcv.errors import require
 
@@ -23,7 +24,8 @@ class MixedViews(Callback):
 
     Args:
         equalise: How a view's features are scaled. At 0 they all get one scale, and keep their relative sizes. At 1
-            each gets unit variance. In between, a feature is divided by that power of its standard deviation.
+            each gets unit variance. In between, a feature is divided by that power of its standard deviation. Features
+            in different units are first brought to one.
     """
 
     saved = ("views",)
@@ -76,7 +78,9 @@ class MixedViews(Callback):
             means = _means(server.sum("statistics"))
             server.exchange("survey/spread", sums, self.views, {"statistics": means}, exact=True)
             for view, variance in _means(server.sum("statistics")).items():
-                server.put({f"scalers.{view}.mean": means[view], f"scalers.{view}.scale": self._scale(variance)})
+                units = unit_sizes(variance.sqrt(), model.is_table(int(view)))
+                scale = units * self._scale(variance / units**2)
+                server.put({f"scalers.{view}.mean": means[view], f"scalers.{view}.scale": scale})
 
     def _scale(self, variance: Tensor) -> Tensor:
         """Divisors that leave the view a mean variance of 1. A constant feature is divided like the median one."""

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import lazy_loader
 
 from fedclust.cca import CCAClient
-from fedclust.data.module import Digits, MultiViewDataModule
+from fedclust.data.digits import Digits
+from fedclust.data.module import MultiViewDataModule
 from fedclust.h2 import AutoencoderClient
 from fedclust.models.client import ClusterClient
 from fedclust.models.joined import JoinedClient

@@ -101,7 +101,7 @@ class CCAClient(ClusterClient):
     """
 
     needs: tuple[str, ...] = ("cluster scores",)
-    takes_sparse = True
+    takes_sparse = joins_views = True
     sharpness: Tensor
 
     def __init__(

@@ -1,8 +1,8 @@
 """Clustering from a dozen noisy sums, where the default recipe takes hundreds of exact ones.
 
-Each view of a sample becomes signed square roots at unit length, which needs no statistics; but a table's columns are
-standardised. Subspace iteration finds the directions that the views share, k-means starts there, and its last steps are
-in the views themselves.
+Each view of a sample becomes signed square roots at unit length, which needs no statistics; but columns in mixed units
+are standardised. Subspace iteration finds the directions that the views share, k-means starts there, and its last steps
+are in the views themselves.
 """
 
 import math
@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from callbacks.cca.private_scaling import ByView, NoisyOctaves, NoisyShift, standardise
 from fedclust.cca import CCAClient, signed_root
 from fedclust.data.batches import in_order
+from fedclust.data.readers.categories import sources_of
 from fedcv import Client, Query, Server, Summands, Sums, Total
 from fedcv.errors import require
 from fedcv.stats import kmeans, subspace
@@ -121,7 +122,8 @@ class PrivateClustering:
         self._means, self._directions, self._centres = ByView(), ByView(), ByView()
         self._cells: Tensor | None = None
 
-    def run(self) -> None:
+    def run(self) -> dict[str, str]:
+        """Solve, and say by view how it was scaled."""
         self._origins, self._gains, spent = standardise(self._server, self._model.description["views"])
         self._left = 1 - spent
         sums = self._ask(NoisyClusters, _MEANS_SHARE, count=1, centres={}, directions={}, cells=None)
@@ -132,6 +134,9 @@ class PrivateClustering:
                 self._centres = {view: _centres(sums, view, self._directions.get(view)) for view in self._means}
         require(self._centres, "Dropouts have used up the privacy budget before any cluster was found.")
         self._put()
+        return {
+            view["name"]: _scaling(view, v in self._gains) for v, view in enumerate(self._model.description["views"])
+        }
 
     def _ask(self, kind: type[_Noisy], share: float, **fields: Any) -> Sums:
         query = kind(origins=self._origins, gains=self._gains, means=self._means, **fields)
@@ -179,6 +184,14 @@ class PrivateClustering:
             }
             tensors |= {f"scalers.{view}.{name}": tensor for name, tensor in found.items()}
         self._server.put(tensors)
+
+
+def _scaling(view: dict[str, Any], standardised: bool) -> str:
+    if standardised:
+        return "columns, standardised from noisy sums"
+    numbers = set(view["columns"] or ()) & set(sources_of(view["columns"] or [], view.get("kinds", {})))
+    advice = ". The budget is too small to standardise its columns, so give them one unit if they differ"
+    return "roots, and rows of length 1" + advice * bool(numbers)
 
 
 def _code(rows: Rows, directions: ByView) -> Tensor:

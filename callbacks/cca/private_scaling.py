@@ -1,4 +1,4 @@
-"""The mean and deviation of a table's columns, in any unit, from noisy sums.
+"""The mean and deviation of a view's columns, in any unit, from noisy sums.
 
 No bound on the values is known. So it counts the octaves of their distances from the mean so far, takes a mean that is
 clipped to that size, and repeats. Each pass is as much more precise as the last mean was.
@@ -18,7 +18,13 @@ from fedclust.data.readers.categories import sources_of
 from fedcv import Client, Query, Server, Summands, Total
 
 _SHARE, _PASSES = 0.03, 2
-_MOST_COLUMNS = 200  # more would each get too little of the budget
+_COLUMNS, _MOST_COLUMNS, _SAMPLES_A_ROOT = (
+    200,
+    1000,
+    60,
+)  # the noise in a column's mean grows with the root of their count
+_MIXED_UNITS = 10
+_CELLS_AT_ONCE = 2**15
 _OCTAVES, _LEAST_OCTAVE = 80, -30
 _REACH = 2.0  # of a clipped mean, in deviations
 _COUNT = 0.5  # what a filled cell adds to its count, beside a distance of at most 1
@@ -43,7 +49,9 @@ class _Columns(Query):
                 if view in batch.views:
                     present = batch.present[:, view]
                     part[present] = batch.views[view].to_dense()[present][:, places.cpu()]
-            yield torch.cat(parts, 1).to(self.means.device) - self.means
+            yield from (torch.cat(parts, 1).to(self.means.device) - self.means).split(
+                _CELLS_AT_ONCE // len(self.means) + 1
+            )
 
 
 class NoisyOctaves(_Columns):
@@ -71,23 +79,27 @@ class NoisyShift(_Columns):
 
 
 def standardise(server: Server, views: list[dict[str, Any]]) -> tuple[ByView, ByView, float]:
-    """The means and gains of the views that are tables, if the noise lets it find them; and the share that it took.
+    """The means and gains of the views that need them, if the noise lets it find them; and the share that it took.
 
-    A row (x − mean) · gain is then a little shorter than 1. A column of categories counts as one of numbers does.
+    Every table does, and so does a narrow matrix whose columns differ tenfold in size. A row (x − mean) · gain is then
+    a little shorter than 1. A column of categories counts as one of numbers does.
     """
-    sources = {v: sources_of(one["columns"], one.get("kinds", {})) for v, one in enumerate(views) if one["columns"]}
-    numbers = {v: torch.tensor([name in sources[v] for name in views[v]["columns"]]) for v in sources}
-    columns = {view: flags.nonzero().flatten() for view, flags in numbers.items() if 0 < flags.sum() <= _MOST_COLUMNS}
+    names = [view["columns"] or list(map(str, range(view["width"]))) for view in views]
+    sources = [set(sources_of(own, view.get("kinds", {}))) for own, view in zip(names, views, strict=True)]
+    numbers = [torch.tensor([name in held for name in own]) for own, held in zip(names, sources, strict=True)]
+    widest = min(max(_COLUMNS, (sum(server.samples.values()) / _SAMPLES_A_ROOT) ** 2), _MOST_COLUMNS)
+    most = [widest if view["columns"] else _COLUMNS for view in views]
+    columns = {v: flags.nonzero().flatten() for v, flags in enumerate(numbers) if 0 < flags.sum() <= most[v]}
     if not columns:
         return {}, {}, 0.0
     sizes = list(map(len, columns.values()))
-    mean = torch.zeros(sum(sizes))
-    deviation = _deviation(server, NoisyOctaves(columns, mean))
-    legible = deviation > 0
-    chosen = [v for v, own in zip(columns, legible.split(sizes), strict=True) if own.float().mean() >= _ENOUGH_LEGIBLE]
-    if not chosen:
+    first = dict(
+        zip(columns, _deviation(server, NoisyOctaves(columns, torch.zeros(sum(sizes)))).split(sizes), strict=True)
+    )
+    if not (columns := {v: places for v, places in columns.items() if _is_chosen(first[v], bool(views[v]["columns"]))}):
         return {}, {}, _SHARE
-    deviation = deviation.where(legible, 1)
+    sizes, deviation = list(map(len, columns.values())), torch.cat([first[view] for view in columns])
+    mean, legible, deviation = torch.zeros_like(deviation), deviation > 0, deviation.where(deviation > 0, 1)
     for _ in range(_PASSES):
         sums = server.ask(NoisyShift(columns, mean, _REACH * deviation), share=_SHARE)
         shift, filled = sums["sum"]
@@ -96,11 +108,17 @@ def standardise(server: Server, views: list[dict[str, Any]]) -> tuple[ByView, By
         deviation = found.where(found > 0, deviation)
     means, gains = {}, {}
     for view, own, gain in zip(columns, mean.split(sizes), (legible / deviation).split(sizes), strict=True):
-        if view in chosen:
-            means[view] = torch.zeros(len(numbers[view])).masked_scatter(numbers[view], own)
-            gains[view] = torch.ones(len(numbers[view])).masked_scatter(numbers[view], gain)
-            gains[view] /= _RADIUS * len(sources[view]) ** 0.5
+        means[view] = torch.zeros(len(numbers[view])).masked_scatter(numbers[view], own)
+        gains[view] = torch.ones(len(numbers[view])).masked_scatter(numbers[view], gain)
+        gains[view] /= _RADIUS * len(sources[view]) ** 0.5
     return means, gains, _SHARE * (1 + 2 * _PASSES)
+
+
+def _is_chosen(sizes: Tensor, is_table: bool) -> bool:
+    """From its columns' root mean squares [D], which are 0 where the noise hides them."""
+    if (sizes > 0).float().mean() < _ENOUGH_LEGIBLE:
+        return False
+    return is_table or bool(sizes.max() > _MIXED_UNITS * sizes[sizes > 0].quantile(0.25))
 
 
 def _deviation(server: Server, query: NoisyOctaves) -> Tensor:

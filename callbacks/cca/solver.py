@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from callbacks.cca import codes, private, queries
+from callbacks.cca import codes, private, profiles, queries, vertical
 from callbacks.cca.directions import SharedDirections
 from callbacks.cca.features import Features
 from callbacks.cca.holders import Holders
@@ -49,7 +49,7 @@ class CCAClustering(Solver):
     saved = ("clients", "stages_done", "held", "found", "findings")
     provides = ("cluster scores",)
     single_replies = ("views",)
-    queries = (*codes.QUERIES, *queries.QUERIES, *private.QUERIES)
+    queries = (*codes.QUERIES, *queries.QUERIES, *private.QUERIES, profiles.ClusterColumns)
 
     def __init__(self, steps: int = 8, repeats: int = 2) -> None:
         require_non_negative("CCAClustering", steps=steps, repeats=repeats)
@@ -77,21 +77,32 @@ class CCAClustering(Solver):
     def on_request(self, client: Client) -> None:
         if client.exchange == _SURVEY:
             client.send("views", {"held": survey(client)})
+        vertical.answer(client)
+        profiles.answer(client)
+
+    def on_score_start(self, client: Client) -> None:
+        vertical.recall_clusters(client)
 
     def due(self, server: Server) -> bool:
         return self.stages_done < (1 if server.plan.private else _STAGES)
 
     def solve(self, server: Server) -> None:
         assert isinstance(server.model, CCAClient)
+        joining = vertical.Joining(server) if server.model.is_vertical else None
         if server.plan.private:
-            private.PrivateClustering(server).run()
+            self.findings["scaling"] = private.PrivateClustering(server).run()
             self.stages_done = 1
             return
         holders, rounds = Holders(server, self.held), server.plan.locate(server.round)[1] + 1
         stages = self._reduce, self._kernelise, self._link, self._cluster, self._repeat
-        for stage in stages[self.stages_done : None if rounds == server.phase.rounds else rounds]:
+        for stage in stages[self.stages_done : None if joining or rounds == server.phase.rounds else rounds]:
             stage(holders, Features(holders, server.model, self.found), Search(holders, self.found, len(self._views)))
             self.stages_done += 1
+            holders = joining.holders() if joining else holders
+        if joining:
+            joining.assign()
+        if server.plan.policy is not None and not self.due(server):
+            self.findings["profiles"] = profiles.describe(server, self.held)
 
     def _reduce(self, holders: Holders, features: Features, search: Search) -> None:
         server = holders.server
@@ -175,11 +186,14 @@ class CCAClustering(Solver):
         return f"no structure in common with the other views shows in {listing(lonely)}" if lonely else ""
 
     def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
-        found, remarks = self.findings, summary["remarks"]
+        found, remarks = dict(self.findings), summary["remarks"]
+        if "scaling" in found:
+            remarks["scaling"] = "; ".join(f"{name}: {how}" for name, how in found["scaling"].items())
         if "form" not in found:
             return
+        if "profiles" in found:
+            summary["clusters"] = found.pop("profiles")
         summary["clustering"] = found
-        remarks["scaling"] = "; ".join(f"{name}: {how}" for name, how in found["scaling"].items())
         remarks["recipe"] = f"the {found['form']} form"
         if found.get("unlinked_cluster"):
             remarks["recipe"] += ", with one cluster that few samples with several views have, matched by elimination"

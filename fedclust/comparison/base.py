@@ -49,7 +49,7 @@ class ComparisonClient(ClusterClient):
     def forward(self, batch: Batch) -> Tensor:
         return -squared_distances(self.embed(batch)[0], self.centres) / self.temperature
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
+    def score(self, batch: Batch) -> None:
         self.log_scores(self(batch).argmax(1), batch.labels)
 
     @torch.no_grad()
@@ -57,15 +57,15 @@ class ComparisonClient(ClusterClient):
         for view, values in samples.views.items():
             scaler = self.scalers[view]
             assert isinstance(scaler, Scaler)
-            shift, scale = self.scale_of(values, samples.present[:, view])
+            shift, scale = self.scale_of(view, values, samples.present[:, view])
             scaler.mean.copy_(shift)
             scaler.scale.copy_(torch.where(scale > 0, scale, 1))
 
-    def scale_of(self, values: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+    def scale_of(self, view: int, values: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
         """What to subtract from a view and to divide it by. By default each feature then goes from 0 to 1."""
         held = values[present]
         low, high = held.nan_to_num(torch.inf).amin(0), held.nan_to_num(-torch.inf).amax(0)
-        return low, high - low
+        return low.nan_to_num(posinf=0), high - low
 
 
 class CentralClient(ComparisonClient):
@@ -101,15 +101,10 @@ class CentralClient(ComparisonClient):
 
 
 class ViewClient(ComparisonClient):
-    """Each client has one view, so a callback's server half works out the clusters, and tells the clients.
-
-    Attributes:
-        answers: While a client is scored: its samples' ``cluster`` [N], and whether each is ``counted`` here [N].
-    """
+    """Each client has one view, so a callback's server half works out the clusters, and tells the clients."""
 
     holding: ClassVar[Holding] = "views"
     needs: tuple[str, ...] = ("joined views",)
-    answers: dict[str, Tensor]
 
     def code(self, view: int, values: Tensor) -> Tensor:
         """What a client sends of its samples' scaled values: [B, width]."""
@@ -122,15 +117,3 @@ class ViewClient(ComparisonClient):
             self.code(v, views[v]) * present[:, v, None] if v in views else absent for v in range(len(self.widths))
         ]
         return torch.cat(codes, 1)
-
-    def observe(self, batch: Batch) -> dict[str, Tensor]:
-        counted, clusters = (self.answers[name][batch.rows] for name in ("counted", "cluster"))
-        return {
-            "clusters": clusters[counted].long(),
-            "labels": batch.labels[counted],
-            "present": batch.present[counted],
-        }
-
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        if self.answers and len((found := self.observe(batch))["clusters"]):
-            self.log_scores(found["clusters"], found["labels"])

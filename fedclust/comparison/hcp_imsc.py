@@ -11,6 +11,7 @@ from torch import Tensor
 from fedclust.comparison.base import CentralClient
 from fedclust.comparison.parts import euclidean_kmeans, unit
 from fedclust.data.batches import Batch
+from fedclust.models.units import common_unit
 from fedcv.errors import FedCVError, NotApplicableError, require_positive
 from fedcv.module import Exportable
 from fedcv.system.console import progress
@@ -137,10 +138,15 @@ class HCPIMSC(CentralClient):
         self.register_buffer("embeddings", torch.zeros(data["samples"], self.num_clusters))
         return self.num_clusters
 
+    def _unit_rows(self, view: int, values: Tensor, present: Tensor) -> Tensor:
+        origins, sizes = common_unit(values[present], self.is_table(view))
+        filled = torch.where(values.isnan(), values[present].nanmean(0).nan_to_num(), values)
+        return unit((filled - origins) / sizes * present[:, None])
+
     @torch.no_grad()
     def solve(self) -> dict[str, Tensor]:
         samples, options, bases = self.all_samples(), self.hparams, list[Tensor]()
-        views = [unit(torch.where(x.isnan(), x[samples.present[:, v]].nanmean(0), x)) for v, x in samples.views.items()]
+        views = [self._unit_rows(view, values, samples.present[:, view]) for view, values in samples.views.items()]
         affinities = views[0].new_zeros(len(views), len(samples.rows), len(samples.rows))
         consensus, copies = torch.zeros_like(affinities[0]), torch.zeros_like(affinities)
         weights, before = [1 / len(views)] * len(views), torch.inf

@@ -10,6 +10,7 @@ from fedclust.comparison.base import CentralClient
 from fedclust.comparison.parts import entropy, imbalance, matching, nce, unit
 from fedclust.data.batches import Batch
 from fedclust.models.autoencoders import mlp
+from fedclust.models.units import common_unit
 from fedcv.errors import NotApplicableError, require_positive
 
 _SHARPNESS, _PROTOTYPE_COSINE = 0.02, 0.75
@@ -98,10 +99,11 @@ class ProImp(CentralClient):
         self.register_buffer("order", torch.arange(self.num_clusters))  # of the second view's prototypes
         return 2 * width
 
-    def scale_of(self, values: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """One mean and one deviation for the whole view."""
-        cells = values[~values.isnan()]
-        return cells.mean(), cells.std()
+    def scale_of(self, view: int, values: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+        """One mean and one deviation for the whole view, once its columns have one unit."""
+        origins, sizes = common_unit(values[present], self.is_table(view))
+        cells = ((values - origins) / sizes * present[:, None])[~values.isnan()]
+        return origins + sizes * cells.mean(), sizes * cells.std()
 
     def attend(self, views: dict[int, Tensor]) -> dict[int, Attended]:
         """The views pass the shared layers together, so that those layers' statistics suit both in prediction."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.sparse.csgraph import connected_components
 
 from fedclust.data.holdings import BY_VIEW, VERTICAL_ADVICE
 from fedclust.data.readers.categories import DATE, expanded, sources_of
@@ -11,11 +12,14 @@ from fedcv.data.sites import agreed_names, common_description
 from fedcv.data.tables import natural_key
 from fedcv.errors import listing, require
 
+_RENAME = "If they are different views, give their tables different names."
 
-def agree_on_views(offers: dict[str, dict[str, Any]], inherited: dict[str, list[str]]) -> dict[str, Any]:
+
+def agree_on_views(offers: dict[str, dict[str, Any]], inherited: dict[str, list[str]], joins: bool) -> dict[str, Any]:
     """Views are matched by name. An offer has a ``description``, and ``links``, which of its views share samples.
 
-    ``inherited`` has the categories of the model that the run starts from, by column in lower case.
+    ``inherited`` has the categories of the model that the run starts from, by column in lower case. If the model
+    ``joins`` views and no site links them, the sites are taken to hold other views of the same samples.
     """
     description = common_description(offers, apart_from=("views", "classes", "clients", "skipped_columns", "reading"))
     held = {site: offer["description"] for site, offer in offers.items()}
@@ -33,6 +37,8 @@ def agree_on_views(offers: dict[str, dict[str, Any]], inherited: dict[str, list[
             "view under its own name.",
         )
         links[np.ix_(own, own)] |= np.array(offer["links"])
+    if joins and connected_components(links, directed=False)[0] > 1:
+        description["holding"] = "views"
     if description.get("holding") in BY_VIEW:  # the sites' ids will show whether the views are linked
         names.sort(key=natural_key)
     else:
@@ -87,10 +93,13 @@ def _merged(one: dict[str, Any], other: dict[str, Any], owner: str, site: str) -
     gaps = {"gaps": True} if other.get("gaps") else {}
     if not kinds:
         widths = f"{one['width']} features at {owner}, and {other['width']} at {site}"
-        require(one["width"] == other["width"], f"View {one['name']} has {widths}.")
+        require(one["width"] == other["width"], f"View {one['name']} has {widths}. {_RENAME}")
         return one | gaps
     ours, theirs = (sources_of(view["columns"] or [], view.get("kinds", {})) for view in (one, other))
     lonely = listing(sorted(name for name in {*ours} ^ {*theirs} if kinds.get(name) != []))
-    require(not lonely, f"In view {one['name']}, only one of {owner} and {site} uses {lonely}. Set data.skip_columns.")
+    require(
+        not lonely,
+        f"In view {one['name']}, only one of {owner} and {site} uses {lonely}. Set data.skip_columns. {_RENAME}",
+    )
     columns = expanded(ours, kinds)
     return one | gaps | {"width": len(columns), "columns": columns, "kinds": kinds}

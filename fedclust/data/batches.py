@@ -1,5 +1,6 @@
 """Batches of multi-view samples."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -102,3 +103,11 @@ class Batches(OnDevice):
 
 def _rows_of(values: Tensor, rows: Tensor) -> Tensor:
     return values.index_select(0, rows).coalesce() if values.is_sparse else values[rows]
+
+
+def fingerprint(samples: Batch) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for tensor in (samples.present, *samples.views.values()):
+        for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
+            digest.update(part.contiguous().numpy().data)
+    return digest.hexdigest()

@@ -1,6 +1,5 @@
 """A multi-view data set as a federation of multi-view and single-view clients."""
 
-import hashlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +10,21 @@ import torch
 from lightning.pytorch import LightningModule
 
 from fedclust.data.agreement import agree_on_views, without_free_text
-from fedclust.data.batches import Batch, Batches, select
+from fedclust.data.assignments import assignments
+from fedclust.data.batches import Batches, fingerprint, select
 from fedclust.data.details import cluster_details
 from fedclust.data.disclosure import pool_categories, with_common_classes, without_rare_values
-from fedclust.data.holdings import BY_VIEW, VERTICAL_ADVICE, Holding, by_view, keys_of, pooled
+from fedclust.data.holdings import BY_VIEW, VERTICAL_ADVICE, Holding, keys_of, laid_out, present_in
 from fedclust.data.profiles import describe_clusters
 from fedclust.data.readers import read_multiview
-from fedclust.data.readers.dataset import Layout, MultiView, Several, View
+from fedclust.data.readers.dataset import Layout, MultiView, Several
 from fedclust.data.readers.folder import SITES_FILE
 from fedclust.data.readers.sources import list_tables
 from fedclust.data.scenarios import MIN_GROUP, Scenario, Share, check_shares, own_sites, view_links
 from fedclust.models.client import ClusterClient
-from fedclust.serving.prediction import arrange_views, assign_all, tabulate
+from fedclust.serving.prediction import arrange_views
 from fedcv.data.sites import FederatedDataModule, Site
-from fedcv.data.tables import natural_key, text_encoding, write_table
+from fedcv.data.tables import text_encoding, write_table
 from fedcv.engine.message import Tensors
 from fedcv.errors import NotApplicableError, listing, require, require_positive, require_rate, warn_unused
 from fedcv.system.console import say
@@ -141,12 +141,7 @@ class MultiViewDataModule(FederatedDataModule):
         for name in self._layout.categories.keys() - {name.casefold() for view in data.views for name in view.texts}:
             require(self._real_site, f"data.categories: no view has {name} among its features.")
         self.data = data = pool_categories(data, self._minimum, self._inherited | self._layout.categories, self._hashes)
-        has_ids = any(note.startswith(("rows are joined", "the ids are")) for note in data.notes)
         as_held = self.vertical or (self._holding in BY_VIEW and "rows are joined on their ids" in data.notes)
-        require(
-            has_ids or not (self._real_site and self._holding in BY_VIEW),
-            f"Samples are joined across sites by id, and {self.path} has none. Name their column with data.id_column.",
-        )
         require(data.labels or not self.supervised, "data.supervised needs labels, and the data has none.")
         rng = np.random.default_rng(np.random.randint(2**31))  # the trainer has seeded the global generator
         for notice in data.notices:
@@ -193,15 +188,15 @@ class MultiViewDataModule(FederatedDataModule):
         )
 
     def _lay_out(self) -> None:
-        """The scenario has said which samples have which views. The method says where it needs them."""
-        if self._holding == "pool":
-            self.shares = [pooled(self.shares, "all sites")]
-        elif self._holding in BY_VIEW:
-            order = sorted(range(len(self.data.views)), key=lambda view: natural_key(self.data.views[view].name))
-            self.data = replace(self.data, views=[self.data.views[view] for view in order])  # as real sites agree
-            groups = [replace(share, present=share.present[:, order]) for share in self.shares]
-            whole = self._holding == "views" or self.vertical
-            self.shares = by_view(self.data, [pooled(groups, self._real_site)] if whole else groups)
+        require(
+            self._has_ids or not (self._real_site and self._holding in BY_VIEW),
+            f"Samples are joined across sites by id, and {self.path} has none. Name their column with data.id_column.",
+        )
+        self.data, self.shares = laid_out(self.data, self.shares, self._holding, self.vertical, self._real_site)
+
+    @property
+    def _has_ids(self) -> bool:
+        return any(note.startswith(("rows are joined", "the ids are")) for note in self.data.notes)
 
     def _protect(self, data: MultiView) -> None:
         """Training and scores get no rare values. Noise covers those in a private run, which must not look for them."""
@@ -232,47 +227,51 @@ class MultiViewDataModule(FederatedDataModule):
 
     @property
     def _holding(self) -> Holding:
-        return self._of_model("holding", "samples")
+        """A model that can join views does so only if the data or the sites' agreement says that they are apart."""
+        apart = self.vertical or self._terms.get("description", {}).get("holding") in BY_VIEW
+        joins = apart and self._of_model("joins_views", False) and not getattr(self.trainer, "pooled", False)
+        return "views" if joins else self._of_model("holding", "samples")
 
     @property
     def _present(self) -> np.ndarray:
-        """[samples, views], as the clients hold them."""
-        present = np.zeros_like(self.data.present)
-        for share in self.shares:
-            present[share.rows] |= share.present
-        return present
+        return present_in(self.data, self.shares)
 
     def offer(self, site: str) -> dict[str, Any]:
-        self._real_site = site
+        self._real_site, self._terms = site, {}
         self.setup("fit")
-        self._as_read = self._as_given, self.shares
+        self._as_read = self._as_given, self.shares, self._holding
         return {"description": self.describe(), "links": view_links(self.shares).tolist()}
 
+    def records(self) -> list[str]:
+        return self.data.ids if self._real_site and self._has_ids else []
+
     def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        return agree_on_views(offers, self._inherited)
+        return agree_on_views(offers, self._inherited, self._of_model("joins_views", False))
 
     def adopt(self, terms: dict[str, Any]) -> None:
-        (data, shares), agreed, self._terms = self._as_read, terms["description"], terms
+        (data, shares, holding), agreed, self._terms = self._as_read, terms["description"], terms
         own = {view.name: view.name for view in data.views}
         views = arrange_views(data, agreed["views"], own, self.path or Path(self._real_site))
         places = np.array([[view.name == name for view in views] for name in own])
         self.data = replace(data, views=views, agreed_classes=agreed["classes"])
         self.shares = [replace(share, present=share.present @ places) for share in shares]
+        if self._holding != holding:
+            self._lay_out()
         self._protect(self.data)
 
     def describe(self) -> dict[str, Any]:
         if self._terms:
             return self._terms["description"]
         skipped = {"skipped_columns": list(self._layout.skip_columns)} if self._layout.skip_columns else {}
-        laid_out: dict[str, Any] = {} if self._holding == "samples" else {"holding": self._holding}
+        held: dict[str, Any] = {} if self._holding == "samples" else {"holding": self._holding}
         if self._holding == "pool":
-            laid_out |= {"samples": len(self.data), "complete": int(self._present.all(1).sum())}
+            held |= {"samples": len(self.data), "complete": int(self._present.all(1).sum())}
         views = [view.describe() for view in self._as_given.views]
         if self._hashes and self.data.reading is not None:  # whether a cell is empty is data
             views = [view | {"gaps": True} for view in views]
         return (
             skipped
-            | laid_out
+            | held
             | self._reading()
             | {
                 "views": views if self._real_site else list(map(without_free_text, views)),
@@ -301,7 +300,9 @@ class MultiViewDataModule(FederatedDataModule):
         return {"labels": seen if self.supervised else "training saw none"} | read
 
     def sites(self) -> list[Site]:
-        return [self._site(share) for share in self.shares]
+        usable = np.array([name not in self.spent for name in self.records()] or [True] * len(self.data))
+        shares = (Share(s.name, s.rows[usable[s.rows]], s.present[usable[s.rows]]) for s in self.shares)
+        return [self._site(share) for share in shares if len(share.rows)]
 
     def train_dataloader(self) -> Any:
         return self._site(Share("pool", np.arange(len(self.data)), self._present)).train
@@ -310,22 +311,9 @@ class MultiViewDataModule(FederatedDataModule):
         self._results = results
 
     def export(self, model: LightningModule, folder: Path) -> None:
-        """Write assignments.csv. It is made from each site's own views of its samples, and is not a message."""
         assert isinstance(model, ClusterClient)
-        sites = np.empty(len(self.data), object)
-        clusters, confidence = np.empty(len(self.data), int), np.empty(len(self.data))
-        for share in self.shares:
-            sites[share.rows] = share.name
-            if self._holding in BY_VIEW:  # the server has worked them out, from all views
-                told = self._results[share.name]
-                clusters[share.rows], confidence[share.rows] = told["cluster"].cpu(), told["confidence"].cpu()
-                sites[share.rows] = self._real_site
-                continue
-            clusters[share.rows], confidence[share.rows] = assign_all(
-                model, select(self._as_given, share.rows, share.present, model.takes_sparse)
-            )
-        self._assigned = clusters
-        columns = tabulate(self.data, self._present, clusters, confidence) | {"site": sites.tolist()}
+        columns = assignments(model, self._as_given, self.shares, self._results, self._real_site)
+        self._assigned = np.array(columns["cluster"])
         if self.supervised:
             columns["supervised"] = np.where(self._trains, "trained on", "held out").tolist()
         write_table(folder / "assignments.csv", list(columns), zip(*columns.values(), strict=True))
@@ -350,29 +338,6 @@ class MultiViewDataModule(FederatedDataModule):
             samples=int(trains.sum()),
             test=Batches(labelled, _SCORING_BATCH, rows=scored) if len(scored) else None,
             groups=("supervised" if self.supervised else "",),
-            fingerprint=_fingerprint(samples),
+            fingerprint=fingerprint(samples),
+            records=tuple(self.data.ids[row] for row in share.rows[trains.numpy()]) if self.records() else (),
         )
-
-
-class Digits(MultiViewDataModule):
-    """The 1,797 handwritten digits that scikit-learn bundles, as two views: their even and their odd pixel rows."""
-
-    def read(self) -> MultiView:
-        from sklearn.datasets import load_digits
-
-        require(self.path is None, "demo_cluster has its own data. For yours, use --config multiview.")
-        digits = load_digits()
-        count, everyone = len(digits.target), np.ones(len(digits.target), bool)
-        views = [
-            View(name, digits.images[:, start::2].reshape(count, -1).astype(np.float32), everyone)
-            for start, name in enumerate(("even_rows", "odd_rows"))
-        ]
-        return MultiView(views, [str(row) for row in range(count)], [str(digit) for digit in digits.target])
-
-
-def _fingerprint(samples: Batch) -> str:
-    digest = hashlib.blake2b(digest_size=8)
-    for tensor in (samples.present, *samples.views.values()):
-        for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
-            digest.update(part.contiguous().numpy().data)
-    return digest.hexdigest()

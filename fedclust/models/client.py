@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from fedclust import metrics
 from fedclust.data.batches import Batch
-from fedclust.data.holdings import Holding
+from fedclust.data.holdings import BY_VIEW, Holding
 from fedclust.data.readers.dataset import Layout, Several
 from fedclust.serving import prediction
 from fedclust.serving.evaluation import score_clusters
@@ -50,9 +50,13 @@ class ClusterClient(ClientModule):
     """Whether a view that was stored as a sparse matrix may come in batches as sparse tensors."""
     holding: ClassVar[Holding] = "samples"
     """How the data module lays out the samples and views among clients."""
+    joins_views: ClassVar[bool] = False
+    """Whether it takes one view at each client in place of that, where no site has several."""
     trains_on_complete: ClassVar[bool] = False
     """Whether its training batches have only the samples with every view."""
     centres: Tensor
+    answers: dict[str, Tensor]
+    """In a vertical run, at a client: its samples' ``cluster`` [N], and whether each is ``counted`` here [N]."""
 
     def __init__(self, num_clusters: int | None, temperature: float, loss_weights: dict[str, float] | None) -> None:
         super().__init__(loss_weights)
@@ -97,9 +101,18 @@ class ClusterClient(ClientModule):
         return bool(self.centres.any())
 
     @property
+    def is_vertical(self) -> bool:
+        """Whether each client of its run has one view, so that the server works out the clusters, and tells them."""
+        return self.description.get("holding") in BY_VIEW
+
+    @property
     def found_clusters(self) -> int:
         """``num_clusters``, or fewer if the run has chosen the count."""
         return self.num_clusters
+
+    def is_table(self, view: int) -> bool:
+        """Whether a view's columns have names."""
+        return bool(self.description["views"][view]["columns"])
 
     def scaled(self, batch: Batch) -> dict[int, Tensor]:
         return {view: self.scalers[view](values) for view, values in batch.views.items()}
@@ -155,6 +168,10 @@ class ClusterClient(ClientModule):
             require(one == other, f"the view {one[0]} had other columns, or had them in another order")
 
     def observe(self, batch: Batch) -> dict[str, Tensor]:
+        if self.is_vertical:
+            counted, clusters = (self.answers[name][batch.rows] for name in ("counted", "cluster"))
+            found = {"clusters": clusters.long(), "labels": batch.labels, "present": batch.present}
+            return {name: values[counted] for name, values in found.items()}
         embedding, labels = self.embed(batch)
         return {"embedding": embedding, "clusters": self(batch).argmax(1), "labels": labels, "present": batch.present}
 
@@ -167,6 +184,12 @@ class ClusterClient(ClientModule):
             self.log(name, metric)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
+        if not self.is_vertical:
+            self.score(batch)
+        elif self.answers and len((found := self.observe(batch))["clusters"]):
+            self.log_scores(found["clusters"], found["labels"])
+
+    def score(self, batch: Batch) -> None:
         if not self.has_centres:
             return
         clusters, views = self(batch).argmax(1), self.scaled(batch)

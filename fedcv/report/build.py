@@ -12,6 +12,7 @@ from fedcv.data.tables import print_table
 from fedcv.engine.scores import direction
 from fedcv.errors import listing, require, require_non_negative, suggestion
 from fedcv.report import figures, tables
+from fedcv.report.clusters import about_clusters
 from fedcv.report.formats import Table, as_csv, as_latex, as_markdown
 from fedcv.report.frame import tidy_results
 from fedcv.report.page import Part, render_page
@@ -144,20 +145,12 @@ def _compare(comparison: Comparison, results: Results, wanted: list[str], margin
         return name in references, -direction(lead) * fmean(values) if values else float("inf")
 
     ranked = {name: rows[name] for name in sorted(rows, key=standing)}
-    details = _clusters(ranked) + [item for kind in ("embedding", *_HEAT_MAPS) for item in _detail(kind, ranked)]
+    details = about_clusters(ranked) + [item for kind in ("embedding", *_HEAT_MAPS) for item in _detail(kind, ranked)]
     return Part(comparison.title, shown, details)
 
 
 def _shown_name(name: str, row: Row) -> str:
     return name + " (central)" * any("central" in run.summary["remarks"] for run in row.values())
-
-
-def _clusters(rows: dict[str, Row]) -> list[Table | figures.Figure]:
-    """What the best row's first run says of its clusters."""
-    name, row = next(iter(rows.items()))
-    repeat, run = next(iter(row.items()))
-    whose = f"{name}, {repeat}. " if repeat else f"{name}. " * (len(rows) > 1)
-    return [item for item in (figures.count_evidence(run, whose), tables.clusters_table(run, whose)) if item]
 
 
 def _detail(kind: str, rows: dict[str, Row]) -> list[Table | figures.Figure]:

@@ -133,9 +133,9 @@ def count_evidence(run: Result, whose: str) -> Figure | None:
     found = run.summary.get("clustering", {})
     if "count_evidence" not in found:
         return None
-    note = "How far apart the clusters are, times what one view's cluster says about the others'."
+    note = found.get("count_rule", "The silhouette, times what one view's cluster says about the others' in nats.")
     figure = Figure("Evidence for the number of clusters", f"{whose}{note} The run chose {found['count']}.")
-    with _drawing(figure, ["Evidence"], "Clusters", "Silhouette × information, nats", whole=True) as axes:
+    with _drawing(figure, ["Evidence"], "Clusters", "Evidence", whole=True) as axes:
         axes.plot(*zip(*found["count_evidence"], strict=True), **_line(0, 0))
         axes.axvline(found["count"], color=_COLOURS[1], linestyle=":")
     return figure

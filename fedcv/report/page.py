@@ -14,4 +14,6 @@ class Part:
 
 
 def render_page(title: str, remarks: list[str], parts: list[Part]) -> str:
-    return TEMPLATES.get_template("page.html").render(title=title, remarks=remarks, parts=parts) + "\n"
+    """The remarks that are warnings stand apart, at the top."""
+    page, warnings = TEMPLATES.get_template("page.html"), [text for text in remarks if text.startswith("Warning:")]
+    return page.render(title=title, remarks=remarks, warnings=warnings, parts=parts) + "\n"

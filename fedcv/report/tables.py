@@ -196,29 +196,6 @@ def cameras_table(rows: Mapping[str, Row]) -> Table:
     return Table(f"{title_of(score)} by camera", ["Method \\ Camera", *cameras], lines, note)
 
 
-def clusters_table(run: Result, whose: str) -> Table | None:
-    profiles, stability = run.details.get("clusters"), run.summary.get("clustering", {}).get("stability")
-    if not profiles and not stability:
-        return None
-    lines = []
-    for number in range(len(profiles or stability)):
-        cells = [Cell(f"{stability[number]:.2f}", {"": stability[number]})] if stability else []
-        if profiles:
-            size, columns = profiles[number]["size"], profiles[number]["columns"]
-            apart = "; ".join(f"{view}: {column} {shift:+.1f}" for view, column, shift in columns)
-            cells = [Cell(str(size), {"": size}), *cells, Cell(apart)]
-        lines.append((str(number), cells))
-    header = [
-        "Cluster",
-        *["Samples"] * bool(profiles),
-        *["Stability"] * bool(stability),
-        *["Set apart by"] * bool(profiles),
-    ]
-    notes = ["Stability is the Jaccard index with the same cluster as half of the samples give it."] * bool(stability)
-    notes += ["A column's number is its mean in the cluster, in deviations from its mean in all."] * bool(profiles)
-    return Table("Clusters", header, lines, whose + " ".join(notes))
-
-
 def heat_table(title: str, maps: Sequence[dict[str, Any]]) -> Table:
     """The sum of the heat maps whose lines are those of the first."""
     first = maps[0]

@@ -10,7 +10,7 @@ import pytest
 
 import fedcv
 from callbacks import HFMVC, FedDMVC, MixedViews
-from fedclust import CCAClient, MultiViewDataModule
+from fedclust import JoinedClient, MultiViewDataModule
 from fedclust.comparison import FedDMVCClient, HFMVCClient
 from fedcv import FedCVError, Phase
 from fedcv.testing import check_callback
@@ -82,7 +82,7 @@ def test_what_a_method_cannot_do_is_not_applicable_and_a_study_goes_on(capsys):
     write("three.npz", views="abc")
     write("many.npz", np.arange(9000) % 3, count=9000)
     assert cluster("hcp_imsc", "many.npz", "a") == 2 and "the limit is 8,451 samples" in capsys.readouterr().err
-    assert cluster("cca", "three.npz", "a", "--data.vertical true") == 2 and "feddmvc" in capsys.readouterr().err
+    assert cluster("h2_fast", "three.npz", "a", "--data.vertical true") == 2 and "feddmvc" in capsys.readouterr().err
     Path("study.yaml").write_text("options: --config multiview --data.path three.npz\nmethods: [proimp, hcp_imsc]")
     assert run("compare study.yaml --jobs 1") == 0
     out, error = capsys.readouterr()
@@ -138,10 +138,10 @@ def test_ids_that_cannot_be_joined_are_refused(ids, message):
         deploy(lambda: FedDMVCClient(hidden=(8,)), write_sites(ids), vertical, None, MultiViewDataModule())
 
 
-def test_sites_without_ids_are_refused_and_the_default_recipe_says_what_to_use():
+def test_sites_without_ids_are_refused_and_a_method_that_cannot_join_views_says_what_to_use():
     datas = write_sites()
-    with pytest.raises(FedCVError, match="use --config method/feddmvc"):
-        deploy(CCAClient, datas, lambda: {"phases": [Phase(train=False)]}, None, MultiViewDataModule())
+    with pytest.raises(FedCVError, match="use the default recipe"):
+        deploy(JoinedClient, datas, lambda: {"phases": [Phase(train=False)]}, None, MultiViewDataModule())
     np.savetxt("lab/data/serum.csv", np.random.default_rng(0).random((90, 4)), delimiter=",")
     with pytest.raises(FedCVError, match="has none"):
         deploy(FedDMVCClient, datas, vertical, None, MultiViewDataModule())

@@ -228,7 +228,7 @@ def test_a_solvers_sums_move_by_at_most_the_bound_and_its_shares_add_up_to_the_b
             assert 0 < distance(a.reply, {kind: noise}) / bounds[kind] <= 1 + 1e-3
     # The odd sample is far too long, so it takes all that the bound allows, in every kind of query.
     largest = {kind: max(found) for kind, found in moves.items()}
-    assert len(largest) == 3
+    assert len(largest) == (3 if solver is Ridge else 4)
     if unit is SampleDP:
         assert largest == pytest.approx(dict.fromkeys(largest, 1), abs=2e-3)
     else:
