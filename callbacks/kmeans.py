@@ -25,6 +25,9 @@ class FederatedKMeans(Callback):
     That works when a client holds only some of the clusters. Then come Lloyd's steps: the server sends centres, and
     clients send each cluster's sum and count. A sum over fewer than three samples is never sent.
 
+    A refresh also starts from the centres that it replaces. As contrast spreads the embeddings, the groups' clustering
+    can end in a worse optimum than those, with one class split and two joined.
+
     Args:
         phases: The phases that train with centres. Centres are found before these start, and refreshed as they go.
             They are also found at the end of a run.
@@ -87,6 +90,7 @@ class FederatedKMeans(Callback):
         groups = [reply["group_sums"] for _, reply in server.exchange("kmeans/groups", like, with_weights=True)]
         if self.init == "groups":
             starts = [self._start(groups, len(old), 1 if number else _RESTARTS) for number in range(self.starts)]
+            starts += [old] * bool(old.any())
         else:
             starts = [old if old.any() else F.normalize(torch.randn_like(old), dim=1)]
         centres = torch.cat(starts)

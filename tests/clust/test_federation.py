@@ -19,7 +19,7 @@ from callbacks import (
     SocialLearning,
     SpectralContrast,
 )
-from fedclust import AutoencoderClient, MultiViewDataModule, SpectralClient
+from fedclust import AutoencoderClient, JoinedClient, MultiViewDataModule, SpectralClient
 from fedcv import FedCVError, Phase
 from fedcv.testing import check_callback
 from tests.helpers import fit, unreliable
@@ -72,6 +72,19 @@ def test_it_finds_the_clusters_and_the_exported_model_repeats_them(recipe, npz, 
         == run.model.predict("held.npz")["cluster"]
         == list(found)
     )
+
+
+def test_a_refresh_keeps_centres_that_are_better_than_its_new_start(npz):
+    class Unlucky(FederatedKMeans):
+        def _start(self, groups, count, restarts):
+            found, self.started = super()._start(groups, count, restarts), hasattr(self, "started")
+            return found[[0] * count] if self.started else found
+
+    phases = [Phase("solve", train=False)]
+    run = cluster(
+        lambda: (JoinedClient(), [MixedViews(), Unlucky(("solve",), steps=1)], phases), npz, multi_view_fraction=1
+    )
+    assert run.callbacks[1].started and run.summary["metrics"]["acc"] == 1
 
 
 @pytest.mark.slow
