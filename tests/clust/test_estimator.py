@@ -14,6 +14,7 @@ from sklearn.utils.estimator_checks import estimator_checks_generator
 
 from fedclust import MultiViewClustering
 from tests.cli.test_command import run
+from tests.test_docs import blocks
 
 
 def estimator(count=3):
@@ -95,6 +96,13 @@ def test_mistakes(views, sites, message):
 def test_scikit_learns_checks():
     """They give one matrix, which is one view. With one cluster they check all but the recipe, in little time."""
     for instance, check in estimator_checks_generator(estimator(1)):
-        if "clustering" not in check.func.__name__ or not check.keywords:
+        if check.func.__name__ != "check_array_api_input":  # it would skip this test, for want of a variable
             with warnings.catch_warnings(action="ignore"):
                 check(instance)
+
+
+@pytest.mark.slow
+def test_the_guide_opens_with_it():
+    (code,), scope = blocks("docs/clustering.md", "python"), {}
+    exec(code.replace("n_clusters=3", "n_clusters=3, random_features=50"), scope)
+    assert adjusted_rand_score(np.arange(150) // 50, scope["model"].labels_) > 0.5
