@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fedcv import Callback, Client, Query, Server, Summands, Total, losses, require_embedding
-from fedcv.errors import require_positive, require_rate
+from fedcv.errors import require_non_negative, require_positive, require_rate
 from fedcv.video.data.batches import each_clip
 
 
@@ -41,6 +41,8 @@ class CVAlign(Callback):
     Args:
         momentum: The share of a prototype that stays each round (the paper's μ).
         temperature: Divides the cosines before the softmax.
+        warmup_rounds: Rounds over which the term's weight rises linearly from 0. An untrained network's class means
+            nearly coincide, and a pull towards them slows its learning for the rest of the run.
     """
 
     saved = ("prototypes", "known")
@@ -49,10 +51,11 @@ class CVAlign(Callback):
     single_replies = ()
     any_device = True
 
-    def __init__(self, momentum: float = 0.5, temperature: float = 0.2) -> None:
+    def __init__(self, momentum: float = 0.5, temperature: float = 0.2, warmup_rounds: int = 0) -> None:
         require_rate("CVAlign", momentum=momentum)
         require_positive("CVAlign", temperature=temperature)
-        self.momentum, self.temperature = momentum, temperature
+        require_non_negative("CVAlign", warmup_rounds=warmup_rounds)
+        self.momentum, self.temperature, self.warmup_rounds = momentum, temperature, warmup_rounds
 
     def setup(self, model: LightningModule) -> None:
         require_embedding(model, "CVAlign", "num_classes", "embedding_dim")
@@ -64,6 +67,8 @@ class CVAlign(Callback):
 
     def on_train_start(self, client: Client) -> None:
         client.scratch["class_statistics"] = _no_statistics(client.received["prototypes"]["values"])
+        risen = min(1, (client.round - 1) / self.warmup_rounds) if self.warmup_rounds else 1
+        client.scratch["cv_align_weight"] = torch.full((), float(risen), device=client.model.device)
         if callable(take := getattr(client.model, "take_prototypes", None)):
             take(client.received["prototypes"]["values"])
 
@@ -74,7 +79,7 @@ class CVAlign(Callback):
         statistics["sums"].index_add_(0, rows, embeddings.detach().float() * labelled[:, None])
         statistics["counts"].index_add_(0, rows, labelled.int())
         term = losses.cv_align(embeddings, labels, prototypes["values"], prototypes["known"], self.temperature)
-        return {"cv_align": term}
+        return {"cv_align": client.scratch["cv_align_weight"] * term}
 
     def on_train_end(self, client: Client) -> None:
         client.state["cv_align"] = client.scratch["class_statistics"]

@@ -1,19 +1,21 @@
 """Choosing the blocks that travel."""
 
 import logging
-import re
+import math
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 
+from callbacks.sla.budget import SLACK, Allowance, allow, fill, to_bytes
 from callbacks.sla.signatures import CountSketch, agreement_and_salience, signature
 from callbacks.support import find_blocks
-from fedcv import Callback, Client, FedCVError, Server, Stage
+from fedcv import Callback, Client, Server, Stage
 from fedcv.errors import listing, require, require_non_negative, require_positive
 
 _log = logging.getLogger("fedcv")
-_UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 class SLA(Callback):
@@ -24,14 +26,15 @@ class SLA(Callback):
     Signatures travel with the updates of a decision round, so a choice rests on earlier rounds' signatures.
 
     Args:
-        budget: The bytes of selected blocks that a client uploads in a round (B): a fraction of the model, or a size
-            such as 20MB. They are counted as the run's codec sends them. Weakly synchronised blocks come on top.
+        budget: The bytes of blocks that a client uploads in a round (B): a fraction of the model, or a size
+            such as 20MB. They are counted as the run's codec sends them. None is half of the model, or, if that is
+            more, the mandatory blocks and the largest other one.
         cap: A hard limit, in the same form, on all weights and signatures that a client uploads in a round.
         staleness: Added to a block's priority, which is at most 1, for each round since it was selected. At 0, as
             published, a block can stay gated for good. At 1 or more, blocks take turns.
         decision_interval: Rounds between signatures (τ).
-        mandatory: How many blocks at each end of the model are always selected. By default 2; or none, if that would
-            be every block and more than the budget.
+        mandatory: How many blocks at each end of the model are always selected; the paper has 2. If that is every
+            block, all travel whatever the budget. None is 2, but 0 where that would be every block and over budget.
         weak_weight: The upper limit of an unselected block's weight (λ). 0 turns weak synchronisation off.
         agreement_threshold: The agreement at which that weight is half its limit (τ_κ).
         sharpness: How fast the weight rises with agreement (α).
@@ -39,9 +42,13 @@ class SLA(Callback):
         sketch_width: The numbers in a block's signature. None sends the exact direction, at its full size.
         blocks: Patterns for the blocks' module names, such as encoder.layers.*. By default they are the module's
             own block_patterns, or else are found.
+        weak_share: A weak block costs as much as a selected one. So this share of what the mandatory blocks leave of
+            the budget is kept for weak ones, with all that selection does not use. They take turns, and one that does
+            not fit waits until enough has been saved: the budget then holds on average, and within a block in any
+            round. With None, every weak block travels in every round, on top of the budget.
     """
 
-    saved = ("agreement", "salience", "last_selected")
+    saved = ("agreement", "salience", "last_selected", "last_weak", "unspent")
     fixed = ("patterns",)
     single_replies = ()
     means = ()
@@ -50,7 +57,7 @@ class SLA(Callback):
 
     def __init__(
         self,
-        budget: float | str = 0.5,
+        budget: float | str | None = 0.5,
         cap: float | str | None = None,
         staleness: float = 0.0,
         decision_interval: int = 5,
@@ -61,17 +68,19 @@ class SLA(Callback):
         gate_threshold: float = 0.1,
         sketch_width: int | None = 4096,
         blocks: list[str] | None = None,
+        weak_share: float | None = None,
     ) -> None:
         require_positive("SLA", decision_interval=decision_interval, sketch_width=sketch_width)
         require_non_negative("SLA", staleness=staleness, mandatory=mandatory or 0, sharpness=sharpness)
-        for name, value in (("weak_weight", weak_weight), ("gate_threshold", gate_threshold)):
+        shares = {"weak_weight": weak_weight, "gate_threshold": gate_threshold, "weak_share": weak_share or 0}
+        for name, value in shares.items():
             require(0 <= value <= 1, f"SLA: {name} must be between 0 and 1, not {value}.")
         self.budget, self.cap, self.staleness, self.decision_interval = budget, cap, staleness, decision_interval
         self.mandatory, self.sketch_width, self.patterns = mandatory, sketch_width, blocks
         self.weak_weight, self.agreement_threshold = weak_weight, agreement_threshold
-        self.sharpness, self.gate_threshold = sharpness, gate_threshold
-        _to_bytes("budget", budget, 0)
-        _to_bytes("cap", 1 if cap is None else cap, 0)
+        self.sharpness, self.gate_threshold, self.weak_share = sharpness, gate_threshold, weak_share
+        to_bytes("budget", 1 if budget is None else budget, 0)
+        to_bytes("cap", 1 if cap is None else cap, 0)
 
     def setup(self, model: LightningModule) -> None:
         self.blocks = find_blocks(model, self.patterns or getattr(model, "block_patterns", None))
@@ -81,7 +90,9 @@ class SLA(Callback):
         self.agreement = dict.fromkeys(self.blocks, 0.0)
         self.salience = dict.fromkeys(self.blocks, 0.0)
         self.last_selected = dict.fromkeys(self.blocks, 0)
-        self._sketch = CountSketch(self.sketch_width)
+        self.last_weak: dict[str, int] = {}
+        self.unspent = 0.0
+        self._sketch, self._said = CountSketch(self.sketch_width), False
 
     def covered(self, unit: str) -> tuple[str, ...] | None:
         return ("signatures",) if unit == "sample" else None  # they are made from private weights
@@ -109,10 +120,16 @@ class SLA(Callback):
         if not server.accepted:
             return
         self.last_selected |= dict.fromkeys(self._selected, server.round)
+        self.last_weak |= dict.fromkeys(self._weak, server.round)
+        self.unspent = self._left
         sums = server.sum("signatures") if self._reporting else {}
         for block in self._reporting:
             self.agreement[block], self.salience[block] = agreement_and_salience(sums[block], len(server.accepted))
             server.log(f"sla/agreement/{block}", self.agreement[block])
+
+    def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
+        if remark := self._allowance(server).remark():
+            summary["remarks"]["blocks"] = remark
 
     def soft_weight(self, agreement: float) -> float:
         """An unselected block's weight: λ σ(α (κ − τ_κ)) from equation 12, or 0 if that is below the gate."""
@@ -127,35 +144,37 @@ class SLA(Callback):
         best = max(density.values()) or 1.0
         return {b: density[b] / best + self.staleness * (round - 1 - self.last_selected[b]) for b in costs}
 
-    def _choose(self, server: Server, signature_bytes: int) -> dict[str, float]:
-        """Every block's weight for this round."""
+    def _allowance(self, server: Server) -> Allowance:
         sizes = {name: server.upload_bytes(name) for name in server.weights if name not in server.local}
         costs = {block: sum(sizes.get(name, 0) for name in names) for block, names in self.blocks.items()}
-        order, model_bytes = list(costs), sum(sizes.values())
-        budget, room, at_ends = _to_bytes("budget", self.budget, model_bytes), torch.inf, self.mandatory
-        if at_ends is None and len(order) <= 4 and budget + 1e-6 < sum(costs.values()):
-            _require_room("budget", budget, min(costs.values()), model_bytes, "no mandatory blocks and one other")
-            at_ends = 0
-        ends = 2 if at_ends is None else at_ends
-        mandatory = [block for i, block in enumerate(order) if min(i, len(order) - 1 - i) < ends]
-        needed = sum(costs[block] for block in mandatory)
-        _require_room("budget", budget, needed, model_bytes, f"its {len(mandatory)} mandatory blocks")
-        if self.cap is not None:
-            cap, always = _to_bytes("cap", self.cap, model_bytes), model_bytes - sum(costs.values())
-            what = "the mandatory blocks, the signatures and the tensors outside blocks"
-            _require_room("cap", cap, needed + always + signature_bytes, model_bytes, what)
-            room = cap - always - (signature_bytes if self._decides(server.round) else 0)
+        return allow(costs, sum(sizes.values()), self.budget, self.mandatory)
 
-        too_large = [block for block in order if block not in mandatory and needed + costs[block] > budget + 1e-6]
-        if too_large and server.round == 1:
-            _log.warning("SLA can never select %s, which its budget has no room for.", listing(too_large))
+    def _choose(self, server: Server, signature_bytes: int) -> dict[str, float]:
+        """Every block's weight for this round."""
+        allowance = self._allowance(server)
+        costs, spare, room = allowance.costs, allowance.spare, math.inf
+        if self.cap is not None:
+            room = allowance.room_under(self.cap, signature_bytes) + signature_bytes * (not self._decides(server.round))
+        if not self._said and (remark := allowance.remark()):
+            _log.warning("%s.", remark)
+        self._said = True
 
         priority = self.priorities(costs, server.round)
-        ranked = sorted((block for block in order if block not in mandatory), key=lambda block: -priority[block])
-        self._selected = mandatory + fill(ranked, costs, min(budget, room) - needed)
-        soft = {block: self.soft_weight(self.agreement[block]) for block in ranked if block not in self._selected}
-        weak = fill((b for b in soft if soft[b]), costs, room - sum(costs[b] for b in self._selected))
-        return {block: 1.0 if block in self._selected else soft[block] if block in weak else 0.0 for block in order}
+        ranked = sorted(allowance.optional, key=lambda block: -priority[block])
+        strong = fill(ranked, costs, min(allowance.for_selection(self.weak_share if self.weak_weight else 0), room))
+        spent = sum(costs[block] for block in strong)
+        soft = {block: self.soft_weight(self.agreement[block]) for block in ranked if block not in strong}
+        waiting = [block for block in soft if soft[block]]
+        self._left = 0.0
+        if self.weak_share is not None:
+            waiting.sort(key=lambda block: max(self.last_selected[block], self.last_weak.get(block, 0)))
+            self._left = self.unspent + spare - spent
+            totals = accumulate(costs[block] for block in waiting)
+            waiting = [block for block, total in zip(waiting, totals, strict=True) if total <= self._left + SLACK]
+        self._selected, self._weak = allowance.mandatory + strong, fill(waiting, costs, room - spent)
+        self._left = min(max(self._left - sum(costs[block] for block in self._weak), 0), max(costs.values()))
+        weights = dict.fromkeys(self._selected, 1.0) | {block: soft[block] for block in self._weak}
+        return {block: weights.get(block, 0.0) for block in costs}
 
     # The client half
 
@@ -176,35 +195,10 @@ class SLA(Callback):
         return (round - 1) % self.decision_interval == 0
 
     def _signed(self, shared: Iterable[str]) -> dict[str, list[str]]:
-        """By block, the parameters that its signature covers: all but the local and the frozen ones."""
-        shared = set(shared)
+        """By block, the parameters that its signature covers: all but the local and the frozen ones.
+
+        Where every block is mandatory, signatures would decide nothing, and there are none.
+        """
+        shared = set(shared) if len(self.blocks) > 2 * (self.mandatory or 0) else set()
         found = {block: [name for name in names if name in shared] for block, names in self.blocks.items()}
         return {block: names for block, names in found.items() if names}
-
-
-def fill(ranked: Iterable[str], costs: Mapping[str, int], budget: float) -> list[str]:
-    """Equation 11, greedily: take blocks in this order, and pass over any that no longer fits."""
-    taken = []
-    for block in ranked:
-        if costs[block] <= budget + 1e-6:
-            taken.append(block)
-            budget -= costs[block]
-    return taken
-
-
-def _to_bytes(option: str, size: float | str, model_bytes: int) -> float:
-    if isinstance(size, str):
-        match = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]+)", size.strip().lower())
-        if match and match[2] in _UNITS:
-            return float(match[1]) * _UNITS[match[2]]
-    elif 0 < size <= 1:
-        return size * model_bytes
-    raise FedCVError(f"SLA: {option} must be a fraction of the model up to 1, or a size such as 20MB, not {size!r}.")
-
-
-def _require_room(option: str, given: float, needed: int, model_bytes: int, what: str) -> None:
-    require(
-        needed <= given + 1e-6,
-        f"SLA: {option} is {given:,.0f} bytes, but {what} take {needed:,} ({needed / model_bytes:.1%} of the model). "
-        f"Raise {option}, or lower mandatory.",
-    )

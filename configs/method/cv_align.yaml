@@ -2,3 +2,4 @@
 trainer:
   callbacks+:
     - class_path: callbacks.cv_align.CVAlign
+      init_args: {warmup_rounds: 20}

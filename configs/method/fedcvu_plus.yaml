@@ -1,5 +1,5 @@
-# FedCVU with blocks that take turns, and two bits a value in both directions. Clients take steps of half the size,
-# so that they drift less, and the server's step makes up for it.
+# FedCVU with no mandatory blocks, blocks that take turns, and two bits a value in both directions. Clients take steps
+# of half the size, so that they drift less, and the server's step makes up for it.
 trainer:
   lr_scale: 0.5
   callbacks+:
@@ -10,4 +10,4 @@ trainer:
     - class_path: callbacks.vs_norm.VSNorm
     - class_path: callbacks.cv_align.CVAlign
     - class_path: callbacks.sla.SLA
-      init_args: {staleness: 1, sketch_width: 256, weak_weight: 0}
+      init_args: {mandatory: 0, budget: null, staleness: 1, sketch_width: 256, weak_weight: 0}

@@ -5,16 +5,18 @@ from itertools import combinations
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn, tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedcv
 from callbacks import SLA, CVAlign, VSNorm
-from callbacks.sla.selection import fill
+from callbacks.sla.budget import allow, fill
 from callbacks.sla.signatures import CountSketch, agreement_and_salience, signature
 from callbacks.support.blocks import find_blocks
 from fedcv import FedCVError
-from fedcv.run.configs import find_config, read_config
+from fedcv.run.configs import find_config, read_configs
 from fedcv.testing.toy import ToyModel
 from fedcv.video import ReIDClient
 from fedcv.video.models.transformer import VideoTransformer
@@ -113,6 +115,12 @@ def test_equation_4_prototypes_follow_class_means_across_clients():
 def test_equation_6_the_loss_is_the_sum_of_both_terms():
     run = fit(Scaled(), Rows(([[1.0, 0.0], [0.0, 1.0]], [0, 1])), callbacks=[CVAlign(temperature=0.5)])
     assert [row["train/loss"] for row in run.history] == pytest.approx([0.25, 0.25 + math.log(1 + math.exp(-2))])
+
+
+def test_the_term_rises_over_the_warm_up():
+    data, whole = Rows(([[1.0, 0.0], [0.0, 1.0]], [0, 1])), math.log(1 + math.exp(-2))
+    run = fit(Scaled(), data, rounds=4, callbacks=[CVAlign(temperature=0.5, warmup_rounds=2)])
+    assert [row["train/loss"] - 0.25 for row in run.history] == pytest.approx([0, whole / 2, whole, whole], abs=1e-6)
 
 
 class Block(nn.Module):
@@ -289,13 +297,80 @@ def test_a_block_is_the_transformers_however_wide_the_encoder():
     assert list(sla.blocks) == [f"backbone.blocks.{number}" for number in range(3)]
 
 
-def test_the_presets_synchronise_weakly_at_the_agreement_of_real_video():
-    for name in ("method/sla", "method/fedcvu"):
-        sla = SLA(**read_config(find_config(name))["trainer"]["callbacks+"][-1]["init_args"])
-        assert sla.soft_weight(0.01) == 0 and sla.soft_weight(0.05) == pytest.approx(0.15)
+def shipped(name="method/fedcvu", **options):
+    *_, last = (part for _, part in read_configs(find_config(name)) if "trainer" in part)
+    return SLA(**last["trainer"]["callbacks+"][-1]["init_args"] | options)
 
 
-def test_a_model_of_two_blocks_has_no_mandatory_ones():
-    run = fit(Stack(2), Quadratics([[1.0] * 4] * 2), callbacks=[SLA(0.6, staleness=1, weak_weight=0)], wire="fp32")
-    weights = [[value for name, value in row.items() if name.startswith("sla/weight")] for row in run.history]
-    assert weights == [[1, 0], [0, 1]]
+def weights(run):
+    return [[value for name, value in row.items() if name.startswith("sla/weight")] for row in run.history]
+
+
+def agreeing(depth):
+    return Stack(depth), Quadratics([[1.0] * 2 * depth] * 2)
+
+
+def test_the_preset_synchronises_weakly_at_the_agreement_of_real_video():
+    assert shipped().soft_weight(0.01) > 0.15 and shipped().soft_weight(-0.05) == 0
+
+
+@pytest.mark.parametrize(("depth", "options"), [(2, {}), (3, {"budget": 0.4}), (4, {})])
+def test_where_every_block_is_mandatory_the_preset_sends_all_and_no_signature_and_says_so(depth, options, caplog):
+    run, plain = fit(*agreeing(depth), callbacks=[shipped(**options)]), fit(*agreeing(depth))
+    assert_same_weights(run.model, plain.model)
+    assert run.summary["bytes_by_kind"] == plain.summary["bytes_by_kind"]
+    assert "nothing to choose: every block is mandatory" in run.summary["remarks"]["blocks"]
+    assert caplog.text.count("nothing to choose") == 1
+
+
+@pytest.mark.parametrize(
+    ("costs", "budget", "remark"),
+    [
+        ([1] * 5, None, "every block fits"),
+        ([1] * 12, 0.4, "no room to select"),
+        ([1, 1, 1, 5, 1, 1], 0.5, "never select 3,"),
+        ([1] * 12, None, ""),
+    ],
+)
+def test_a_budget_that_limits_the_choice_is_remarked_on(costs, budget, remark):
+    said = allow({str(i): cost for i, cost in enumerate(costs)}, sum(costs), budget, 2).remark()
+    assert remark in said and bool(said) == bool(remark)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.integers(1, 1000), min_size=1, max_size=14), st.integers(0, 1000), st.floats(0, 1))
+def test_without_a_budget_any_model_keeps_its_mandatory_blocks_and_can_select_each_other(sizes, outside, share):
+    names = list(map(str, range(len(sizes))))
+    allowance = allow(dict(zip(names, sizes, strict=True)), sum(sizes) + outside, None, 2)
+    assert set(allowance.mandatory) == {*names[:2], *names[-2:]}
+    assert all(cost <= allowance.for_selection(share) <= allowance.spare for cost in allowance.optional.values())
+
+
+def test_weak_blocks_take_turns_on_what_selection_leaves():
+    # The budget is 1.5 blocks. Block 0 is selected, and the half that is left pays for a weak one every other round.
+    sla = one_block(budget="12B", weak_weight=0.3, weak_share=0.5, agreement_threshold=0)
+    found = weights(fit(*agreeing(3), rounds=6, callbacks=[sla], wire="fp32"))
+    expected = [[1, 0, 0], [1, 0.3, 0], [1, 0, 0], [1, 0, 0.3], [1, 0, 0], [1, 0.3, 0]]
+    torch.testing.assert_close(tensor(found), tensor(expected))
+
+
+@pytest.mark.parametrize("budget", [0.35, 0.4, 0.6, 0.8])
+def test_the_budget_sets_the_bytes_even_if_every_block_could_be_weak(budget):
+    run = fit(*agreeing(12), rounds=6, callbacks=[shipped(budget=budget)], wire="fp32")
+    blocks = (run.summary["bytes_by_kind"]["up/update"] - 6 * run.model.w.nbytes) / 8
+    allowed = budget * (12 + run.model.w.nbytes / 8)
+    assert 5 * allowed + 4 - 1 < blocks <= 6 * allowed  # round 1 has no signatures, and so no weak blocks
+    assert all(row[:2] == row[-2:] == [1, 1] for row in weights(run))
+
+
+def test_weak_turns_resume_exactly():
+    def run(**options):
+        return fit(*agreeing(12), callbacks=[shipped(budget=0.45)], **options)
+
+    run(rounds=3, run_dir="run")
+    assert weights(run(rounds=6, run_dir="run", ckpt_path="last")) == weights(run(rounds=6))
+
+
+def test_left_to_itself_a_model_of_two_blocks_has_no_mandatory_ones_and_the_run_says_so():
+    run = fit(*agreeing(2), callbacks=[SLA(0.6, staleness=1, weak_weight=0)], wire="fp32")
+    assert weights(run) == [[1, 0], [0, 1]] and "departs from its paper" in run.summary["remarks"]["blocks"]

@@ -105,7 +105,7 @@ def test_a_moved_run_resumes_from_another_folder_and_the_seed_counts(quick, monk
         ("--data.unseen_cameras 9", "no camera 9"),
         ("--data.num_clients 999", "training clips"),
         ("--trainer.callbacks+=mine.Rule", "mine"),
-        ("--config method/sla --trainer.callbacks.budget 0.1", "mandatory blocks"),
+        ("--model.depth 6 --config method/sla --trainer.callbacks.budget 0.1", "mandatory blocks"),
         ("--config method/sla --trainer.callbacks.budget 7", "SLA: budget must be"),
         ("--config method/feddyn --config method/fedcvu", "FedDyn cannot be combined with SLA"),
         ("--trainer.run_dir clips/clips.csv", "is a file"),
