@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -17,6 +17,7 @@ from fedcv.report.formats import Table, as_csv, as_latex, as_markdown
 from fedcv.report.frame import tidy_results
 from fedcv.report.page import Part, render_page
 from fedcv.report.results import Results, Row, load_results
+from fedcv.report.sweeps import sweep_of, swept_rows
 from fedcv.storage.files import replacing, write_text
 from fedcv.storage.run_folder import REPORT
 from fedcv.study.cases import Comparison
@@ -96,7 +97,7 @@ def build_report(
                 item.note = f"{item.note} {results.design.recipe_note(comparison.rows)}".strip()
         if isinstance(first := parts[-1].overview[0], Table):
             headline.append(replace(first, title=comparison.title or results.design.title))
-    files = _files(results, parts)
+    files = _files(results, [*parts, *_sweeps(results, scores)])
     if results.design.cases:
         print_table(text := io.StringIO(), *tidy_results(folders[0]))
         files["results.csv"] = text.getvalue()
@@ -116,15 +117,28 @@ def _recorded(rows: Mapping[str, Row]) -> list[str]:
     return list({name: None for row in rows.values() for run in row.values() for name in run.summary["metrics"]})
 
 
+def _scores(rows: Mapping[str, Row], wanted: list[str]) -> list[str]:
+    known = _recorded(rows)
+    scores = [name for name in wanted if name in known or name.replace("global/", "", 1) in known]
+    return scores or [name for name in _USUAL if name in known][:3] or known[:4]
+
+
+def _sweeps(results: Results, wanted: list[str]) -> Iterator[Part]:
+    """A sweep may cross several tables, so it is a part of its own."""
+    for option, cases in swept_rows(results).items():
+        for score in _scores({case.row: results.rows.get(case.row, {}) for case in cases}, wanted)[:1]:
+            if sweep := sweep_of(option, cases, results, score):
+                drawn = [figures.sweep_by_value(sweep, score), figures.sweep_by_bytes(sweep, score)]
+                yield Part(f"Sweep of {option.rpartition('.')[2]}", [tables.sweep_table(sweep, score), *drawn], [])
+
+
 def _compare(comparison: Comparison, results: Results, wanted: list[str], margin: float) -> Part:
     """All rows side by side, and then the details of the best. A row with a failed run is only in the first table."""
     names = {name: _shown_name(name, results.rows.get(name, {})) for name in comparison.rows}
     every = {shown: results.rows.get(name, {}) for name, shown in names.items()}
     faults = {shown: fault for name, shown in names.items() if (fault := results.fault(name))}
     rows = {name: row for name, row in every.items() if name not in faults}
-    known, references = _recorded(every), [names.get(name, name) for name in comparison.references]
-    scores = [name for name in wanted if name in known or name.replace("global/", "", 1) in known]
-    scores = scores or [name for name in _USUAL if name in known][:3] or known[:4]
+    scores, references = _scores(every, wanted), [names.get(name, name) for name in comparison.references]
     baseline = shown_baseline if (shown_baseline := names.get(comparison.baseline or "")) in rows else None
     first = tables.scores_table(every, scores, baseline, references, margin, faults)
     tried = tables.tuning_table(results, comparison.rows)
@@ -135,7 +149,7 @@ def _compare(comparison: Comparison, results: Results, wanted: list[str], margin
     if baseline and scores:
         items.append(tables.differences_table(rows, lead, baseline))
     items += [tables.clients_table(rows, scores), tried]
-    items += [figures.convergence(rows, lead), figures.against_bytes(rows, lead)]
+    items += [figures.convergence(rows, lead), figures.against_bytes(rows, lead), figures.against_time(rows, lead)]
     items += [figures.synchronisation(rows), figures.cumulative_match(rows)]
     items += [tables.cameras_table(rows), tables.traffic_table(rows)]
     shown = [item for item in items if item and (not isinstance(item, Table) or item.rows)]

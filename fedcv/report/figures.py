@@ -14,6 +14,7 @@ import numpy as np
 from fedcv.data.tables import natural_key
 from fedcv.report.results import Result, Row
 from fedcv.report.statistics import mean_curve
+from fedcv.report.sweeps import Point, Sweep
 from fedcv.report.tables import scale, title_of
 
 _COLOURS = (
@@ -44,7 +45,10 @@ _STYLE = {
     "grid.color": "#e4e4e4",
 }
 _WIDTH, _LEGEND_CHARACTERS, _LONGEST_NAME, _MOST_NAMES = 4.4, 52, 42, 24
-_SLA = "sla/weight/"
+_SLA, _CLOCK = "sla/weight/", "simulated_seconds"
+_BARS = "The mean over runs. A bar is Student's 95% interval, which needs two runs or more."
+_LOGARITHMIC_FROM = 30
+"""The ratio of an option's greatest value to its least."""
 
 
 @dataclass
@@ -80,13 +84,66 @@ def against_bytes(rows: Mapping[str, Row], score: str) -> Figure | None:
     with _drawing(figure, list(rows), "MB per client, so far", _axis(score)) as axes:
         for number, (name, row) in enumerate(rows.items()):
             rounds, mean, _ = mean_curve([run.curve(score) for run in row.values()])
-            traffic = dict(zip(sent[name][0], sent[name][1] / 1e6, strict=True))
-            if any(traffic.values()) or not rounds:
-                axes.plot([traffic[at] for at in rounds], mean * scale(score), **_line(number, len(rounds)))
+            if sent[name][1].any() or not rounds:
+                _plot_against(axes, row, score, "bytes_per_client", 1e6, number)
             else:
                 axes.axhline(mean[-1] * scale(score), **_line(number, 0) | {"marker": ""})
         axes.set_xlim(left=0)
     return figure
+
+
+def against_time(rows: Mapping[str, Row], score: str) -> Figure | None:
+    if not (timed := [name for name, row in rows.items() if all(run.curve(_CLOCK) for run in row.values())]):
+        return None
+    figure = Figure("Score against simulated time", "Only methods that ran with a clock are shown.")
+    with _drawing(figure, timed, "Simulated seconds", _axis(score)) as axes:
+        for name in timed:
+            _plot_against(axes, rows[name], score, _CLOCK, 1, list(rows).index(name))
+        axes.set_xlim(left=0)
+    return figure
+
+
+def _plot_against(axes: Any, row: Row, score: str, column: str, unit: float, number: int) -> None:
+    """At each round that was scored, the mean score against the mean of a column of metrics.csv."""
+    rounds, mean, _ = mean_curve([run.curve(score) for run in row.values()])
+    so_far = dict(zip(*mean_curve([run.curve(column) for run in row.values()])[:2], strict=True))
+    axes.plot([so_far[at] / unit for at in rounds], mean * scale(score), **_line(number, len(rounds)))
+
+
+def sweep_by_value(sweep: Sweep, score: str) -> Figure:
+    places = sweep.numbers or {value: place for place, value in enumerate(sweep.values)}
+    figure = Figure("Score by value", _BARS + " A method without the option is a level line." * bool(sweep.levels))
+    with _drawing(figure, [*sweep.lines, *sweep.levels], _short(sweep.option), _axis(score)) as axes:
+        for number, line in enumerate(sweep.lines.values()):
+            _with_bars(axes, [places[value] for value in line], list(line.values()), number, score)
+        for number, point in enumerate(sweep.levels.values(), len(sweep.lines)):
+            axes.axhline(point.score * scale(score), **_line(number, 0) | {"marker": ""})
+        if 0 < _LOGARITHMIC_FROM * min(places.values()) <= max(places.values()):
+            axes.set_xscale("log")
+        if not sweep.numbers:
+            axes.set_xticks(list(places.values()), list(map(_short, places)))
+    return figure
+
+
+def sweep_by_bytes(sweep: Sweep, score: str) -> Figure:
+    figure = Figure("Score by traffic", f"{_BARS} Beside each point is its value of {sweep.option}.")
+    lines = [*sweep.lines.values(), *({"": point} for point in sweep.levels.values())]
+    with _drawing(figure, [*sweep.lines, *sweep.levels], "MB per client", _axis(score)) as axes:
+        for number, line in enumerate(lines):
+            _with_bars(axes, [point.sent / 1e6 for point in line.values()], list(line.values()), number, score)
+            for value, point in line.items():
+                place = point.sent / 1e6, point.score * scale(score)
+                axes.annotate(_short(value), place, (4, 5), textcoords="offset points")
+        axes.set_xlim(left=0)
+    return figure
+
+
+def _with_bars(axes: Any, places: list[float], points: list[Point], number: int, score: str) -> None:
+    style = _line(number, 0)
+    axes.plot(places, [point.score * scale(score) for point in points], **style)
+    for place, point in zip(places, points, strict=True):
+        if point.interval:
+            axes.vlines(place, *(end * scale(score) for end in point.interval[1:]), color=style["color"], alpha=0.5)
 
 
 def synchronisation(rows: Mapping[str, Row]) -> Figure | None:

@@ -18,14 +18,14 @@ Units = Mapping[str, Sequence[float]]
 _DRAWS = 4000
 
 
-def paired_interval(differences: Sequence[float]) -> Interval | None:
-    """Student's interval for the mean of independent differences."""
-    if len(differences) < 2:
+def mean_interval(values: Sequence[float]) -> Interval | None:
+    """Student's interval for the mean of independent values, such as the differences within pairs of runs."""
+    if len(values) < 2:
         return None
-    mean = float(np.mean(differences))
-    if np.ptp(differences) < 1e-12:  # SciPy has no interval without a spread
+    mean = float(np.mean(values))
+    if np.ptp(values) < 1e-12:  # SciPy has no interval without a spread
         return mean, mean, mean
-    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
     return mean, float(low), float(high)
 
 
@@ -37,7 +37,7 @@ def unbeaten(rows: Mapping[str, Mapping[str, float]]) -> set[str]:
     if not rows:
         return set()
     best = max(rows.values(), key=lambda values: np.mean(list(values.values())))
-    gaps = {name: paired_interval([best[at] - row[at] for at in row if at in best]) for name, row in rows.items()}
+    gaps = {name: mean_interval([best[at] - row[at] for at in row if at in best]) for name, row in rows.items()}
     beaten = {name for name, gap in gaps.items() if gap and gap[1] > 0}
     return rows.keys() - beaten if beaten else set()
 

@@ -10,7 +10,8 @@ from fedcv.engine.scores import direction
 from fedcv.errors import listing
 from fedcv.report.formats import PERSONAL, Cell, Table
 from fedcv.report.results import Result, Results, Row
-from fedcv.report.statistics import Interval, converged_at, paired_interval, resampled_interval, unbeaten
+from fedcv.report.statistics import Interval, converged_at, mean_interval, resampled_interval, unbeaten
+from fedcv.report.sweeps import Sweep
 from fedcv.study.tuning import edge_warnings
 from fedcv.study.words import as_text
 
@@ -149,7 +150,7 @@ def differences_table(rows: Mapping[str, Row], score: str, baseline: str) -> Tab
         lines.append(
             (
                 name,
-                [mean, _interval(paired_interval(gains), score), _interval(resampled, score), _number(len(gains), 0)],
+                [mean, _interval(mean_interval(gains), score), _interval(resampled, score), _number(len(gains), 0)],
             )
         )
     note = (
@@ -166,6 +167,19 @@ def differences_table(rows: Mapping[str, Row], score: str, baseline: str) -> Tab
         header, lines = header[:3] + header[4:], [(name, cells[:2] + cells[3:]) for name, cells in lines]
     minor = [len(header) - 2] * (len({cells[-1].text for _, cells in lines}) == 1)
     return Table(f"{title_of(score)} against {baseline}", header, lines, note, minor=minor)
+
+
+def sweep_table(sweep: Sweep, score: str) -> Table:
+    points = [(name, value, point) for name, line in sweep.lines.items() for value, point in line.items()]
+    points += [(name, "", point) for name, point in sweep.levels.items()]
+    lines = []
+    for name, value, point in points:
+        interval = _interval(point.interval, score)
+        interval.text = interval.text.replace("+", "")
+        cells = [_score_cell([point.score], score), interval, _number(point.sent / 1e6, 3), _number(point.runs, 0)]
+        lines.append((name, [Cell(value), *cells]))
+    header = ["Method", sweep.option.rpartition(".")[2], title_of(score), "Interval", "MB per client", "Runs"]
+    return Table("Scores", header, lines, "The mean over runs, with Student's 95% interval.")
 
 
 def traffic_table(rows: Mapping[str, Row]) -> Table:

@@ -8,7 +8,7 @@ from scipy import stats
 from fedcv.data.details import count_pairs, heat_map, scatter
 from fedcv.report.formats import as_csv, as_latex, as_markdown
 from fedcv.report.results import Result
-from fedcv.report.statistics import converged_at, paired_interval, resampled_interval
+from fedcv.report.statistics import converged_at, mean_interval, resampled_interval
 from fedcv.report.tables import differences_table, scores_table, traffic_table
 
 
@@ -39,7 +39,7 @@ def test_the_table_of_scores_by_hand():
     assert as_csv(traffic_table(ROWS)).splitlines()[1] == "up/update,0.0,2000.0,500.0,2000.0"
 
 
-def test_the_best_is_marked_only_as_far_as_paired_intervals_allow():
+def test_the_best_is_marked_only_as_far_as_mean_intervals_allow():
     def places(name, repeats=3):
         values = {"steady gap": (0.19, 0.49, 0.795), "best": (0.2, 0.5, 0.8), "noisy gap": (0.3, 0.2, 0.7)}
         sign = -1 if name == "test_loss" else 1
@@ -58,9 +58,9 @@ def test_runs_are_paired_by_repeat():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_paired_interval_is_scipys(seed):
+def test_the_mean_interval_is_scipys(seed):
     one, other = np.random.default_rng(seed).random((2, 3 + seed))
-    assert paired_interval(one - other)[1:] == pytest.approx(tuple(stats.ttest_rel(one, other).confidence_interval()))
+    assert mean_interval(one - other)[1:] == pytest.approx(tuple(stats.ttest_rel(one, other).confidence_interval()))
 
 
 def test_the_bootstrap_draws_whole_units_and_counts_a_shared_unit_once():
