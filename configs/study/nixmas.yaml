@@ -10,6 +10,10 @@ methods:
   FedBN: --config method/fedbn
   FedDyn: --config method/feddyn
   FedOpt: --config method/fedopt
+  FedProto: --config method/fedproto
+  FedRep: --config method/fedrep
+  HeteroFL: --config method/heterofl
+  FedBuff: --config method/fedbuff
   FedCVU: --config method/fedcvu
   FedCVU+: --config method/fedcvu_plus
   Ridge: --config method/ridge
@@ -26,7 +30,8 @@ folds:
 references: [Pooled]
 tables:
   Baselines:
-    methods: [Pooled, FedAvg, FedProx, SCAFFOLD, MOON, FedBN, FedDyn, FedOpt, FedCVU, FedCVU+, Ridge, Linear ridge]
+    methods: [Pooled, FedAvg, FedProx, SCAFFOLD, MOON, FedBN, FedDyn, FedOpt, FedProto, FedRep, HeteroFL, FedBuff,
+      FedCVU, FedCVU+, Ridge, Linear ridge]
     baseline: FedAvg
   Ablation:
     methods: [FedCVU, No VS-Norm, No CV-Align, No SLA, Ridge]

@@ -58,6 +58,17 @@ def test_the_paper_preset_has_the_papers_size():
     assert sum(p.numel() for p in model.backbone.blocks.parameters()) == 12 * (12 * 512**2 + 13 * 512) == 37_828_608
 
 
+def test_clients_can_differ_in_their_labels_and_have_batches_of_one_size(manifest):
+    def labels(**options):
+        module = data(manifest, **{"num_clients": 6, "deal_by_label": True, "drop_last": True} | options)
+        module.setup("fit")
+        return [[batch[1].tolist() for batch in site.train] for site in module.sites() if site.train]
+
+    whole = [batch for (batch,) in labels(batch_size=99)]  # a client's only batch stays
+    assert sorted(map(sorted, map(set, whole))) == [[0], [0], [1], [1], [2], [2]]
+    assert {len(batch) for client in labels(batch_size=len(whole[0]) - 1) for batch in client} == {len(whole[0]) - 1}
+
+
 def test_fedcvu_traffic_by_hand(manifest):
     width, classes, features, tokens = 16, 3, 6, 4
     block = 12 * width**2 + 9 * width

@@ -77,6 +77,9 @@ class ClipDataModule(FederatedDataModule):
         skip_absent_subjects: Warn, instead of stopping, if a list of test_subjects names some who are not in the data.
         crop: With motion, each clip is cropped to what moves in it, and cleared of noise. It needs a fixed camera.
         encoding: That of the manifest, such as windows-1251. By default UTF-8, or else Windows-1252.
+        deal_by_label: For experiments: a camera's clips of one label all go to one client, so that clients differ in
+            their classes too. Re-identification always deals so.
+        drop_last: For actions: leave out an epoch's last batch if it is short. Unequal clients then train faster.
     """
 
     local_options = ("encoder", "skip_unreadable", "only_cameras", "encoding")  # the description has the encoder
@@ -103,8 +106,12 @@ class ClipDataModule(FederatedDataModule):
         skip_absent_subjects: bool = False,
         crop: Literal["none", "motion"] | None = None,
         encoding: str | None = None,
+        deal_by_label: bool = False,
+        drop_last: bool = False,
     ) -> None:
         super().__init__()
+        self._deals_by_label |= deal_by_label
+        self._drop_last = drop_last
         require_positive("data", num_clients=num_clients, batch_size=batch_size, feature_frames=feature_frames)
         require_rate("data", test_fraction=test_fraction)
         self.path = None if path is None else Path(path).expanduser()
@@ -158,7 +165,7 @@ class ClipDataModule(FederatedDataModule):
             self._clients = self._deal()
         refuse_copies(self.split, self._latents)
         say_split(self.split, set(self.classes), set(self._known_classes or ()), self._whole)
-        say_unused(found, wanted, only, self.split, self._deals_by_label)
+        say_unused(found, wanted, only, self.split, type(self)._deals_by_label)
         _, tested, _, fraction = self._held_out
         if fraction != 0.2 and (tested not in (None, []) or any(clip.split for clip in found)):
             warn_unused("data.test_fraction", "data.test_subjects or the data's own split says what is tested")
@@ -352,7 +359,9 @@ class ClipDataModule(FederatedDataModule):
         return action_details(observed, self.classes)
 
     def _training_loader(self, latents: list[np.ndarray], labels: Tensor) -> Any:
-        return RowBatches(Rows(latents, [labels]), self.batch_size)
+        batches: Any = RowBatches(Rows(latents, [labels]), self.batch_size)
+        batches.batch_sampler.drop_last = self._drop_last and len(labels) >= self.batch_size
+        return batches
 
     # And what it does not
 
