@@ -23,6 +23,7 @@ from callbacks.hfmvc import HFMVC
 from callbacks.joined_views import JoinedViews
 from callbacks.kmeans import FederatedKMeans
 from callbacks.labels_first import LabelsFirst
+from callbacks.link_identities import LinkIdentities
 from callbacks.lora import LoRA
 from callbacks.mixed_views import MixedViews
 from callbacks.moe import MixtureOfExperts
@@ -70,6 +71,7 @@ __all__ = [
     "JoinedViews",
     "Krum",
     "LabelsFirst",
+    "LinkIdentities",
     "LoRA",
     "Median",
     "MixedViews",

@@ -1,19 +1,23 @@
 """Linear discriminant analysis for re-identification, from sums over clients."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv import Client, Query, Server, Solver, Summands, Total
+from fedcv import Client, Query, Server, Solver, Summands, Tensors, Total
 from fedcv.errors import require, require_positive
 from fedcv.stats.moments import Moments, standardisation
 from fedcv.video import ReIDClient
+from fedcv.video.batch_statistics import measure_statistics
 from fedcv.video.data.batches import each_clip
 
 _EVEN = 0.6  # the ratio of scatters at which a direction has half its weight
 _FEW_PEOPLE = 40
+_FEATURES = "backbone features"
+_CLIPS_AT_ONCE = 256
 
 
 class TokenMoments(Moments):
@@ -80,24 +84,48 @@ class Discriminant(Solver):
     A minimum count withholds the sum of an identity with few clips. Those identities are not linked across clients:
     each client works out their scatters from its own clips.
 
+    On an image model that has trained, a token is a frame's features. Each client works them out once, under its
+    camera's own BatchNorm statistics, and keeps them until the analysis is done.
+
     Args:
         shrinkage: s, relative to the data's own scatter.
     """
 
     queries = (TokenMoments, Scatter, LocalScatter)
+    provides = ("discriminant analysis",)
+    single_replies = ()
 
     def __init__(self, shrinkage: float = 0.5) -> None:
         require_positive("Discriminant", shrinkage=shrinkage)
         self.shrinkage = shrinkage
 
     def setup(self, model: LightningModule) -> None:
-        fixed = isinstance(model, ReIDClient) and model.hparams["backbone"] == "fixed"
-        require(fixed, "Discriminant needs a ReIDClient with the backbone fixed: use --config method/ridge.")
+        require(
+            isinstance(model, ReIDClient) and model.solves_head,
+            "Discriminant needs a ReIDClient whose head is solved for: use --config method/ridge or method/finetune.",
+        )
         assert isinstance(model, ReIDClient)
-        self._same_unit = bool(model.description["encoder"]["encoder"])
+        self._same_unit, self._on_pixels = bool(model.description["encoder"]["encoder"]), model.on_pixels
         self.reset()
 
+    def on_round_start(self, server: Server) -> None:
+        if self._on_pixels and server.phase.train:  # no loss reaches them
+            server.withhold(("centre", "head.weight"))
+
     def solve(self, server: Server) -> None:
+        if not self._on_pixels:
+            self._analyse(server)
+            return
+        ready = {client_id for client_id, _ in server.exchange(_FEATURES, {}, server.present, with_weights=True)}
+        server.leave_out(set(server.present) - ready)
+        self._analyse(server)
+        server.exchange(f"no more {_FEATURES}", {}, server.present)
+
+    def on_request(self, client: Client) -> None:
+        if client.exchange.endswith(_FEATURES):
+            client.state[_FEATURES] = _features(client) if client.exchange == _FEATURES else {}
+
+    def _analyse(self, server: Server) -> None:
         size, width = server.weights["head.weight"].shape
         mean, gain = standardisation(server.ask(TokenMoments(width)), self._same_unit)
         second, sums, counts = (total.double() for total in server.ask(Scatter(mean, gain)).values())
@@ -132,7 +160,24 @@ class Discriminant(Solver):
         return torch.linalg.solve_triangular(root.T, directions * weights, upper=True)
 
 
+@torch.no_grad()
+def _features(client: Client) -> Tensors:
+    """Those of each frame of its clips [N, frames, D], and their labels [N]."""
+    model: Any = client.model.eval()
+    if model.calibrates and (own := client.site.unlabelled) is not None:
+        model.set_norm(measure_statistics(model.backbone, own.dataset.latents))  # type: ignore[attr-defined]
+    features, labels = [], []
+    for frames, people in each_clip(client):
+        features.append(model.backbone(frames.flatten(0, 1)[:, None]).unflatten(0, frames.shape[:2]))
+        labels.append(people)
+    return {"features": torch.cat(features), "labels": torch.cat(labels)}
+
+
 def _clips(client: Client) -> Iterator[tuple[Tensor, Tensor]]:
     assert isinstance(client.model, ReIDClient)
+    if client.model.on_pixels:
+        held = client.read_state(_FEATURES)
+        yield from zip(held["features"].split(_CLIPS_AT_ONCE), held["labels"].split(_CLIPS_AT_ONCE), strict=True)
+        return
     for latents, labels in each_clip(client):
         yield client.model.camera_norm(latents), labels

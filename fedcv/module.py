@@ -41,6 +41,9 @@ class ClientModule(LightningModule):
     needs: tuple[str, ...] = ()
     """What a callback must list in its ``provides``."""
 
+    local_tensors: tuple[str, ...] = ()
+    """The parameters and buffers that each client keeps to itself, whatever the method."""
+
     headline_scores: ClassVar[tuple[str, ...]] = ()
     """The progress bar shows the first of these that the run has."""
 

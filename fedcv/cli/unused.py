@@ -18,7 +18,14 @@ _FOR_A_TRANSFORMER = (
     *("model.width", "model.depth", "model.heads", "model.mlp_ratio", "model.dropout", "model.norm"),
     *("model.nuisance_rank", "model.correction"),
 )
-_FOR_AN_IMAGE_MODEL = ("model.train_from", "model.last_stride", "model.shift", "model.erase")
+_FOR_AN_IMAGE_MODEL = (
+    "model.layers",
+    "model.stripes",
+    "model.train_from",
+    "model.last_stride",
+    "model.shift",
+    "model.erase",
+)
 
 
 def unused_options(trains: bool, pooled: bool, backbone: str | None) -> dict[str, str]:

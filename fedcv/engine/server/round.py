@@ -75,6 +75,7 @@ class Rounds:
         self._callbacks, self._codec, self._before_hooks = callbacks, find_codec(callbacks), before_hooks
         self._state = ServerState(model, plan, callbacks, TensorVersions(model, plan.wire), Traffic(len(clients)))
         self._state.sites.update(clients)
+        self._state.local.update(getattr(model, "local_tensors", ()))
         self.server, self.versions = Server(self._state, self), self._state.versions
         self.transport = Transport(self.server, link, self._codec, clients, absent)
         self._summed: SummedExchanges | None = None

@@ -121,29 +121,32 @@ class ImageEncoder(Pretrained):
         return torch.cat([self._pool(states[layer]) for layer in self.layers], 1)
 
     def _pool(self, state: Tensor) -> Tensor:
-        """From a feature map [N, C, h, w], or from tokens [N, extra + h · w, C]."""
-        if state.ndim == 3:
-            rows, columns = self._patch_grid(state.shape[1])
-            if self.pooling == "cls" and state.shape[1] > rows * columns:
-                return state[:, 0]
-            state = state[:, -rows * columns :].transpose(1, 2).unflatten(2, (rows, columns))
-        require(self.pooling != "cls", f"data.encoder: {self.name} has no class token. Pool with [1, 1].")
-        return F.adaptive_avg_pool2d(state, self.pooling).flatten(1)  # type: ignore[arg-type]
+        places = feature_map(state, self._model[0], self.size, f"data.encoder: {self.name}")
+        if self.pooling != "cls":
+            return F.adaptive_avg_pool2d(places, self.pooling).flatten(1)
+        require(places.numel() < state.numel(), f"data.encoder: {self.name} has no class token. Pool with [1, 1].")
+        return state[:, 0]
 
-    def _patch_grid(self, tokens: int) -> tuple[int, int]:
-        """A plain ViT cuts whole patches. A hierarchical model pads them, and halves the grid at each stage."""
-        patch = getattr(self._model[0].config, "patch_size", None)
-        require(isinstance(patch, int), f"data.encoder: cannot tell how the tokens of {self.name} lie in a frame.")
-        assert isinstance(patch, int)
-        for halvings in range(6):
-            rows, columns = (math.ceil(side / patch / 2**halvings) for side in self.size)
-            if rows * columns == tokens:
-                return rows, columns
-        rows, columns = (side // patch for side in self.size)
-        require(
-            0 < rows * columns <= tokens, f"data.encoder: size {self.size} does not fit the patches of {self.name}."
-        )
-        return rows, columns
+
+def feature_map(state: Tensor, model: Any, size: tuple[int, int], who: str) -> Tensor:
+    """A layer's output as [N, C, h, w], whether it is that already, or tokens [N, extra + h · w, C]."""
+    if state.ndim == 4:
+        return state
+    rows, columns = _patch_grid(getattr(model.config, "patch_size", None), size, state.shape[1], who)
+    return state[:, -rows * columns :].transpose(1, 2).unflatten(2, (rows, columns))
+
+
+def _patch_grid(patch: object, size: tuple[int, int], tokens: int, who: str) -> tuple[int, int]:
+    """A plain ViT cuts whole patches. A hierarchical model pads them, and halves the grid at each stage."""
+    require(isinstance(patch, int), f"{who} does not say how its tokens lie in a frame.")
+    assert isinstance(patch, int)
+    for halvings in range(6):
+        rows, columns = (math.ceil(side / patch / 2**halvings) for side in size)
+        if rows * columns == tokens:
+            return rows, columns
+    rows, columns = (side // patch for side in size)
+    require(0 < rows * columns <= tokens, f"{who} has patches that do not fit the size {size}.")
+    return rows, columns
 
 
 def call_options(model: Any, images: Tensor) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """An image model of transformers that trains on a clip's frames."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedcv.engine.message import Tensors
-from fedcv.errors import FedCVError, require
+from fedcv.errors import FedCVError, listing, require
 from fedcv.system.devices import memory_limit
-from fedcv.video.encoders.image_model import ImageEncoder, call_options
+from fedcv.video.encoders.image_model import ImageEncoder, call_options, feature_map
 from fedcv.video.models.augment import erase, mirror_and_shift
 
 _PICTURES_AT_ONCE = 64
@@ -31,11 +32,13 @@ def read_pretrained(name: str) -> tuple[dict[str, Any], Tensors]:
 class ImageBackbone(nn.Module):
     """From frames [B, frames, height · width · 3] to embeddings [B, width]. In training mode it augments them.
 
-    A frame's last features are averaged over its places, and pass a BatchNorm. A clip's are the mean of its frames'.
+    A frame's features are pooled over its places, and pass a BatchNorm. A clip's are the mean of its frames'.
 
     Args:
         config: As ``read_pretrained`` gives it. The weights start at random.
         size: A frame's height and width.
+        layers: The stages whose outputs are joined. Those after the last are dropped. By default the model's output.
+        stripes: Pool each of so many horizontal stripes, by its mean plus its maximum. By default, the mean of all.
         train_from: The first stage that trains, where 0 is the stem. BatchNorm's statistics follow the data in all.
         last_stride: If given, the stride of the last stage's convolutions that have one.
         mirror: Mirror half the training clips.
@@ -44,6 +47,7 @@ class ImageBackbone(nn.Module):
 
     Attributes:
         stages: The names of the stages that train.
+        widths: How many of the features come from each of the ``layers``, in rising order.
     """
 
     colours: Tensor
@@ -52,6 +56,8 @@ class ImageBackbone(nn.Module):
         self,
         config: dict[str, Any],
         size: tuple[int, int],
+        layers: Sequence[int] | None = None,
+        stripes: int | None = None,
         train_from: int = 0,
         last_stride: int | None = None,
         mirror: bool = False,
@@ -59,10 +65,17 @@ class ImageBackbone(nn.Module):
         erase: float = 0.0,
     ) -> None:
         super().__init__()
-        self.size, self._mirror, self._shift, self._erase = tuple(size), mirror, shift, erase
+        self.size, self._mirror, self._shift, self._erase = (size[0], size[1]), mirror, shift, erase
         self.register_buffer("colours", torch.tensor(config["colours"]), persistent=False)
         self.network = _network(config)
+        self._layers, self._stripes = sorted(layers or ()), stripes
         path, stages = _stages(self.network)
+        if layers:
+            require(
+                1 <= min(layers) <= max(layers) <= len(stages),
+                f"model.layers: the backbone has the stages 1 to {len(stages)}, not {listing(layers)}.",
+            )
+            del stages[max(layers) :]
         require(
             0 <= train_from <= len(stages) + 1,
             f"model.train_from: the backbone has the stem 0 and the stages 1 to {len(stages)}. Give one of those, or "
@@ -81,8 +94,9 @@ class ImageBackbone(nn.Module):
             require(strided, "model.last_stride: the backbone's last stage has no convolution with a stride.")
             for layer in strided:
                 layer.stride = (last_stride, last_stride)
-        self.width, self._bytes_a_picture = self._probe()
-        self.neck = nn.BatchNorm1d(self.width)
+        self.widths, self._bytes_a_picture = self._probe()
+        self.width = sum(self.widths)
+        self.neck = nn.BatchNorm1d(self.width, affine=False)
         self.train()
 
     def forward(self, clips: Tensor) -> Tensor:
@@ -96,17 +110,30 @@ class ImageBackbone(nn.Module):
         pictures = (erase(pixels, self._erase) if self.training else pixels).flatten(0, 1)
         whole = self.training or torch.compiler.is_exporting()
         parts = [pictures] if whole else pictures.split(_PICTURES_AT_ONCE)
-        features = torch.cat([self.neck(self._features(part).float()) for part in parts])
+        features = torch.cat([self.neck(torch.cat(self._features(part), 1).float()) for part in parts])
         return features.unflatten(0, (-1, frames.shape[1])).mean(1)
 
-    def _features(self, pictures: Tensor) -> Tensor:
+    def _features(self, pictures: Tensor) -> list[Tensor]:
         """Pictures [N, height, width, 3] lie channels-last in memory, and the convolutions keep that layout."""
         options = call_options(self.network, pictures)
-        state = self.network(pictures.permute(0, 3, 1, 2), **options).last_hidden_state
-        return state.mean(1) if state.ndim == 3 else state.mean((2, 3))
+        output = self.network(pictures.permute(0, 3, 1, 2), output_hidden_states=bool(self._layers), **options)
+        states = [output.hidden_states[n] for n in self._layers] if self._layers else [output.last_hidden_state]
+        return [self._pooled(state) for state in states]
 
-    def _probe(self) -> tuple[int, int]:
-        """The features' width, and the bytes that the backward pass needs of one picture, in FP32."""
+    def _pooled(self, state: Tensor) -> Tensor:
+        if not self._stripes:
+            return state.mean(1) if state.ndim == 3 else state.mean((2, 3))
+        places = feature_map(state, self.network, self.size, "model.backbone")
+        require(
+            places.shape[2] >= self._stripes,
+            f"model.stripes is {self._stripes}, and the backbone's features have {places.shape[2]} rows. Take fewer "
+            "stripes, earlier model.layers, or a larger data.encoder.size.",
+        )
+        stripes = places.tensor_split(self._stripes, 2)
+        return torch.cat([stripe.mean((2, 3)) + stripe.amax((2, 3)) for stripe in stripes], 1)
+
+    def _probe(self) -> tuple[list[int], int]:
+        """Each layer's width, and the bytes that the backward pass needs of one picture, in FP32."""
         saved: dict[int, Tensor] = {}
 
         def note(tensor: Tensor) -> None:
@@ -115,14 +142,14 @@ class ImageBackbone(nn.Module):
         self.network.eval()
         try:
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-                width = self._features(torch.zeros(1, *self.size, 3)).shape[1]
+                widths = [part.shape[1] for part in self._features(torch.zeros(1, *self.size, 3))]
         except (ValueError, RuntimeError) as error:
             raise FedCVError(
                 f"model.backbone fails on frames of size {self.size}. Change data.encoder.size. ({error})"
             ) from error
         for weight in self.network.state_dict().values():
             saved.pop(weight.untyped_storage().data_ptr(), None)
-        return width, sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
+        return widths, sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
 
     def _check_memory(self, frames: Tensor) -> None:
         """Linux seldom refuses memory. It ends the process instead, without a word."""

@@ -36,7 +36,7 @@ from fedcv.video.serving.footage import Footage, differing_settings, restore_enc
 
 _CAMERAS, _CLIENTS = "cameras.", "clients."
 _ON_LATENTS = ("transformer", "fixed")
-_FOR_PIXELS = ("train_from", "last_stride", "shift", "erase", "backbone_config")
+_FOR_PIXELS = ("layers", "stripes", "train_from", "last_stride", "shift", "erase")
 
 
 class ClipClient(ClientModule):
@@ -57,6 +57,8 @@ class ClipClient(ClientModule):
         loss_weights: Weights by term, such as cross_entropy or a callback's cv_align. The default is 1.
         backbone: With fixed there is no Transformer, and only a linear head is learnt, as method/ridge does. Any
             other value is an image model of transformers, by its name or its folder, which trains on Pixels.
+        layers: The image model's stages whose outputs are joined. Those after the last are dropped.
+        stripes: Pool those outputs in so many horizontal stripes, and not as a whole.
         train_from: The image model's first stage that trains. 0 is its stem, and 1 its first stage or block.
         last_stride: 1 keeps the resolution in the last stage of a ResNet.
         shift: An image model's training clips move by up to this share of their height and width.
@@ -86,6 +88,8 @@ class ClipClient(ClientModule):
         label_smoothing: float = 0.0,
         loss_weights: dict[str, float] | None = None,
         backbone: str = "transformer",
+        layers: list[int] | None = None,
+        stripes: int | None = None,
         train_from: int = 0,
         last_stride: int | None = None,
         shift: float = 0.08,
@@ -94,7 +98,7 @@ class ClipClient(ClientModule):
     ) -> None:
         super().__init__(loss_weights)
         check_architecture(width, depth, heads, mlp_ratio, dropout, norm)
-        require_positive("model", last_stride=last_stride)
+        require_positive("model", stripes=stripes, last_stride=last_stride)
         require(0 <= erase <= 1, f"model: erase must be from 0 to 1, not {erase}.")
         require_choice("model", "optimizer", optimizer, ("adamw", "sgd"))
         require_non_negative("model", lr=lr, weight_decay=weight_decay)
@@ -102,7 +106,7 @@ class ClipClient(ClientModule):
         require(optimizer == "sgd" or not momentum, "model.momentum is for model.optimizer sgd.")
         self.save_hyperparameters()
         self.embedding_dim, self.on_pixels, self.calibrates = width, backbone not in _ON_LATENTS, False
-        for name in () if self.on_pixels else _FOR_PIXELS:
+        for name in () if self.on_pixels else (*_FOR_PIXELS, "backbone_config"):
             del self.hparams[name]
         self.classes: list[str] = []
         self.cameras: dict[str, Tensors] = {}
@@ -155,12 +159,12 @@ class ClipClient(ClientModule):
         )
         if options["backbone_config"] is None:
             options["backbone_config"], weights = read_pretrained(name)
-        chosen = {key: options[key] for key in ("train_from", "last_stride", "shift", "erase")}
+        chosen = {key: options[key] for key in _FOR_PIXELS}
         backbone = ImageBackbone(
             options["backbone_config"], encoder["size"], mirror=options.get("mirror", True), **chosen
         )
         if weights is not None:
-            backbone.network.load_state_dict(weights)
+            backbone.network.load_state_dict({name: weights[name] for name in backbone.network.state_dict()})
         self.backbone, self.embedding_dim = backbone, backbone.width
         self.block_patterns = tuple(f"backbone.{stage}" for stage in backbone.stages)
 
@@ -178,7 +182,7 @@ class ClipClient(ClientModule):
 
     def architecture(self) -> tuple[str, ...]:
         if self.on_pixels:
-            return ("backbone", "last_stride")
+            return ("backbone", "layers", "stripes", "last_stride")
         fixed = self.hparams["backbone"] == "fixed"
         return ("backbone", *(() if fixed else ("width", "depth", "heads", "mlp_ratio", "norm")))
 
@@ -210,7 +214,7 @@ class ClipClient(ClientModule):
 
     def new_rows(self, name: str, known: Tensor) -> Tensor:
         """What each class starts with in one of ``class_rows``, if it is new."""
-        return self.get_parameter(name).detach().cpu()
+        return self.state_dict()[name].cpu()
 
     # After training
 

@@ -11,6 +11,7 @@ from fedcv import limits, losses
 from fedcv.errors import require, require_non_negative, require_positive
 from fedcv.module import Exportable
 from fedcv.video.models.client import ClipClient
+from fedcv.video.models.memory import classify, remember
 from fedcv.video.retrieval import ReIDScores
 from fedcv.video.serving.evaluation import Scoring, reid_scores
 from fedcv.video.serving.exported import exportable
@@ -35,7 +36,8 @@ class ReIDClient(ClipClient):
     With the backbone fixed, the embedding is a linear map of x. It is as wide as x, or has 256 dimensions if there are
     more training identities than that.
 
-    With an image model as the backbone, the embedding is its output, and half the training clips are mirrored.
+    With an image model as the backbone, the embedding is the features of its last layer, and half the training clips
+    are mirrored. The classifier is then each client's own: running means of its people's embeddings, which stay there.
 
     Args:
         embedding_dim: Set it to have only the Transformer and a linear head make an embedding of this width.
@@ -44,12 +46,14 @@ class ReIDClient(ClipClient):
         temperature: Divides the classifier's cosines.
         margin: The triplet loss's margin, in cosine distance.
         batch_softmax: False puts all training identities in the softmax, as FedCVU's equation 6 does.
+        discriminant: Rank by a linear map of all of an image model's layers, which Discriminant finds after training.
     """
 
     terms = ("cross_entropy", "triplet", "compactness")
     headline_scores = ("unseen/mAP", "seen/mAP")
     class_rows = ("identities",)
     centre: Tensor
+    identities: Tensor
 
     def __init__(
         self,
@@ -60,11 +64,16 @@ class ReIDClient(ClipClient):
         temperature: float = 0.1,
         margin: float = 0.3,
         batch_softmax: bool = True,
+        discriminant: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require_positive("model", embedding_dim=embedding_dim, nuisance_rank=nuisance_rank, temperature=temperature)
         require_non_negative("model", margin=margin, correction=correction)
+        require(self.on_pixels or not discriminant, "model.discriminant needs an image model as model.backbone.")
+        if not self.on_pixels:
+            del self.hparams["discriminant"]
+        self.solves_head = discriminant or self.hparams["backbone"] == "fixed"
 
     def build(self, data: dict[str, Any]) -> None:
         require("protocol" in data, "ReIDClient needs a ReIDDataModule: start from --config reid.")
@@ -74,36 +83,62 @@ class ReIDClient(ClipClient):
             "Set model.batch_softmax to true.",
         )
         self.build_backbone(data, ordered=False)
-        features = self.embedding_dim
-        self.embedding_dim = width = self.hparams["embedding_dim"] or (
-            features if self.on_pixels else data["latent_shape"][1]
-        )
-        self.nuisance, self._fixed = None, self.hparams["backbone"] == "fixed"
-        if self._fixed:
-            dimensions, many = data["latent_shape"][1], self.num_classes > _MOST_DIRECTIONS
-            limits.SCATTER_WIDTH.check("data.encoder (pool it further, or take fewer layers)", dimensions)
-            self.embedding_dim = width = min(
-                dimensions, self.hparams["embedding_dim"] or (_MOST_DIRECTIONS if many else width)
-            )
-            self.register_buffer("centre", torch.zeros(dimensions))
-        headless = self.on_pixels and not self.hparams["embedding_dim"]
-        self.head: nn.Module = (
-            nn.Identity() if headless else nn.Linear(dimensions if self._fixed else features, width, bias=False)
-        )
-        if not self.hparams["embedding_dim"] and self.hparams["backbone"] == "transformer":
+        self.nuisance: Tensor | None = None
+        if self.on_pixels:
+            self._build_on_pixels()
+        else:
+            self._build_on_latents(data["latent_shape"][1])
+        self.scores = ReIDScores("trapezoid" if data["protocol"] == "official" else "plain", sets=RANKINGS)
+
+    def _build_on_latents(self, dimensions: int) -> None:
+        features, asked = self.embedding_dim, self.hparams["embedding_dim"]
+        if self.solves_head:
+            self.embedding_dim = width = self._build_solved_head(dimensions, "data.encoder")
+        else:
+            self.embedding_dim = width = asked or dimensions
+            self.head: nn.Module = nn.Linear(features, width, bias=False)
+        if not (asked or self.solves_head):
             nn.init.zeros_(self.head.get_parameter("weight"))
             rank = max(1, min(self.hparams["nuisance_rank"], width // 4))
             self.nuisance = nn.Parameter(0.1 * torch.randn(width, rank) / width**0.5)
         self.identities = nn.Parameter(0.01 * torch.randn(self.num_classes, width))
-        self.scores = ReIDScores("trapezoid" if data["protocol"] == "official" else "plain", sets=RANKINGS)
+
+    def _build_on_pixels(self) -> None:
+        backbone: Any = self.backbone
+        features, self.embedding_dim, self.head = backbone.width, backbone.widths[-1], nn.Identity()
+        if self.solves_head:
+            self._build_solved_head(features, "model.backbone")
+            self.needs = (*self.needs, "discriminant analysis")
+        elif width := self.hparams["embedding_dim"]:
+            self.embedding_dim, self.head = width, nn.Linear(self.embedding_dim, width, bias=False)
+        self.register_buffer("identities", torch.zeros(self.num_classes, self.embedding_dim))
+        self.local_tensors = ("identities",)
+
+    def _build_solved_head(self, features: int, source: str) -> int:
+        limits.SCATTER_WIDTH.check(f"{source} (pool it further, or take fewer layers)", features)
+        usual = _MOST_DIRECTIONS if self.num_classes > _MOST_DIRECTIONS else features
+        width = min(features, self.hparams["embedding_dim"] or usual)
+        self.register_buffer("centre", torch.zeros(features))
+        self.head = nn.Linear(features, width, bias=False)
+        return width
 
     def architecture(self) -> tuple[str, ...]:
         return (*super().architecture(), "embedding_dim")
 
     def forward(self, latents: Tensor) -> Tensor:
-        """Unit embeddings [B, embedding_dim], from any number of tokens."""
-        latents = self.camera_norm(latents)
-        embedding = self.head(latents.mean(1) - self.centre if self._fixed else self.backbone(latents)).float()
+        """Unit embeddings to rank by, from any number of tokens."""
+        if not self.solves_head:
+            return self._trained(latents)
+        features = self.backbone(latents) if self.on_pixels else self.camera_norm(latents).mean(1)
+        return F.normalize(self.head(features - self.centre).float(), dim=1)
+
+    def _trained(self, latents: Tensor) -> Tensor:
+        """The unit embeddings [B, embedding_dim] that the losses act on."""
+        backbone: Any = self.backbone
+        features = backbone(latents := self.camera_norm(latents))
+        if self.on_pixels:
+            features = features[:, -backbone.widths[-1] :]
+        embedding = (features if self.solves_head else self.head(features)).float()
         if self.nuisance is not None:
             embedding = self._cleaned(latents) + self.hparams["correction"] * embedding
         return F.normalize(embedding, dim=1)
@@ -114,15 +149,23 @@ class ReIDClient(ClipClient):
         return features - features @ self.nuisance @ self.nuisance.T
 
     def embed(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        return self(batch[0]), batch[1]
+        return self._trained(batch[0]) if self.on_pixels else self(batch[0]), batch[1]
+
+    def _cosines(self, embedding: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """To the identities in the softmax, and each label's place among those."""
+        if self.on_pixels:
+            found = classify(self.identities, embedding, labels)
+            remember(self.identities, embedding, labels)
+            return found
+        identities = self.identities
+        if self.hparams["batch_softmax"]:
+            present, labels = labels.unique(return_inverse=True)
+            identities = identities[present]
+        return embedding @ F.normalize(identities, dim=1).T, labels
 
     def loss_terms(self, batch: Any, embedding: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        identities: Tensor = self.identities
-        targets = labels
-        if self.hparams["batch_softmax"]:
-            present, targets = labels.unique(return_inverse=True)
-            identities = identities[present]
-        logits = embedding @ F.normalize(identities, dim=1).T / self.hparams["temperature"]
+        cosines, targets = self._cosines(embedding, labels)
+        logits = cosines / self.hparams["temperature"]
         terms = {"cross_entropy": losses.cross_entropy(logits, targets, self.hparams["label_smoothing"])}
         if self.loss_weights.get("triplet", 1):
             terms["triplet"] = losses.triplet(embedding, labels, self.hparams["margin"])
