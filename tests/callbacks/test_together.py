@@ -27,6 +27,7 @@ FOR_ONE_TASK = {
     "JoinedViews",
     "Solve",
     "LabelsFirst",
+    "LinkIdentities",
     "MixedViews",
     "MixtureOfExperts",
     "Ridge",

@@ -15,8 +15,8 @@ from PIL import Image
 from torch import nn
 
 import fedcv
-from callbacks import SLA, Calibrate, CVAlign, VSNorm
-from fedcv import FedCVError
+from callbacks import SLA, Calibrate, CVAlign, Discriminant, LinkIdentities, VSNorm
+from fedcv import FedCVError, Phase
 from fedcv.cli import main
 from fedcv.data.policy import SitePolicy
 from fedcv.serving.export import export_model
@@ -24,6 +24,7 @@ from fedcv.video import ActionClient, ClipDataModule, ImageEncoder, Pixels, ReID
 from fedcv.video.batch_statistics import measure_statistics
 from fedcv.video.models.augment import erase, mirror_and_shift
 from fedcv.video.models.backbone import ImageBackbone, read_pretrained
+from fedcv.video.models.memory import classify, remember
 from tests.deploy.test_protocol import deploy
 from tests.helpers import assert_same_weights, fit
 from tests.video import trees
@@ -102,6 +103,70 @@ def test_it_starts_as_the_frozen_encoder_and_trains_the_chosen_stages(kind):
     assert not [name for name in trained if name.startswith(f"{stage[:-1]}0") or "embed" in name]
 
 
+@pytest.mark.parametrize(("kind", "layers"), [("resnet", [2, 1]), ("vit", [1, 2])])
+def test_stripes_are_the_mean_plus_the_maximum_and_later_stages_are_dropped(kind, layers):
+    trees.image_model(kind, "net")
+    config, weights = read_pretrained("net")
+    backbone = ImageBackbone(config, SIZE, layers, stripes=2).eval()
+    backbone.network.load_state_dict(weights)
+    dropped = ImageBackbone(config, SIZE, [1]).network.load_state_dict(weights, strict=False).unexpected_keys
+    assert dropped and all(".1." in name for name in dropped)
+    clips, expected = torch.randint(256, (3, 1, *SIZE, 3), dtype=torch.uint8), []
+    for layer, (height, width) in zip(sorted(layers), {"resnet": [(8, 4), (4, 2)], "vit": [(4, 2)] * 2}[kind], strict=True):
+        places = ImageEncoder("net", (layer,), (height, width), 1, SIZE, device="cpu").encode(clips)
+        halves = places.view(3, -1, 2, height * width // 2).transpose(1, 2)
+        expected.append((halves.mean(3) + halves.amax(3)).flatten(1))
+    torch.testing.assert_close(backbone(clips.flatten(2)), torch.cat(expected, 1), atol=1e-4, rtol=1e-4)
+
+
+def test_the_memory_by_hand():
+    memory, labels = torch.tensor([[0.0, 0], [0, 2], [0, 0], [0, 0]]), torch.tensor([1, 3, 3])
+    embeddings = torch.tensor([[0.6, 0.8], [1, 0], [0, 1]])
+    cosines, targets = classify(memory, embeddings, labels)
+    torch.testing.assert_close(cosines, torch.tensor([[0.8, 0], [0, 0], [1, 0]]))
+    assert targets.tolist() == [0, -1, -1]
+    remember(memory, embeddings, labels)
+    torch.testing.assert_close(memory, torch.tensor([[0, 0], [0.18, 1.64], [0, 0], [0.255, 0.255]]))
+
+
+def finetune(rounds=2):
+    phases = [Phase(rounds=rounds, local_steps=2), Phase("discriminant", train=False)]
+    return {
+        "callbacks": [Calibrate(), LinkIdentities(every=2), Discriminant()],
+        "phases": phases,
+        "precision": "32-true",
+    }
+
+
+@pytest.mark.slow
+def test_finetune_ends_with_the_analysis_of_each_cameras_calibrated_features(people):
+    """The same features, stored as files, go through the analysis for a frozen encoder."""
+    source = data()
+    run = fit(model(discriminant=True, layers=[1, 2], stripes=2), source, wire="fp32", run_dir="run", **finetune())
+    trained, rows = fedcv.load_model("run"), ["path,camera,label"]
+    features = trained.apply_to(trained.read(source.split.train, None, None), trained.backbone)
+    for number, clip in enumerate(source.split.train):
+        np.save(f"{number}.npy", features[number, None].numpy())
+        rows.append(f"{number}.npy,{clip.camera},{clip.label}")
+    Path("features.csv").write_text("\n".join(rows))
+    stored = ReIDDataModule("features.csv", test_subjects=[], test_fraction=0, feature_frames=1)
+    solved = fit(ReIDClient(backbone="fixed"), stored, callbacks=[Discriminant()], phases=[Phase(train=False)]).model
+    ours, theirs = nn.functional.normalize(trained.head(features - trained.centre)), solved(features[:, None])
+    torch.testing.assert_close(ours @ ours.T, theirs @ theirs.T, atol=0.02, rtol=0)
+    scores = trained.evaluate("people.csv", "run", subjects=list(NAMES[5:]))
+    assert scores["unseen/mAP"] == pytest.approx(run.summary["metrics"]["unseen/mAP"], abs=0.02)
+    assert not [path for path in Path("run").rglob("*.safetensors") if b"backbone features" in path.read_bytes()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("identities", ["shared", "local"])
+def test_under_the_default_policy_finetune_sends_no_row_of_one_person_but_by_a_query(people, identities):
+    run = fit(model(discriminant=True), data(identities=identities), site_policy=SitePolicy(), **finetune(4))
+    assert run.summary["protection"] == ["secure_sum", "minimum_count"] and not run.model.identities.any()
+    asked = [kind for kind in run.summary["bytes_by_kind"] if "class_statistics" in kind or "prototypes" in kind]
+    assert bool(asked) == (identities == "shared")
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_one_client_trains_as_lightning_does(people):
@@ -133,6 +198,8 @@ def test_one_client_trains_as_lightning_does(people):
     pl.Trainer(max_epochs=2, accelerator="cpu", limit_val_batches=0, **quiet).fit(
         theirs, torch.utils.data.DataLoader(batches, None)
     )
+    assert not ours.identities.any() and theirs.identities.any()  # the client's stay with it
+    theirs.identities.zero_()
     assert_same_weights(ours, theirs, 1e-5)
     moved = {name for name, parameter in ours.named_parameters() if not parameter.equal(start[name])}
     assert moved == {name for name, _ in ours.named_parameters() if "stages.0" not in name and "embedder" not in name}
@@ -160,11 +227,12 @@ def test_a_resumed_run_is_the_unbroken_one_and_its_model_scores_alike_without_th
 
 
 @pytest.mark.slow
-def test_the_command_learns_and_a_new_camera_is_calibrated_searched_and_exported(people):
+@pytest.mark.parametrize("recipe", ["model/resnet18", "method/finetune --model.layers [1,2] --trainer.warmup_rounds 1"])
+def test_the_command_learns_and_a_new_camera_is_calibrated_searched_and_exported(people, recipe):
     options = "--model.backbone net --model.lr 0.01 --data.encoder.frames 1 --data.encoder.size [32,16]"
     options += " --data.batch_size 8 --data.unseen_cameras 3 --data.test_subjects fay,gus,hal --trainer.run_dir run"
     options += " --trainer.rounds 6 --trainer.evaluate_every 6 --model.train_from 0"
-    assert main(f"fit --config reid --config model/resnet18 --data.path people.csv {options}".split()) == 0
+    assert main(f"fit --config reid --config {recipe} --data.path people.csv {options}".split()) == 0
     scores = json.loads(Path("run/summary.json").read_text())["metrics"]
     assert scores["unseen/mAP"] > max(0.9, scores["uncalibrated/mAP"] + 0.1)
 
@@ -196,7 +264,7 @@ def test_actions_are_learnt_from_frames_with_an_unlabelled_camera():
         "clips", encoder=Pixels(2, (16, 16)), unlabelled_cameras=1, test_fraction=0.25, batch_size=5, calibration="test"
     )
     run = fit(
-        model(ActionClient, mirror=True, erase=0, lr=0.03), clips, callbacks=[Calibrate()], rounds=2, local_epochs=4
+        model(ActionClient, mirror=True, erase=0, lr=0.03), clips, callbacks=[Calibrate()], rounds=4, local_epochs=2
     )
     assert run.summary["metrics"]["seen/top1"] == 1
     assert run.model.predict("clips/0/1/0.mp4", camera="0")["label"] == ["1"]
@@ -226,6 +294,8 @@ def test_what_does_not_fit_is_refused(people):
         ({"backbone": "fixed"}, source.describe(), "method/ridge and the Transformer need a frozen encoder"),
         ({"backbone": "fixd"}, frozen, "Did you mean fixed.*fedcv.video.Pixels"),
         ({"backbone": "empty"}, source.describe(), "model.backbone: cannot load .*empty. Give a model's name"),
+        ({"layers": [3]}, source.describe(), "model.layers: the backbone has the stages 1 to 2"),
+        ({"stripes": 5}, source.describe(), "model.stripes is 5, and the backbone's features have 4 rows"),
         ({"train_from": 4}, source.describe(), "the stages 1 to 2"),
     ):
         with pytest.raises(FedCVError, match=cause):

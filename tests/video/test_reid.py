@@ -80,12 +80,14 @@ def command(overlays):
     return run(f"fit --config reid {overlays} --data.path people --trainer.local_epochs 1 {options}")
 
 
-# The config has the first, and the second is for actions. The others differ from one that is here only on the server.
+# The config has the first, the second is for actions, and test_backbone has the third.
+# The others differ from one that is here only on the server.
 NOTHING_NEW = {
     f"method/{name}"
     for name in [
         "calibrate",
         "labels_first",
+        "finetune",
         "fedadagrad",
         "fedyogi",
         "fedavgm",
