@@ -15,7 +15,7 @@ from PIL import Image
 from torch import nn
 
 import fedcv
-from callbacks import SLA, Calibrate, CVAlign, Discriminant, LinkIdentities, VSNorm
+from callbacks import SLA, Calibrate, CVAlign, Discriminant, LabelsFirst, LinkIdentities, VSNorm
 from fedcv import FedCVError, Phase
 from fedcv.cli import main
 from fedcv.data.policy import SitePolicy
@@ -112,7 +112,9 @@ def test_stripes_are_the_mean_plus_the_maximum_and_later_stages_are_dropped(kind
     dropped = ImageBackbone(config, SIZE, [1]).network.load_state_dict(weights, strict=False).unexpected_keys
     assert dropped and all(".1." in name for name in dropped)
     clips, expected = torch.randint(256, (3, 1, *SIZE, 3), dtype=torch.uint8), []
-    for layer, (height, width) in zip(sorted(layers), {"resnet": [(8, 4), (4, 2)], "vit": [(4, 2)] * 2}[kind], strict=True):
+    for layer, (height, width) in zip(
+        sorted(layers), {"resnet": [(8, 4), (4, 2)], "vit": [(8, 4)] * 2}[kind], strict=True
+    ):
         places = ImageEncoder("net", (layer,), (height, width), 1, SIZE, device="cpu").encode(clips)
         halves = places.view(3, -1, 2, height * width // 2).transpose(1, 2)
         expected.append((halves.mean(3) + halves.amax(3)).flatten(1))
@@ -264,7 +266,11 @@ def test_actions_are_learnt_from_frames_with_an_unlabelled_camera():
         "clips", encoder=Pixels(2, (16, 16)), unlabelled_cameras=1, test_fraction=0.25, batch_size=5, calibration="test"
     )
     run = fit(
-        model(ActionClient, mirror=True, erase=0, lr=0.03), clips, callbacks=[Calibrate()], rounds=4, local_epochs=2
+        model(ActionClient, mirror=True, erase=0, lr=0.03),
+        clips,
+        callbacks=[Calibrate(), LabelsFirst(0.5)],
+        rounds=2,
+        local_epochs=4,
     )
     assert run.summary["metrics"]["seen/top1"] == 1
     assert run.model.predict("clips/0/1/0.mp4", camera="0")["label"] == ["1"]
