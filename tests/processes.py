@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -71,6 +72,10 @@ def after(owner, method, then):
         setattr(owner, method, followed)
 
     return prepare
+
+
+def die_after(owner, method, when):
+    return after(owner, method, lambda *arguments: when(*arguments) and os.kill(os.getpid(), signal.SIGKILL))
 
 
 def stop_all():

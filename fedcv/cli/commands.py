@@ -32,7 +32,7 @@ from fedcv.run.configs import load_yaml
 from fedcv.run.trainer import Trainer
 from fedcv.storage.files import remove_if_empty
 from fedcv.storage.run_folder import REPORT, RunFolder
-from fedcv.system.console import format_bytes, say, score_table
+from fedcv.system.console import format_bytes, say, scores_by_group
 
 _PLAIN_COMMANDS = {
     "predict": prediction.run,
@@ -43,6 +43,7 @@ _PLAIN_COMMANDS = {
     "compare": comparison.compare,
     "report": comparison.report,
     "keys": deployment.make_keys,
+    "hub": deployment.hub,
 }
 """Those that need no trainer."""
 
@@ -79,6 +80,8 @@ class FederatedCLI(LightningCLI):
         if command in SITE_OPTIONS:
             self._subcommand_parsers[command] = parser = Parser(**TRAINING_COMMANDS[command])
             self._add_arguments(parser)
+            if command == "submit":
+                parser.add_argument("folder", type=str)
             subcommands.add_subcommand(command, parser)  # type: ignore[union-attr]
         for option, how in OWN_OPTIONS[command].items():
             self._subcommand_parsers[command].add_argument(f"--{option}", **how)
@@ -110,6 +113,8 @@ class FederatedCLI(LightningCLI):
             return
         self._options = options = self.config[str(self.subcommand)]
         require(options.get("model"), NO_MODEL)
+        if self.subcommand == "submit":  # which builds them as the hub will
+            return
         self._picks_folder = (
             self.subcommand in ("fit", "serve") and not options.trainer.run_dir and options.get("ckpt_path") != "last"
         )
@@ -128,12 +133,14 @@ class FederatedCLI(LightningCLI):
                 _PLAIN_COMMANDS[subcommand](self.config[subcommand])
         elif subcommand in ("fit", "serve"):
             self._fit(self._made.trainer)
+        elif subcommand == "submit":
+            deployment.submit(load_yaml(self._config_text()), self._options, self._arguments)
         elif subcommand == "join":
             deployment.join(self._made, load_yaml(self._config_text()), self._options, self._arguments)
         else:
             scores = self._made.trainer.test(self._made.model, self._made.get("data"), self._options.ckpt_path)
             if self._made.trainer.is_global_zero:
-                print(json.dumps(scores) if self._options.json else _table(scores))
+                print(json.dumps(scores) if self._options.json else scores_by_group(scores))
 
     def _fit(self, trainer: Trainer) -> None:
         serves = self.subcommand == "serve"
@@ -165,7 +172,7 @@ class FederatedCLI(LightningCLI):
                     again += " and without --trainer.overwrite" * self._options.trainer.overwrite
                 say(f"Stopped. To continue: {again}")
             raise
-        print(_table(summary["metrics"]))
+        print(scores_by_group({name: score for name, score in summary["metrics"].items() if score is not None}))
         print(*_client_lines(summary, self._made.model), sep="", end="")
         for topic, remark in summary["remarks"].items():
             print(f"{topic.capitalize()}: {remark}.")
@@ -196,7 +203,7 @@ def _new_run_dir() -> Path:
 def _for_the_record(options: Namespace) -> Namespace:
     """The options as config.yaml holds them: valid from any folder, and with no standing order to overwrite."""
     options = options.clone()
-    for key in ("ckpt_path", "report", *SITE_OPTIONS["serve"], *SITE_OPTIONS["join"]):
+    for key in ("ckpt_path", "report", "folder", *(name for own in SITE_OPTIONS.values() for name in own)):
         options.pop(key, None)
     options.trainer.overwrite = False
     for key in ("data.init_args.path", "data.init_args.cache_dir", "data.init_args.sites", "trainer.init_from"):
@@ -213,12 +220,3 @@ def _client_lines(summary: dict[str, Any], model: LightningModule) -> Iterator[s
         found = by_client[name]
         spread = f"{found['mean']:.4f} ± {found['std']:.4f}, and {found['worst_tenth']:.4f} for the worst tenth"
         yield f"Over {len(found['clients'])} clients, {name} is {spread}.\n" * (len(found["clients"]) > 1)
-
-
-def _table(scores: dict[str, float]) -> str:
-    """A row for each group of sites, and a column for each score."""
-    rows: dict[str, dict[str, float]] = {}
-    for name, value in scores.items():
-        group, _, score = name.rpartition("/")
-        rows.setdefault(group, {})[score] = value
-    return score_table(rows) if scores else "There are no scores."

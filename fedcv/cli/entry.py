@@ -8,7 +8,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from fedcv.cli.options import FOLDER_COMMANDS
 from fedcv.cli.usage import screen
 from fedcv.cli.user_code import working_folder_imports
 from fedcv.errors import FedCVError
@@ -20,12 +22,19 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         screen(arguments)
-        from fedcv.cli.commands import FederatedCLI  # and with it PyTorch
+        if arguments[0] in FOLDER_COMMANDS:
+            from fedcv.cli import hub_folder
+
+            hub_folder.run(arguments[0], FOLDER_COMMANDS[arguments[0]]().parse_args(arguments[1:]))
+            return 0
+        from fedcv.cli import deployment  # and with it PyTorch
+        from fedcv.cli.commands import FederatedCLI
 
         logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         with _terminate_as_interrupt(), working_folder_imports():
-            FederatedCLI(arguments)
+            stays = arguments[0] == "join" and "--stay" in arguments
+            deployment.stay(arguments) if stays else FederatedCLI(arguments)
     except (FedCVError, OSError, MemoryError, RuntimeError) as error:
         if os.environ.get("FEDCV_DEBUG") or not (message := _explain(error)):
             raise
@@ -54,11 +63,18 @@ def _terminate_as_interrupt() -> Iterator[None]:
     def interrupt(number: int, frame: object) -> None:
         raise KeyboardInterrupt(number)
 
+    def unraisable(event: Any) -> None:
+        """One that arrives during a finaliser is dropped by Python, so it is sent again."""
+        if event.exc_type is not KeyboardInterrupt:
+            return usual(event)
+        return threading.Timer(0.05, os.kill, (os.getpid(), *(event.exc_value.args or [signal.SIGINT]))).start()
+
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, interrupt)
+    previous, usual, sys.unraisablehook = signal.signal(signal.SIGTERM, interrupt), sys.unraisablehook, unraisable
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+        sys.unraisablehook = usual

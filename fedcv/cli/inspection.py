@@ -30,7 +30,7 @@ def run(options: Namespace) -> None:
     layout = given_options(options, LAYOUT_OPTIONS)
     if log := audit.find_log(path):
         found, lines = audit.summarise(*log)
-    elif _is_multi_view(path):
+    elif is_multi_view(path):
         # By name, as a config would: nothing in fedcv imports fedclust.
         found, lines = pkgutil.resolve_name("fedclust.data.inspection.inspect")(path, **layout)
     else:
@@ -39,7 +39,7 @@ def run(options: Namespace) -> None:
     print(json.dumps(found) if options.json else "\n  ".join(lines))
 
 
-def _is_multi_view(path: Path) -> bool:
+def is_multi_view(path: Path) -> bool:
     """True for .mat and .npz files, and for tables of which none looks like a manifest."""
     files = [file for file in path.iterdir() if file.is_file()] if path.is_dir() else [path] * path.exists()
     tables = [file for file in find_tables(path) if file.is_file()]

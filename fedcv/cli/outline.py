@@ -30,6 +30,8 @@ def parser(command: str) -> argparse.ArgumentParser:
     """Only for its help, and for the names of its options."""
     text = options.TRAINING_COMMANDS[command]
     parser = argparse.ArgumentParser(f"fedcv {command}", conflict_handler="resolve", **text)  # type: ignore[arg-type]
+    if command == "submit":
+        parser.add_argument("folder", help=options.HUB_FOLDER)
     parser.add_argument("-c", "--config", help=options.config_help())
     parser.add_argument("--print_config", action="store_true", help="Print the result of all configs and options.")
     parser.add_argument("--seed_everything", metavar="SEED", help="By default 0. With true, a random one.")

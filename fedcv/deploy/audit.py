@@ -17,7 +17,10 @@ FILE = "audit.jsonl"
 
 Entry = dict[str, Any]
 _ALWAYS = {"time": str, "run": str, "message": str, "bytes": int}
-_SUBJECTS = {"policy": "policy", "offer": "offer", "holdings": "holdings", "refused": "refusal", "stopped": "stop"}
+_SUBJECTS = {
+    **{"policy": "policy", "offer": "offer", "holdings": "holdings", "about": "status"},
+    **{"refused": "refusal", "stopped": "stop", "failed": "stop"},
+}
 
 
 class AuditLog:

@@ -4,11 +4,12 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from fedcv.data.policy import Refusal
 from fedcv.deploy.envelope import Envelope, seal, unseal
-from fedcv.errors import listing
+from fedcv.errors import FedCVError, listing
 from fedcv.system.console import format_duration, say
 
 _log = logging.getLogger("fedcv")
@@ -29,17 +30,47 @@ class Channel(Protocol):
         """The answers that have come since the last call."""
 
 
+class Presence(NamedTuple):
+    """A site's connection. ``since`` changes whenever it connects anew, and ``last_seen`` is a Unix time."""
+
+    online: bool
+    since: str
+    last_seen: float
+
+
+@dataclass
+class Progress:
+    """What others may see of a run while it goes on.
+
+    Attributes:
+        about: By site, what a standing one has last said of itself.
+    """
+
+    round: int = 0
+    scores: dict[str, float] = field(default_factory=dict)
+    awaited: list[str] = field(default_factory=list)
+    about: dict[str, Any] = field(default_factory=dict)
+
+
 class Dispatcher:
     """A site that misses a time-out is late. It is asked nothing but whether it is there, until it is readmitted.
 
+    Args:
+        sites: Those of the run. By default all of the channel's.
+
     Attributes:
+        briefing: What a site is told along with the run's settings: its name, its config, and the sites' certificates.
+        watch: Called again and again while sites are awaited. It may raise, to end the run.
         trainers: The sites that count towards the quorum.
         fewest: How many of those it takes at least, as a secure sum has a threshold of its own.
         introduced: The sites that had only just started when they were last asked.
     """
 
-    def __init__(self, channel: Channel, timeout: float, quorum: float) -> None:
-        self.sites, self._channel, self._timeout, self._quorum = channel.sites, channel, timeout, quorum
+    def __init__(self, channel: Channel, timeout: float, quorum: float, sites: list[str] | None = None) -> None:
+        self.sites, self._channel, self._timeout, self._quorum = sites or channel.sites, channel, timeout, quorum
+        self.briefing: Envelope = {}
+        self.watch: Callable[[], None] = lambda: None
+        self.progress = Progress()
         self.trainers: set[str] = set()
         self.fewest, self.has_asked = 1, False
         self.late: set[str] = set()
@@ -74,9 +105,12 @@ class Dispatcher:
         started = time.monotonic()
         reminder = started + (0 if everyone else self._timeout)
         while True:
+            self.watch()
             for site, answer in sorted(self._take(waiting).items()):
                 if "refused" in answer:
                     raise Refusal(f"Site {site} refuses the run: {str(answer['refused'])[:2000]}")
+                if "failed" in answer:
+                    raise FedCVError(f"Site {site} cannot go on with the run: {str(answer['failed'])[:2000]}")
                 told = supplied if "lacks" in answer else introduced
                 if "stopped" in answer:  # the request waits for the site's restart
                     _log.warning("Site %s has stopped: %s", site, str(answer["stopped"])[:500])
@@ -90,6 +124,7 @@ class Dispatcher:
                 else:
                     answers[site] = answer
                     del waiting[site]
+            self.progress.awaited = sorted(waiting.keys() | self.late - self._back)
             if not waiting:
                 return answers
             waited = time.monotonic() - started
@@ -98,19 +133,19 @@ class Dispatcher:
                 return answers
             if time.monotonic() > reminder and waited > 1:
                 reason = "" if everyone else ": too few sites are answering to continue"
-                say(f"Waiting for {listing(sorted(waiting.keys() | self.late - self._back))}{reason}.")
+                say(f"Waiting for {listing(self.progress.awaited)}{reason}.")
                 reminder = time.monotonic() + _SECONDS_BETWEEN_REMINDERS
             time.sleep(min(0.005 + waited / 20, 0.5))
 
-    def dismiss(self, reason: str = "") -> None:
+    def dismiss(self, reason: str = "", patience: float = 15.0) -> None:
         """Tell all sites that the run is over, or why it cannot go on, and give them a moment to hear it."""
         self._take({})
         for site in self.sites:
             self._channel.post(site, seal({"ask": "leave", "reason": reason}))
         waiting = set(self.sites) - (self.late - self._back)
-        deadline = time.monotonic() + min(self._timeout, SECONDS_TO_TELL if reason else 15)
+        deadline = time.monotonic() + min(self._timeout, patience)
         while waiting and time.monotonic() < deadline:
-            waiting -= self._channel.collect().keys()
+            waiting -= self._take(waiting).keys()
             time.sleep(0.02)
 
     def quorate(self, missing: Collection[str]) -> bool:
@@ -123,15 +158,24 @@ class Dispatcher:
             self.late.add(site)
             self._channel.post(site, seal({"ask": "ping"}))
 
+    def greet(self, sites: Collection[str]) -> None:
+        """Between runs: ask these sites how they are, and take what any have answered so far."""
+        for site in sites:
+            self._channel.post(site, seal({"ask": "ping"}))
+        self._take({})
+
     def _take(self, waiting: Collection[str]) -> dict[str, Envelope]:
         """The answers of the sites that are waited for. Any other site has answered its ping."""
         answers = {}
         for site, sealed in self._channel.collect().items():
-            if site not in waiting:
-                self._back.add(site)
-                continue
             try:
-                answers[site] = unseal(sealed)
+                answer = unseal(sealed)
             except ValueError:
-                answers[site] = {}
+                answer = {}
+            if "about" in answer:
+                self.progress.about[site] = answer["about"]
+            if site in waiting:
+                answers[site] = answer
+            elif site in self.late:
+                self._back.add(site)
         return answers

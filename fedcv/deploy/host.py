@@ -1,7 +1,6 @@
 """A real site: it answers the server's requests from its own data, and keeps its clients' state on its own disk."""
 
 import re
-import secrets
 from collections.abc import Set
 from dataclasses import asdict, replace
 from itertools import islice
@@ -14,16 +13,15 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from fedcv.data.partition import central_site, loader_of
-from fedcv.data.policy import SAMPLES, Refusal, SitePolicy, strictest
+from fedcv.data.policy import Refusal, SitePolicy, strictest
 from fedcv.data.sites import FederatedDataModule, Site
-from fedcv.deploy.audit import AuditLog
 from fedcv.deploy.envelope import Envelope
 from fedcv.deploy.identity import InRun, Unverified
 from fedcv.deploy.outlet import Outlet
-from fedcv.deploy.roster import Holding
+from fedcv.deploy.premises import Premises
+from fedcv.deploy.roster import SPENT_RECORDS, Holding
 from fedcv.deploy.versions import Versions
 from fedcv.engine.callback import Callback
-from fedcv.engine.client.interface import Identity
 from fedcv.engine.client.lightning_api import uncompiled
 from fedcv.engine.link import Call, Job
 from fedcv.engine.message import TRAIN, Message, Tensors, to_wire
@@ -33,21 +31,18 @@ from fedcv.engine.weights import model_tensors
 from fedcv.errors import FedCVError, listing, refuse, require
 from fedcv.module import ClientModule
 from fedcv.privacy.gate import passages
+from fedcv.privacy.mechanism import SPENT, find_privacy
 from fedcv.run.modules import copy_of
 from fedcv.run.origin import Origin, camera, first_states
 from fedcv.run.setup import Setup
 from fedcv.storage.adapters import merged
 from fedcv.storage.client_states import OWN, RESULTS
 from fedcv.storage.digests import digest
-from fedcv.storage.files import write_text
 from fedcv.storage.finished import own_model, save_client_models
 from fedcv.storage.model_file import save_model_file
 from fedcv.storage.run_folder import RunFolder
 from fedcv.storage.tensors import tensor_digest
-from fedcv.storage.vault import SiteVault
 from fedcv.system.console import say
-
-_EMBEDDINGS = "--send_embeddings would send each test clip's embedding, which is enough to follow a person"
 
 
 class Mismatch(FedCVError):
@@ -59,32 +54,26 @@ class Host:
 
     Args:
         settings: All options that must equal the server's.
-        folder: It gets a folder for each run, and the audit log of them all.
-        policy: Its operator's. A run's may be stricter, and never weaker.
-        ledgers: The folder of the ledger that all runs with this site's key share. By default ``folder``.
-        shared_secret: That of all sites. On a plain connection it is empty, and so no secret.
 
     Attributes:
         refusal: Why it takes no further part, if so. A method that the policy does not allow leaves the data unread.
+        records, samples: The ids of its samples, if the data has any, and how many samples train.
     """
 
     def __init__(
         self,
-        name: str,
+        premises: Premises,
         model: LightningModule,
         data: LightningDataModule | None,
         callbacks: list[Callback],
         plan: Plan,
         fabric: Fabric,
         settings: dict[str, Any],
-        folder: Path,
-        policy: SitePolicy,
-        identity: Identity | None = None,
-        ledgers: Path | None = None,
-        shared_secret: str | None = "",
     ) -> None:
-        self._identity, self._vault = identity or Unverified(name), SiteVault(ledgers or folder, folder)
-        self._name, self._fabric, self._settings, self._root = name, fabric, settings, folder
+        self._premises, self._vault, self._policy = premises, premises.vault(), premises.policy
+        self._name, self._fabric, self._settings, self._root = premises.name, fabric, settings, premises.home
+        self.records: list[str] = []
+        self.samples: int | None = None
         unbuilt = copy_of(model := uncompiled(model))
         self._set_up_again = lambda: Setup(copy_of(unbuilt), data, callbacks, plan)
         self._federated = data if isinstance(data, FederatedDataModule) else None
@@ -92,12 +81,11 @@ class Host:
         self._key = self._built_for = ""
         self.folder: Path | None = None
         """That of the run, once there is one."""
-        self._policy, self.audit, self._run = policy, AuditLog(folder), ""
+        self.audit, self._run = premises.audit, ""
         self.refusal: Refusal | None = None
         try:
-            setup.enforce(policy)
-            if settings["send_embeddings"]:
-                policy.refuse_unless_allowed(_EMBEDDINGS, SAMPLES)
+            setup.enforce(self._policy)
+            premises.check(callbacks, settings["send_embeddings"])
         except Refusal as refusal:
             self.refusal = refusal
             return
@@ -105,8 +93,9 @@ class Host:
             setup.prepare(holder)
         if self._federated:
             reseed(plan.seed, "setup", "fit")
-            self._federated.shared_secret = shared_secret
-            self._offer = self._federated.offer(name)
+            self._federated.shared_secret = premises.shared_secret
+            self._offer = self._federated.offer(self._name)
+            self.records = self._federated.records()
         else:
             self._offer = {}
             if data is not None:
@@ -185,20 +174,35 @@ class Host:
             setup.set_up(setup.model)
             setup.build()
             self._built_for = digest(agreement)
-        sites = setup.checked(self._federated.sites() if self._federated else [self._whole_site()])
+        sites, remarks = self._affordable_sites(resumes="known" in request)
+        sites, self.samples = setup.checked(sites), sum(site.samples for site in sites if site.train is not None)
         self._unsalted = [list(Holding.of(site)) for site in sites]
-        salt = self._salt()  # a plain hash would let the server test any guess at the data
-        secret = digest({"secret": salt})
+        salt = self._premises.salt()  # a plain hash would let the server test any guess at the data
+        secret = self._premises.secret or digest({"secret": salt})
         self._sites = [replace(site, fingerprint=digest([salt, site.fingerprint]), secret=secret) for site in sites]
         self._description = agreement["description"]
-        remarks = self._federated.remarks() if self._federated else {}
+        remarks |= self._federated.remarks() if self._federated else {}
         return {"holdings": [list(Holding.of(site)) for site in self._sites], "remarks": remarks}
 
-    def _salt(self) -> str:
-        if not (path := self._root / ".salt").exists():
-            self._root.mkdir(parents=True, exist_ok=True)
-            write_text(path, secrets.token_hex(32))
-        return path.read_text()
+    def _affordable_sites(self, resumes: bool) -> tuple[list[Site], dict[str, str]]:
+        """Its sites, without the records that have no privacy budget left for this run, and a remark on those."""
+        data, privacy = self._federated, find_privacy(self._setup.callbacks)
+        if data:
+            data.spent = frozenset()
+        sites = data.sites() if data else [self._whole_site()]
+        if privacy is None or not (clients := [site for site in sites if site.train is not None]):
+            return sites, {}
+        apart = privacy.unit == "sample" and all(len(client.records) == client.samples for client in clients)
+        terms = privacy.epsilon, privacy.delta, float(privacy.unit == "client")
+        if not (spent := self._vault.spent(self.records if apart else [], terms, resumes)):
+            return sites, {}
+        if not (data and apart and self.records):
+            raise Refusal(f"{self._name} {SPENT}")
+        data.spent = spent
+        sites, lost = data.sites(), sum(record in spent for client in clients for record in client.records)
+        require(not any(spent.intersection(site.records) for site in sites), "The data trains on spent records.")
+        remark = f"{lost} of {sum(client.samples for client in clients)} have no privacy budget left, and sit out"
+        return sites, {SPENT_RECORDS: remark} if lost else {}
 
     def _whole_site(self) -> Site:
         """An ordinary data module is one client, which scores its own model. Without training data it only scores."""
@@ -224,7 +228,8 @@ class Host:
             return lacks
         self._frozen = to_wire(built, None) | sent
         self._worker = self._setup.worker(self._fabric, {request["ids"][site.name]: site for site in self._sites})
-        self._worker.loop.identity = InRun(self._identity, request["run"])
+        (identity := self._premises.identity or Unverified(self._name)).meet(request.get("certificates", ()))
+        self._worker.loop.identity = InRun(identity, request["run"])
         self._vault.open_for(self._sites, self._setup.plan.seed)
         self._worker.resident.set_frozen(self._frozen)
         self._key = request["key"]

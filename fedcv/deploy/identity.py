@@ -1,6 +1,7 @@
 """How a real site signs for the other sites."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fedcv.engine.client.interface import Identity
@@ -13,6 +14,12 @@ class Unverified:
     """The identity of a site on a plain connection, where anyone may pose as a site. It only tells sites apart."""
 
     name: str
+
+    def meet(self, certificates: Iterable[str]) -> None:
+        pass
+
+    def lack_of_peers(self) -> None:
+        pass
 
     def sign(self, content: bytes) -> bytes:
         return hashlib.sha256(self.name.encode()).digest()[:_TAG]

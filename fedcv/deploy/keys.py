@@ -1,6 +1,7 @@
-"""The files that secure a deployment: the server's TLS certificate, and a key for each site.
+"""The files that secure a deployment: the server's TLS certificate, and a certified key for each site.
 
-A server's folder has server.crt, server.key and sites/NAME.pub. A site's has ca.crt, NAME.key and peers/NAME.pub.
+A server's folder has server.crt, server.key and sites/NAME.pub. A site's has ca.crt, NAME.key and authority.pub. The
+authority's has the key that certifies sites. The server passes their certificates on, and cannot make one.
 """
 
 import datetime
@@ -9,7 +10,8 @@ import ipaddress
 import os
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +26,10 @@ from fedcv.data.policy import SINGLE_REPLIES, Refusal
 from fedcv.data.tables import natural_key, read_text
 from fedcv.errors import FedCVError, require
 
-AUTHORITY, CERTIFICATE, SERVER_KEY = "ca.crt", "server.crt", "server.key"
-_PEERS, _SHARED = "peers", "shared.secret"
+TLS_AUTHORITY, CERTIFICATE, SERVER_KEY = "ca.crt", "server.crt", "server.key"
+AUTHORITY, TRUSTED = "authority", "authority.pub"
+_PEERS, _SHARED, _SIGNER = "peers", "shared.secret", "signing.secret"
+_FOR_EVERY_SITE = (TLS_AUTHORITY, TRUSTED, _SHARED)
 _VALID = datetime.timedelta(days=825)
 
 
@@ -38,65 +42,119 @@ def check_names(sites: Sequence[str]) -> None:
     require(len({name.casefold() for name in sites}) == len(sites), "A site is named twice.")
 
 
-def make_keys(folder: Path, hosts: Sequence[str], sites: Sequence[str]) -> None:
-    """Write folder/server, and folder/NAME for each site. No key is ever replaced."""
+def make_keys(folder: Path, hosts: Sequence[str], sites: Sequence[str]) -> list[str]:
+    """Write folder/server, folder/authority, and folder/NAME for each site. No key is ever replaced.
+
+    A site that has made its own key has handed over folder/NAME/NAME.pub.
+
+    Returns:
+        The sites whose keys are older than the authority. They are certified now, and each needs ``TRUSTED`` once.
+    """
     check_names(sites)
-    server = folder / "server"
+    server, authority = folder / "server", folder / AUTHORITY
+    clash = AUTHORITY in map(str.casefold, sites) or any(authority.glob("*.key"))
+    require(not clash, f"{authority} is for the key that certifies sites, and cannot be a site's folder.")
     for name in sites:
         taken = (server / "sites" / f"{name}.pub").exists() or (folder / name / f"{name}.key").exists()
         require(not taken, f"{folder} already has a key for {name}. Delete it and its .pub file to make another.")
-    is_new = not (server / SERVER_KEY).exists()
-    if not is_new:
+    handed = {name: _load(path, public=True) for name in sites if (path := folder / name / f"{name}.pub").exists()}
+    if (authority / _SIGNER).exists() or (server / SERVER_KEY).exists():
         require(not hosts, f"{server} already has a certificate. Leave out --host to add sites.")
     else:
         require(hosts, "--host is not set: give the names or addresses by which the sites will reach the server.")
-        for path in (server / AUTHORITY, server / CERTIFICATE, *(folder / name / AUTHORITY for name in sites)):
+        for path in (server / CERTIFICATE, *(folder / name / TLS_AUTHORITY for name in ("server", AUTHORITY, *sites))):
             require(not path.exists(), f"The keys would replace your {path}. Choose another folder.")
         _certify(server, hosts)
-    authority = (server / AUTHORITY).read_bytes()
-    for path in (folder / name / AUTHORITY for name in sites):
-        require(not path.exists() or path.read_bytes() == authority, f"The keys would replace your {path}.")
-    secret = secrets.token_hex(32) if is_new else next(filter(None, map(shared_secret, sorted(folder.iterdir()))), None)
+        _write(authority / _SHARED, f"{secrets.token_hex(32)}\n".encode())
+    earlier = [] if (authority / _SIGNER).exists() else _found_authority(folder)
+    signer = _load(authority / _SIGNER, public=False)
+    common = {path.name: path.read_bytes() for path in authority.iterdir() if path.name in _FOR_EVERY_SITE}
+    for path in (folder / name / file for name in sites for file in common):
+        require(not path.exists() or path.read_bytes() == common[path.name], f"The keys would replace your {path}.")
     for name in sites:
-        if secret and not (folder / name / _SHARED).exists():
-            _write(folder / name / _SHARED, f"{secret}\n".encode())
-        key = ec.generate_private_key(ec.SECP384R1())
-        _write(folder / name / AUTHORITY, authority)
-        _write(folder / name / f"{name}.key", key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
-        _write(server / "sites" / f"{name}.pub", key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
-    for public in (server / "sites").glob("*.pub"):
-        for own in folder.glob(f"*/{AUTHORITY}"):
-            ours = own.parent != server and own.read_bytes() == authority
-            if ours and not (peer := own.parent / _PEERS / public.name).exists():
-                _write(peer, public.read_bytes())
+        for file, content in common.items():
+            _write(folder / name / file, content)
+        public = handed.get(name) or _new_key(folder / name / f"{name}.key").public_key()
+        _write(server / "sites" / f"{name}.pub", _certificate(signer, name, public))
+    return earlier
 
 
-def public_keys(folder: Path) -> dict[str, ec.EllipticCurvePublicKey]:
-    """The sites that a server admits."""
+def _found_authority(folder: Path) -> list[str]:
+    """Make the authority's folder, certify the sites that the server already has, and return those."""
+    server, authority = folder / "server", folder / AUTHORITY
+    earlier = public_keys(server)
+    require(
+        not certificates(server),
+        f"Adding a site takes {authority}, with the key that has certified the others. Put it back there.",
+    )
+    _write(authority / TLS_AUTHORITY, (server / TLS_AUTHORITY).read_bytes())
+    if secret := next(filter(None, map(shared_secret, sorted(folder.iterdir()))), None):
+        _write(authority / _SHARED, f"{secret}\n".encode())
+    signer = _new_key(authority / _SIGNER)
+    for name in (AUTHORITY, *earlier):
+        _write(folder / name / TRUSTED, signer.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
+    for name, key in earlier.items():
+        _write(server / "sites" / f"{name}.pub", _certificate(signer, name, key))
+    return list(earlier)
+
+
+def _new_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    key = ec.generate_private_key(ec.SECP384R1())
+    _write(path, key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
+    return key
+
+
+def _certificate(signer: ec.EllipticCurvePrivateKey, name: str, key: ec.EllipticCurvePublicKey) -> bytes:
+    """In OpenSSH's format, with the site's name as its id. It does not expire."""
+    builder = serialization.SSHCertificateBuilder().type(serialization.SSHCertificateType.USER).public_key(key)
+    builder = builder.key_id(name.encode()).valid_principals([name.encode()]).valid_after(0).valid_before(2**64 - 1)
+    return builder.sign(signer).public_bytes() + b"\n"
+
+
+def public_keys(folder: Path, skip: Callable[[FedCVError], None] | None = None) -> dict[str, ec.EllipticCurvePublicKey]:
+    """The sites that a server admits. With ``skip``, a bad file is reported to that, and the others count."""
     for name in (CERTIFICATE, SERVER_KEY):
         require((folder / name).is_file(), f"--keys: {folder} has no {name}. Give the server folder of fedcv keys.")
-    files = sorted((folder / "sites").glob("[!.]*.pub"), key=lambda path: natural_key(path.stem))
-    require(files, f"--keys: {folder / 'sites'} has no NAME.pub, so no site could join.")
-    check_names([path.stem for path in files])
     keys: dict[str, ec.EllipticCurvePublicKey] = {}
-    for path in files:
-        key = _load(path, public=True)
-        assert isinstance(key, ec.EllipticCurvePublicKey)
-        require(key not in keys.values(), f"{path} is the key of another site too. Each needs its own.")
-        keys[path.stem] = key
+    for path in site_files(folder):
+        try:
+            check_names([*keys, path.stem])
+            key = _load(path, public=True)
+            require(key not in keys.values(), f"{path} is the key of another site too. Each needs its own.")
+            keys[path.stem] = key
+        except FedCVError as error:
+            if skip is None:
+                raise
+            skip(error)
     return keys
+
+
+def certificates(folder: Path) -> list[str]:
+    """What a server passes on to the sites, so that they know each other's keys."""
+    found = []
+    for path in site_files(folder):
+        with suppress(FedCVError, OSError):  # public_keys reports it
+            found.append(read_text(path).strip())
+    return [text for text in found if text.partition(" ")[0].endswith("-cert-v01@openssh.com")]
+
+
+def site_files(folder: Path) -> list[Path]:
+    return sorted((folder / "sites").glob("[!.]*.pub"), key=lambda path: natural_key(path.stem))
 
 
 def private_key(folder: Path) -> tuple[str, ec.EllipticCurvePrivateKey]:
     """A site's name and key."""
     files = [path for path in folder.glob("[!.]*.key") if path.name != SERVER_KEY]
     require(
-        len(files) == 1 and (folder / AUTHORITY).is_file(),
-        f"--keys: {folder} must hold {AUTHORITY} and one NAME.key. Give this site's folder of fedcv keys.",
+        len(files) == 1 and (folder / TLS_AUTHORITY).is_file(),
+        f"--keys: {folder} must hold {TLS_AUTHORITY} and one NAME.key. Give this site's folder of fedcv keys.",
     )
-    key = _load(files[0], public=False)
-    assert isinstance(key, ec.EllipticCurvePrivateKey)
-    return files[0].stem, key
+    return files[0].stem, _load(files[0], public=False)
+
+
+def secret_of(key: ec.EllipticCurvePrivateKey) -> str:
+    """A lasting secret of a site's own, which is the same in whichever folder it runs."""
+    return hashlib.sha256(f"fedcv site secret {key.private_numbers().private_value}".encode()).hexdigest()
 
 
 def shared_secret(folder: Path) -> str | None:
@@ -105,23 +163,34 @@ def shared_secret(folder: Path) -> str | None:
 
 
 class SiteIdentity:
-    """Signs with a site's key, and trusts the keys in its folder of peers. The server has none of their private halves.
+    """Signs with a site's key. It trusts the keys that its authority has certified, and any in its folder of peers.
 
     A proof is a hash of the signer's key in 8 bytes, the signature's length, and the signature.
     """
 
-    def __init__(self, key: ec.EllipticCurvePrivateKey, folder: Path) -> None:
-        files = list((folder / _PEERS).glob("[!.]*.pub"))
-        peers: list[Any] = [key.public_key(), *(_load(path, public=True) for path in files)]
-        self._key, self._peers = key, {_short_hash(peer): peer for peer in peers}
+    def __init__(self, folder: Path) -> None:
+        name, self._key = private_key(folder)
+        self._authority = _load(folder / TRUSTED, public=True) if (folder / TRUSTED).exists() else None
+        peers = [(path.stem, _load(path, public=True)) for path in (folder / _PEERS).glob("[!.]*.pub")]
+        self._own = {_short_hash(key): (site, key) for site, key in (*peers, (name, self._key.public_key()))}
+        self._peers = dict(self._own)
+
+    def meet(self, certificates: Iterable[str]) -> None:
+        """Take a run's sites from the server. Those that this site's authority has not certified are ignored."""
+        self._peers = dict(self._own)
+        for text in certificates:
+            with suppress(ValueError, UnsupportedAlgorithm, InvalidSignature):
+                found: Any = serialization.load_ssh_public_identity(text.encode())
+                if isinstance(found, serialization.SSHCertificate) and found.signature_key() == self._authority:
+                    found.verify_cert_signature()
+                    self._peers[_short_hash(found.public_key())] = found.key_id.decode(), found.public_key()
 
     def lack_of_peers(self) -> Refusal | None:
         reason = (
-            f"A secure sum needs other sites, and their public keys as {_PEERS}/NAME.pub among this site's keys. "
-            "Get them from those sites, or from whoever made the keys, and not from the server. Without a secure sum, "
-            "the server would see each site's own replies"
+            f"A secure sum needs to know the other sites, by {TRUSTED} among this site's keys. Get it from whoever "
+            "made the keys, and not from the server. Without a secure sum, the server would see each site's own replies"
         )
-        return Refusal.of(reason, SINGLE_REPLIES) if len(self._peers) == 1 else None
+        return Refusal.of(reason, SINGLE_REPLIES) if self._authority is None and len(self._own) == 1 else None
 
     def sign(self, content: bytes) -> bytes:
         signature = self._key.sign(content, ec.ECDSA(hashes.SHA384()))
@@ -130,14 +199,16 @@ class SiteIdentity:
         return proof
 
     def verify(self, proof: bytes, content: bytes) -> bytes | None:
+        """The signer's name. So a site that has had several keys still counts once."""
         try:
-            self._peers[proof[:8]].verify(proof[9 : 9 + proof[8]], content, ec.ECDSA(hashes.SHA384()))
+            name, key = self._peers[proof[:8]]
+            key.verify(proof[9 : 9 + proof[8]], content, ec.ECDSA(hashes.SHA384()))
         except (KeyError, IndexError, InvalidSignature):
             return None
-        return proof[:8]
+        return name.encode()
 
 
-def _short_hash(key: ec.EllipticCurvePublicKey) -> bytes:
+def _short_hash(key: Any) -> bytes:
     return hashlib.sha256(key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)).digest()[:8]
 
 
@@ -146,7 +217,7 @@ def open_key(name: str) -> ec.EllipticCurvePrivateKey:
     return ec.derive_private_key(int.from_bytes(hashlib.sha256(name.encode()).digest()), ec.SECP384R1())
 
 
-def _load(path: Path, public: bool) -> object:
+def _load(path: Path, public: bool) -> Any:
     text = read_text(path).strip().encode()
     try:
         key = serialization.load_ssh_public_key(text) if public else serialization.load_ssh_private_key(text, None)
@@ -176,7 +247,7 @@ def _certify(folder: Path, hosts: Sequence[str]) -> None:
         return builder.sign(authority_key, hashes.SHA384()).public_bytes(Encoding.PEM)
 
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
-    _write(folder / AUTHORITY, sign(issuer, authority_key, x509.BasicConstraints(True, 0), signs_certificates))
+    _write(folder / TLS_AUTHORITY, sign(issuer, authority_key, x509.BasicConstraints(True, 0), signs_certificates))
     _write(folder / CERTIFICATE, sign(subject, key, names, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])))
     _write(folder / SERVER_KEY, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
 

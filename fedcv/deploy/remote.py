@@ -12,18 +12,20 @@ from torch import Tensor
 
 from fedcv.data.policy import Refusal
 from fedcv.data.sites import FederatedDataModule
+from fedcv.data.tables import natural_key
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import Envelope
 from fedcv.deploy.outlet import EMBEDDINGS, FEW
-from fedcv.deploy.roster import Roster, gather
+from fedcv.deploy.roster import SPENT_RECORDS, Roster, gather
 from fedcv.engine.link import Call
 from fedcv.engine.message import FROZEN, JOIN, ROSTER, SCORES, SCORING, TEST, TRAIN, Message, Tensors
 from fedcv.engine.roles import find_summation
 from fedcv.engine.scores import find_score_fault
 from fedcv.engine.traffic import Traffic
 from fedcv.errors import FedCVError, listing, refuse, require
+from fedcv.privacy.mechanism import ASK_BUDGET, SPENT
 from fedcv.privacy.policy import check_company
-from fedcv.privacy.secure_server import ANNOUNCE, UNMASK
+from fedcv.privacy.secure_server import ANNOUNCE, PROTOCOL, UNMASK
 from fedcv.run.federation import Federation
 from fedcv.run.modules import lazy_tensors
 from fedcv.run.setup import Setup
@@ -54,6 +56,8 @@ class RemoteLink:
         absent: The ids that late sites hold.
         unscored: By scoring exchange, the sites whose scores were missing the last time.
         withheld: By reason, the sites that have kept scores to themselves.
+        contributed: By site, the rounds in which the server has accepted something of its training data.
+        late: By site, the rounds in which the server went on without waiting for it.
         frozen: The tensors that every site has once it is introduced, and that are in no message.
         origin: What a site gets, when it is introduced, of the model that the run starts from.
     """
@@ -64,11 +68,12 @@ class RemoteLink:
         self.absent: set[int] = set()
         self.unscored: dict[str, set[str]] = {}
         self.withheld = defaultdict[str, set[str]](set)
+        self.contributed, self.late, self._asked = (defaultdict[str, set[int]](set) for _ in range(3))
         self.frozen: Tensors = {}
         self.origin: dict[str, Any] | None = None
         self._staged: dict[int, str] = {}
         self._keyless: set[str] | None = None
-        self._round, self._turn, self._saved = 0, 0, dict[int, str]()
+        self._round, self._turn, self._saved, self._learns = 0, 0, dict[int, str](), False
 
     def deliver(self, call: Call, messages: Iterable[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
         owners, holdings = self._roster.owners, self._roster.holdings
@@ -77,6 +82,9 @@ class RemoteLink:
             return
         if call.round != self._round:  # every round ends with a checkpoint
             self._round, self._turn, self._saved = call.round, 0, dict(self.versions)
+        self._dispatcher.progress.round = call.round
+        works = call.exchange not in (*SCORING, ASK_BUDGET)
+        self._learns = works and not call.exchange.startswith(PROTOCOL)
         # A callback's own exchanges may build on one another, so a late site comes back between them only if it must.
         self._dispatcher.readmit(only_for_quorum=call.exchange not in (TRAIN, *SCORING))
         self.absent.clear()
@@ -90,6 +98,10 @@ class RemoteLink:
         work = {"ask": "work", "call": list(call), "turn": self._turn}
         answers = self.ask({site: work | {"jobs": own} for site, own in jobs.items()})
         self._watch_keys(call)
+        for site in jobs if works else ():
+            self._asked[site].add(call.round)
+        for site in self._dispatcher.late & self._dispatcher.trainers if works else ():
+            self.late[site].add(call.round)
         for site, answer in answers.items():
             for reason in answer["withheld"] if isinstance(answer.get("withheld"), list) else ():
                 self.withheld[str(reason)].add(site)
@@ -109,6 +121,13 @@ class RemoteLink:
         version = self._staged.pop(site_id, None)
         if accepted and version is not None:
             self.versions[site_id] = version
+        if accepted and self._learns and self._round:
+            self.contributed[self._roster.owners[site_id]].add(self._round)
+
+    def missed(self) -> dict[str, list[int]]:
+        """By site, the rounds that lack some or all of what it should have contributed."""
+        unheard = {site: rounds - self.contributed[site] for site, rounds in self._asked.items()}
+        return _in_order({site: self.late[site] | unheard.get(site, set()) for site in {*self.late, *unheard}})
 
     def ask(self, requests: dict[str, Envelope]) -> dict[str, Envelope]:
         keyed = {site: request | {"key": self._roster.key} for site, request in requests.items()}
@@ -123,7 +142,8 @@ class RemoteLink:
         lacks = answer["lacks"] if isinstance(answer.get("lacks"), list) else []
         frozen = {name: tensor for name, tensor in self.frozen.items() if name in lacks}
         self._traffic.count(JOIN if site in self._dispatcher.trainers else TEST, "down", {FROZEN: frozen})
-        return self._roster.introduction(site) | {"digests": self._digests, "frozen": frozen, "origin": self.origin}
+        start = {"digests": self._digests, "frozen": frozen, "origin": self.origin}
+        return self._dispatcher.briefing | self._roster.introduction(site) | start
 
     def _watch_keys(self, call: Call) -> None:
         if call.exchange == ANNOUNCE:
@@ -173,6 +193,9 @@ class Deployment(Federation):
         self._dispatcher = dispatcher
         self._roster = roster = gather(dispatcher, setup, settings, saved and saved["roster"])
         dispatcher.trainers = {site for site, held in zip(roster.owners, roster.holdings, strict=True) if held.samples}
+        spent = [site for site, entry in roster.record["sites"].items() if SPENT_RECORDS in entry["remarks"]]
+        if len(dispatcher.trainers) <= setup.plan.summed and (idle := set(spent) - dispatcher.trainers):
+            raise Refusal(f"Too few sites are left: each record at {listing(sorted(idle))} {SPENT}")
         check_company(len(dispatcher.trainers), setup.plan)
         if summation := find_summation(setup.callbacks):
             dispatcher.fewest = min(summation.fewest(len(dispatcher.trainers)), len(dispatcher.trainers))
@@ -195,6 +218,17 @@ class Deployment(Federation):
     def start(self) -> None:
         super().start()
         self._remote.start(self.rounds.versions.frozen_tensors(), self.server.traffic)
+
+    def score(self) -> tuple[Tensors, dict[str, float]]:
+        weights, self._dispatcher.progress.scores = super().score()
+        return weights, self._dispatcher.progress.scores
+
+    def take_notes(self) -> None:
+        """The lineage has an entry for each run on real sites that led to the model, oldest first."""
+        super().take_notes()
+        origin = self.setup.origin
+        entry = {"sites": _in_order(self._remote.contributed), "began_from": origin and origin.sha256}
+        self.setup.notes["lineage"] = [*(origin.about.get("notes", {}).get("lineage", []) if origin else []), entry]
 
     def _evaluate(self, exchange: str, weights: Tensors, variant: str = "") -> dict[str, float]:
         """A ranking may have no match while a site is away. That must not end the training."""
@@ -228,7 +262,12 @@ class Deployment(Federation):
 
     def summary(self) -> dict[str, Any]:
         entries = self._roster.record["sites"]
-        remarks = {topic: text for entry in entries.values() for topic, text in entry["remarks"].items()}
+        remarks = _by_site({site: entry["remarks"] for site, entry in entries.items()})
+        if missed := self._remote.missed():
+            lapses = (
+                f"{site} missed round{'s' * (len(rounds) > 1)} {listing(rounds)}" for site, rounds in missed.items()
+            )
+            remarks["absent"] = "; ".join(lapses)
         if missing := set().union(*self._remote.unscored.values()):
             remarks["missing"] = f"the last scores lack those of {listing(sorted(missing))}"
         if few := self._remote.withheld[FEW]:
@@ -238,14 +277,36 @@ class Deployment(Federation):
             )
         if self._remote.withheld[EMBEDDINGS]:
             remarks["embeddings"] = "they stayed at the sites, so rankings were not scored; see --send_embeddings"
-        return {"sites": list(entries), "remarks": remarks}
+        return {"sites": list(entries), "lineage": self.setup.notes["lineage"], "remarks": remarks}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"roster": self._roster.record, "versions": self._remote.versions}
+        rounds = {"contributed": _in_order(self._remote.contributed), "missed": self._remote.missed()}
+        return super().state_dict() | {"roster": self._roster.record, "versions": self._remote.versions} | rounds
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._remote.versions = state["versions"]
+        remote = self._remote
+        remote.versions, self._dispatcher.progress.round = state["versions"], self.server.round
+        remote.contributed = defaultdict(set, {site: set(rounds) for site, rounds in state["contributed"].items()})
+        remote.late = defaultdict(set, {site: set(rounds) for site, rounds in state["missed"].items()})
+
+
+def _in_order(rounds: dict[str, set[int]]) -> dict[str, list[int]]:
+    return {site: sorted(rounds[site]) for site in sorted(rounds, key=natural_key) if rounds[site]}
+
+
+def _by_site(remarks: dict[str, dict[str, str]]) -> dict[str, str]:
+    """The sites' remarks by topic, each with who made it. One that all make, and that counts nothing, is the run's."""
+    said: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for site, own in remarks.items():
+        for topic, text in own.items():
+            said[topic][str(text)].append(site)
+
+    def told(text: str, sites: list[str]) -> str:
+        common = len(sites) == len(remarks) and not any(map(str.isdigit, text))
+        return text if common else f"at {'each of ' * (len(sites) > 1)}{listing(sites)}, {text}"
+
+    return {topic: "; ".join(told(*each) for each in texts.items()) for topic, texts in said.items()}
 
 
 class _Described(FederatedDataModule):

@@ -1,7 +1,5 @@
 """Who takes part in a deployment, and what they have agreed."""
 
-import secrets
-import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -11,9 +9,13 @@ from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.data.tables import natural_key
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import Envelope
+from fedcv.deploy.queue import new_run_name
 from fedcv.errors import FedCVError, listing, require
 from fedcv.run.setup import Setup
 from fedcv.storage.digests import digest
+
+SPENT_RECORDS = "spent records"
+"""The topic of a site's remark on those that have no privacy budget left."""
 
 
 class Holding(NamedTuple):
@@ -80,7 +82,7 @@ def gather(dispatcher: Dispatcher, setup: Setup, settings: dict[str, Any], recor
 
     The sites of an earlier ``record`` are asked only for their policy. One that does not answer keeps the one it had.
     """
-    record = record or {"run": f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", "sites": {}}
+    record = record or {"run": dispatcher.briefing.get("run") or new_run_name(), "sites": {}}
     known = record["sites"]
     gone = known.keys() - set(dispatcher.sites)
     require(not gone, f"This run began with the site {listing(sorted(gone))}, which is no longer among the sites.")
@@ -88,7 +90,7 @@ def gather(dispatcher: Dispatcher, setup: Setup, settings: dict[str, Any], recor
     dispatcher.trainers = {site for site in known if any(Holding(*row).samples for row in known[site]["holdings"])}
 
     def ask(sites: Iterable[str], key: str, kind: type, everyone: bool = True, **given: Any) -> dict[str, Envelope]:
-        request = {"ask": key, "settings": settings, "run": record["run"], **given}
+        request = dispatcher.briefing | {"ask": key, "settings": settings, "run": record["run"], **given}
         answers = dispatcher.ask(dict.fromkeys(sites, request), everyone=everyone)
         for site, answer in answers.items():
             require(isinstance(answer.get(key), kind), f"Site {site} did not send its {key} in a readable form.")

@@ -24,6 +24,7 @@ from fedcv.privacy import primitives
 from fedcv.privacy.primitives import KEY, PROOF, SEED, KeyPair, as_bytes, as_tensor
 from fedcv.privacy.rings import Narrow, Wide
 from fedcv.privacy.secure_server import PROTOCOL
+from fedcv.privacy.secure_site import STRANGER
 
 KEYS, PEERS = (f"{PROTOCOL}/query {stage}" for stage in ("keys", "peers"))
 _OWN, _CHECKS, _LARGEST_COUNT = "cohort/", 2, 2**40
@@ -111,10 +112,7 @@ def meet(client: Client, given: Tensors) -> Tensors:
         signed = zip(ids, keys, map(as_bytes, given["proof"]), strict=True)
         tags = [client.identity.verify(proof, _signed(client.round, i, key)) for i, key, proof in signed]
         if not all(tags):
-            raise Refusal(
-                "A key in the secure sum is not signed by a site in this one's folder peers. Add that site's public "
-                "key, if it is new. Otherwise the server may be posing as a site."
-            )
+            raise Refusal(f"A key in the secure sum is {STRANGER}")
         sites = list(map(tags.index, tags))
     first = int(given["first"])
     everyone = hashlib.sha256(repr((ids, first)).encode() + b"".join(keys)).hexdigest()

@@ -22,8 +22,9 @@ from fedcv.errors import listing, require
 from fedcv.privacy.accounting import noise_for
 from fedcv.privacy.libraries import library
 
-BUDGET, _ASK_BUDGET = "budget", "privacy/budget"
+BUDGET, ASK_BUDGET = "budget", "privacy/budget"
 _NEW_BUDGET = "To grant a new budget, move ledger.json away from the site's keys, or a simulation's folder."
+SPENT = f"has spent its privacy budget before round 1. New records have their own. {_NEW_BUDGET}"
 _ROUNDING = 1e-9
 _USUAL_TURNS = 0.9  # the quantile of a client's number of rounds that its budget lasts for
 
@@ -129,7 +130,7 @@ class DifferentialPrivacy(Guard):
         return Sums({key: scale * total for key, total in sums.items()}, sums.samples, scale * noise, share)
 
     def _ask_spent(self, server: Server) -> dict[int, float]:
-        replies = server.exchange(_ASK_BUDGET, {BUDGET: {"spent": torch.zeros((), dtype=torch.float64)}})
+        replies = server.exchange(ASK_BUDGET, {BUDGET: {"spent": torch.zeros((), dtype=torch.float64)}})
         return {client_id: float(reply[BUDGET]["spent"]) for client_id, reply in replies}
 
     @staticmethod
@@ -201,10 +202,10 @@ class DifferentialPrivacy(Guard):
         self.cover(client, query.kind, {name: total.float() for name, total in noisy.items()})
 
     def on_request(self, client: Client) -> None:
-        if client.exchange == _ASK_BUDGET:
+        if client.exchange == ASK_BUDGET:
             spent = self._spent(client)
             if client.identity is not None and client.round == 1 and not _unspent({client.id: spent}):
-                raise Refusal(f"{client.site.name} has spent its privacy budget before round 1. {_NEW_BUDGET}")
+                raise Refusal(f"{client.site.name} {SPENT}")
             self.cover(client, BUDGET, {"spent": torch.tensor(spent, dtype=torch.float64)})
 
     def on_send(self, client: Client, reply: Message) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -167,10 +168,22 @@ def _weights(client: Client, groups: Tensor, held: Tensor, keys: Tensor) -> Tens
 
 
 def _sample_keys(client: Client, count: int) -> np.ndarray:
-    """A secret number for each of its samples. A simulated client's follow from the seed, so that a run repeats."""
-    require(client.site.secret or client.identity is None, f"{client.site.name} has no secret for its minimum count.")
-    seed = f"{client.site.secret or client.plan.seed} {client.site.name}"
+    """A secret number for each of its samples. A simulated client's follow from the seed, so that a run repeats.
+
+    A record keeps its number whichever client it is dealt to, and whatever else the site or the run holds.
+    """
+    site = client.site
+    require(site.secret or client.identity is None, f"{site.name} has no secret for its minimum count.")
+    if site.secret and len(site.records) == count:
+        return _record_keys(site.secret, site.records)
+    seed = f"{site.secret or client.plan.seed} {site.name}"
     return np.frombuffer(hashlib.shake_128(seed.encode()).digest(8 * count), np.uint64)
+
+
+@lru_cache(maxsize=32)  # a solver asks hundreds of queries
+def _record_keys(secret: str, records: tuple[str, ...]) -> np.ndarray:
+    keys = (hashlib.shake_128(f"{secret} {record}".encode()).digest(8) for record in records)
+    return np.frombuffer(b"".join(keys), np.uint64)
 
 
 def _mixed(words: np.ndarray) -> np.ndarray:

@@ -20,6 +20,10 @@ from fedcv.privacy.primitives import KEY, PROOF, SEED, KeyPair, as_bytes, as_ten
 from fedcv.privacy.rings import Narrow
 
 ANNOUNCED, SHARED, MASKED = range(3)
+STRANGER = (
+    "not signed by a site that this one knows. If that site is new, this one needs the authority.pub of fedcv keys. "
+    "Otherwise the server may be posing as a site."
+)
 _PREFIX = "secure_sum/"
 
 
@@ -150,10 +154,7 @@ def _signer(client: Client, purpose: bytes, peer: int, keys: bytes, proof: bytes
         return peer
     if tag := client.identity.verify(proof, _signed(purpose, peer, keys)):
         return tag
-    raise Refusal(
-        f"The keys of client {peer} in the secure sum are not signed by a site in this one's folder peers. "
-        "Add that site's public key, if it is new. Otherwise the server may be posing as a site."
-    )
+    raise Refusal(f"The keys of client {peer} in the secure sum are {STRANGER}")
 
 
 def _digest(roster: Tensors) -> str:

@@ -1,5 +1,6 @@
 """The stored model that a run starts from, and what the run takes over from it."""
 
+import hashlib
 from collections.abc import Set
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,7 @@ class Origin:
         about: What the model's file says of it.
         own: By a simulated client's name, the tensors that it kept to itself.
         at_sites: Where real sites have theirs: the ``run``'s name, and by client's name its id and state's version.
+        sha256: That of the model's file.
     """
 
     path: str
@@ -38,6 +40,7 @@ class Origin:
     about: dict[str, Any]
     own: dict[str, Tensors] = field(default_factory=dict)
     at_sites: dict[str, Any] = field(default_factory=dict)
+    sha256: str = ""
 
     def save(self, folder: RunFolder) -> None:
         save_tree(folder.origin, {"format_version": FORMAT_VERSION, **vars(self)})
@@ -128,4 +131,6 @@ def _read(path: Path) -> Origin:
     except FedCVError as error:
         raise FedCVError(f"trainer.init_from: {error}") from None
     run = FinishedRun.of(path) if path != file else None
-    return Origin(str(path), tensors, about, run.local_tensors() if run else {}, run.at_sites() if run else {})
+    with file.open("rb") as stream:
+        sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
+    return Origin(str(path), tensors, about, run.local_tensors() if run else {}, run.at_sites() if run else {}, sha256)

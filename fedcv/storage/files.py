@@ -83,14 +83,14 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="")
 
 
-def read_json(path: Path, format_version: int) -> dict[str, Any]:
-    """A JSON file that fedcv wrote, in this version of its format."""
+def read_json(path: Path, *format_versions: int) -> dict[str, Any]:
+    """A JSON file that fedcv wrote, in one of these versions of its format, of which the last is the newest."""
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise FedCVError(f"{path} is damaged, or was not written by fedcv.") from error
-    require_format(path, version, format_version)
+    require_format(path, version, version if version in format_versions else format_versions[-1])
     return content
 
 

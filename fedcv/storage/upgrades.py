@@ -12,6 +12,9 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     versions.setdefault("frozen", [])  # its frozen parameters keep travelling in every round
     if "LabelsFirst" in state["identity"]["callbacks"]:  # which held clients back by giving them nothing to train
         versions["parts"] = {client_id: part for client_id, part in versions["parts"].items() if part[0]}
+    if "roster" in state and "contributed" not in state:  # any site that trains may have taken part in any round
+        trainers = [site for site, own in state["roster"]["sites"].items() if any(row[1] for row in own["holdings"])]
+        state |= {"contributed": dict.fromkeys(trainers, range(1, state["server"]["round"] + 1)), "missed": {}}
     for name, saved in zip(state["identity"]["callbacks"], state["server"]["callbacks"], strict=True):
         if name == "CCAClustering":
             saved.setdefault("clients", sorted(saved["held"]))

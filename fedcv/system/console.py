@@ -1,10 +1,12 @@
 """What the user sees while work runs. All of it goes to standard error, which leaves standard output to results."""
 
 import io
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -16,11 +18,32 @@ _COUNTS = ("queries", "skipped", "clips", "samples")
 
 quiet = False
 """Set in every process of a run but the first."""
+_stamps = False
 
 
 def say(text: str) -> None:
+    if _stamps:
+        text = f"{datetime.now().astimezone().isoformat(timespec='seconds')} {text}"
     if not quiet:
         print(text, file=sys.stderr, flush=True)
+
+
+class _Saying(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))
+
+
+@contextmanager
+def time_stamps() -> Iterator[None]:
+    """For a process that runs unattended: inside, each notice and warning starts with the time."""
+    global _stamps
+    (log := logging.getLogger("fedcv")).addHandler(handler := _Saying())
+    _stamps = True
+    try:
+        yield
+    finally:
+        _stamps = False
+        log.removeHandler(handler)
 
 
 def format_bytes(count: float) -> str:
@@ -56,6 +79,15 @@ def score_table(rows: Mapping[str, Mapping[str, float]]) -> str:
 
     names = list({name: None for row in rows.values() for name in row})
     return text_table(["", *names], ([group, *(cell(row, name) for name in names)] for group, row in rows.items()))
+
+
+def scores_by_group(scores: Mapping[str, float]) -> str:
+    """The table of scores with names such as seen/top1."""
+    rows: dict[str, dict[str, float]] = {}
+    for name, value in scores.items():
+        group, _, score = name.rpartition("/")
+        rows.setdefault(group, {})[score] = value
+    return score_table(rows) if scores else "There are no scores."
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -191,3 +192,12 @@ def test_refused_commands_change_nothing_on_disk(manifest, capsys):
         "keys new/keys --host host:1 --sites north",
     ):
         assert refused(command, capsys) and disk() == before, command
+
+
+def test_sigterm_is_not_lost_in_a_finaliser(monkeypatch):
+    class Finalised:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("fedcv.cli.commands.FederatedCLI", lambda arguments: (not Finalised(), time.sleep(60)))
+    assert main(["fit", "--config=demo"]) == 128 + signal.SIGTERM

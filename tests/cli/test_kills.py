@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.sites import SITES, Deployed
+from tests.deploy.sites import SITES, Deployed, weights
 from tests.processes import Command
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ def kills(request):
 
 def outcome(folder):
     summary = json.loads(Path(folder, "summary.json").read_text())
-    return Path(folder, "model.safetensors").read_bytes(), summary["metrics"], summary["bytes_by_kind"]
+    return {name: t.tolist() for name, t in weights(folder).items()}, summary["metrics"], summary["bytes_by_kind"]
 
 
 def rounds_done(folder):

@@ -72,6 +72,11 @@ def weights(folder):
     return load_tensors_file(Path(folder, "model.safetensors"))[0]
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 class Deployed:
     """A case's data, keys and commands. The server's folder has no data, and a site's has only its own.
 
@@ -82,8 +87,7 @@ class Deployed:
         write_views() if case == "clustering" else write_clips(6 if case == "scaffold" else 3)
         self.options = [*CASES[case].split(), *options]
         self._default = case == "scaffold"
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
+        self.address = free_address()
         self._shared = ["--address", self.address, *self.options]
         assert main(["keys", "keys", "--host", "127.0.0.1", "--sites", ",".join(SITES)]) == 0
 

@@ -1,8 +1,6 @@
 """A server and three sites as separate processes on 127.0.0.1, over Flower."""
 
-import csv
 import json
-import os
 import signal
 import ssl
 from pathlib import Path
@@ -12,12 +10,7 @@ import pytest
 import torch
 
 from fedcv.cli import main
-from fedcv.deploy.host import Host
-from fedcv.deploy.versions import Versions
-from fedcv.engine.server.round import Rounds
-from fedcv.storage.checkpoint import find_checkpoint, read_server_state
 from tests.deploy.sites import SITES, Deployed, weights
-from tests.processes import after
 
 pytestmark = pytest.mark.slow
 
@@ -28,75 +21,21 @@ def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())
 
 
-def table(path):
-    return list(csv.DictReader(Path(path).read_text().splitlines()))
-
-
-@pytest.mark.parametrize("case", ["scaffold", "clustering"])
-def test_real_sites_end_where_the_simulation_does(case):
-    deployed = Deployed(case, "--trainer.rounds=3")
+def test_real_sites_end_where_the_simulation_does():
+    deployed = Deployed("scaffold", "--trainer.rounds=2")
     commands = [deployed.serve(), *map(deployed.join, SITES)]
     deployed.simulate()
     assert [command.status() for command in commands] == [0] * 4, [command.log for command in commands]
     real, simulated = summary("server/run"), summary("simulated")
     assert real["metrics"] and real["metrics"] == pytest.approx(simulated["metrics"], abs=TOLERANCE)
     assert real["bytes_by_kind"] == simulated["bytes_by_kind"]
-    assert real["protection"] == simulated["protection"] == ["secure_sum", "minimum_count"] * (case == "scaffold")
+    assert real["protection"] == simulated["protection"] == ["secure_sum", "minimum_count"]
     assert real["scoring_bytes_by_kind"]["up/scores"] == simulated["scoring_bytes_by_kind"]["up/scores"]
     homes = [next(Path(site, f"runs/site-{site}").glob("2*")) for site in SITES]
     for folder in ("server/run", *homes):
         torch.testing.assert_close(weights(folder), weights("simulated"), rtol=0, atol=TOLERANCE)
     assert [path.name for path in Path("server/run/checkpoints").glob("*/*")] == ["server.safetensors"]
     assert list((homes[0] / "state").iterdir())
-    if case == "clustering":
-        assigned = [row for home in homes for row in table(home / "assignments.csv")]
-        by_id = {row["id"]: row for row in table("simulated/assignments.csv")}
-        assert {row["id"]: row for row in assigned} == by_id and not Path("server/run/assignments.csv").exists()
-
-
-def die_after(owner, method, when):
-    return after(owner, method, lambda *arguments: when(*arguments) and os.kill(os.getpid(), signal.SIGKILL))
-
-
-def test_killing_a_site_and_then_the_server_loses_no_round_and_keeps_scaffolds_invariant():
-    deployed = Deployed("scaffold")
-    # Both die with the round's new state on the sites' disks, and with nothing of it in a checkpoint.
-    in_round_4 = die_after(Rounds, "run", lambda rounds, _: rounds.server.round == 4)
-    server = deployed.serve("--timeout", 3, "--quorum", 0.6, prepare=in_round_4)
-    west = deployed.join("west", prepare=die_after(Host, "_work", lambda host, call, jobs: call.round == 2))
-    others = [deployed.join(site) for site in SITES[:2]]
-    assert (west.status(), server.status()) == (-signal.SIGKILL, -signal.SIGKILL)
-    assert "Site west has not answered in 3 s. Continuing without it." in server.log
-    before = table("server/run/metrics.csv")
-    assert [row["replies"] for row in before] == ["3", "2", "2"]
-
-    west.start()
-    server = deployed.serve()
-    assert [command.status() for command in (server, west, *others)] == [0] * 4
-    after = table("server/run/metrics.csv")
-    assert [row["replies"] for row in after] == ["3", "2", "2", "3", "3"]
-    assert all(old.items() <= new.items() for old, new in zip(before, after, strict=False))
-
-    saved = read_server_state(find_checkpoint(Path("server/run")))
-    stores = [Versions(Path(site, f"runs/site-{site}", saved["roster"]["run"], "state")) for site in SITES]
-    own = [store.load(i, saved["versions"][i])["control"] for i, store in enumerate(stores)]
-    sizes = [saved["roster"]["sites"][site]["holdings"][0][1] for site in SITES]
-    control = saved["server"]["callbacks"][0]["control"]
-    mean = {name: sum(n * c[name] for n, c in zip(sizes, own, strict=True)) / sum(sizes) for name in control}
-    assert len(set(sizes)) > 1 and max(c.abs().max() for c in control.values()) > 0.01
-    torch.testing.assert_close(control, mean, rtol=0, atol=TOLERANCE)
-
-
-def test_a_round_is_repeated_if_a_site_that_it_needs_loses_its_keys_in_a_restart():
-    deployed = Deployed("scaffold", "--trainer.rounds=2")
-    server = deployed.serve("--quorum", 1)
-    west = deployed.join("west", prepare=die_after(Host, "_work", lambda host, call, jobs: call == ("train", 2)))
-    others = [deployed.join(site) for site in SITES[:2]]
-    assert west.status() == -signal.SIGKILL
-    west.start()
-    deployed.simulate()
-    assert [command.status() for command in (server, west, *others)] == [0] * 4 and "Repeating round 2" in server.log
-    torch.testing.assert_close(weights("server/run"), weights("simulated"), rtol=0, atol=TOLERANCE)
 
 
 def test_a_refusal_ends_the_server_and_every_site_with_its_reason():
@@ -149,4 +88,4 @@ def test_only_sites_with_a_valid_key_and_the_same_settings_get_in():
     assert "Scaffold" in Path("server/run/config.yaml").read_text()
     assert main(["report", "server/run"]) == 0 and Path("server/run/report/index.html").exists()
     server.start()
-    assert server.status() == 2 and "holds a finished run" in server.log
+    assert server.status() == 0 and "has finished, and is left as it is" in server.log and "seen" in server.log

@@ -15,8 +15,10 @@ from callbacks import ClientDP, FedPer, Median, Quantize, SampleDP, Scaffold, Se
 from fedcv.cli import main
 from fedcv.data.policy import Refusal, SitePolicy
 from fedcv.deploy.dispatcher import Dispatcher
-from fedcv.deploy.host import Host
+from fedcv.deploy.premises import Premises
+from fedcv.deploy.versions import Versions
 from fedcv.privacy.policy import protect
+from fedcv.storage.checkpoint import find_checkpoint, read_server_state
 from fedcv.testing.toy import ToyData, ToyModel
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
 from tests.deploy.sites import SITES, write_clips
@@ -219,6 +221,34 @@ def test_a_run_resumes_under_another_policy_and_claims_only_what_held_throughout
     assert_same_weights(run.model, real(lambda: [Scaffold()], LIFTED, rounds=3).model, 1e-4)
 
 
+@pytest.mark.slow
+def test_losing_a_site_and_then_the_server_loses_no_round_and_keeps_scaffolds_invariant():
+    def fault(site, request, answer):
+        exchange, round = request["call"]
+        if (exchange, round) == ("secure_sum/unmask", 4):  # the round's new state is on the sites' disks only
+            raise KeyboardInterrupt
+        return False if site == "c" and round in (2, 3) else None
+
+    options = {"rounds": 4, "evaluate_every": 4, "run_dir": "run", "quorum": 0.6}
+    with pytest.raises(KeyboardInterrupt):
+        real(lambda: [Scaffold()], fault=fault, **options)
+    before = Path("run/metrics.csv").read_text().splitlines()
+    run = real(lambda: [Scaffold()], ckpt_path="last", **options)
+    assert [row["replies"] for row in run.history] == [3, 2, 2, 3]
+    assert [line.split(",")[1] for line in before[1:]] == [str(row["seconds"]) for row in run.history[:3]]
+    assert (
+        run.summary["lineage"][0]["sites"]["c"] == [1, 4] and run.summary["remarks"]["absent"] == "c missed rounds 2, 3"
+    )
+
+    saved = read_server_state(find_checkpoint(Path("run")))
+    stores = [Versions(Path(site, saved["roster"]["run"], "state")) for site in "abc"]
+    own = [store.load(i, saved["versions"][i])["control"] for i, store in enumerate(stores)]
+    control = saved["server"]["callbacks"][0]["control"]
+    mean = {name: sum(n * c[name] for n, c in zip(SIZES, own, strict=True)) / sum(SIZES) for name in control}
+    assert max(c.abs().max() for c in control.values()) > 0.01
+    torch.testing.assert_close(control, mean, rtol=0, atol=1e-6)
+
+
 def test_the_server_waits_for_as_many_sites_as_the_secure_sum_needs(monkeypatch):
     seen, ask = [], Dispatcher.ask
     monkeypatch.setattr(Dispatcher, "ask", lambda self, *a, **k: seen.append(self) or ask(self, *a, **k))
@@ -302,7 +332,7 @@ def test_people_are_linked_across_sites_by_pseudonyms_that_need_the_sites_secret
         path.write_text(re.sub(r"(\d),(\d),s\d", r"\1,person\2,", path.read_text()))
 
     def run(secret):
-        monkeypatch.setattr("tests.deploy.test_protocol.Host", partial(Host, shared_secret=secret))
+        monkeypatch.setattr("tests.deploy.test_protocol.Premises", partial(Premises, shared_secret=secret))
         options = {"feature_frames": 4, "test_subjects": "person6,person7", "batch_size": 8}
         datas = {site: ReIDDataModule(path=f"{site}/data", **options) for site in SITES}
         model = partial(ReIDClient, depth=1, width=8)

@@ -32,11 +32,12 @@ from fedcv.data.policy import PERMISSIONS, Refusal, SitePolicy
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import seal, unseal
 from fedcv.deploy.host import Host, Mismatch
+from fedcv.deploy.premises import Premises
 from fedcv.deploy.remote import Deployment
 from fedcv.testing.toy import ToyData, ToyModel
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
 from tests.clust.test_federation import h2_recipe
-from tests.deploy.sites import SITES, write_clips, write_views
+from tests.deploy.sites import SITES, weights, write_clips, write_views
 from tests.engine.extensions import PHASES, every_extension
 from tests.helpers import assert_same_weights, fit
 
@@ -105,9 +106,8 @@ def deploy(
         if seeded:
             Path(site).mkdir(exist_ok=True)
             Path(site, ".salt").write_text(site)
-        hosts[site] = Host(
-            site, own, data, trainer.callbacks, trainer.plan, trainer.fabric, SETTINGS, Path(site), rules
-        )
+        premises = Premises(site, Path(site), rules)
+        hosts[site] = Host(premises, own, data, trainer.callbacks, trainer.plan, trainer.fabric, SETTINGS)
     own, trainer = party()
     trainer.model, trainer.wires = own, Wires(hosts, fault, forge)
     federate = partial(Deployment, Dispatcher(trainer.wires, 0.05, quorum), SETTINGS)
@@ -170,7 +170,8 @@ def test_a_round_waits_for_its_quorum_and_a_site_that_stays_away_costs_one_time_
     assert [row["replies"] for row in run.history] == [5, 4, 4, 4, 4]
     whole = run.history[0]["bytes_per_client"]
     assert run.history[3]["bytes_per_client"] - run.history[2]["bytes_per_client"] == pytest.approx(0.8 * whole, 0.01)
-    assert run.summary["remarks"] == {"missing": "the last scores lack those of c", "protection": "none"}
+    lapses = {"absent": "c missed rounds 2, 3, 4, 5", "missing": "the last scores lack those of c"}
+    assert run.summary["remarks"] == lapses | {"protection": "none"}
 
     monkeypatch.setattr(Wires, "post", post)
     monkeypatch.setattr("fedcv.deploy.dispatcher.say", say)
@@ -295,9 +296,16 @@ def test_h2_with_its_turns_and_experts_matches_the_simulation():
         return {"callbacks": callbacks, "phases": phases, "rounds": None}
 
     datas = {site: MultiViewDataModule(f"{site}/data") for site in SITES}
-    run = deploy(lambda: h2_recipe(2)[0], datas, recipe, server_data=MultiViewDataModule())
-    simulated = fit(h2_recipe(2)[0], MultiViewDataModule("whole"), **{**OPTIONS, **recipe()})
-    assert_same_weights(run.model, simulated.model, 1e-6)
+    run = deploy(lambda: h2_recipe(2)[0], datas, recipe, server_data=MultiViewDataModule(), run_dir="server")
+    simulated = fit(h2_recipe(2)[0], MultiViewDataModule("whole"), **{**OPTIONS, **recipe()}, run_dir="simulated")
+    homes = [next(Path(site).glob("2*")) for site in SITES]
+    for folder in ("server", *homes):
+        torch.testing.assert_close(weights(folder), weights("simulated"), rtol=0, atol=1e-6)
+    assert run.summary["metrics"] and run.summary["metrics"] == pytest.approx(simulated.summary["metrics"], abs=1e-6)
+    assert run.summary["bytes_by_kind"] == simulated.summary["bytes_by_kind"] and not run.summary["protection"]
+    assigned = {row for home in homes for row in (home / "assignments.csv").read_text().splitlines()}
+    assert assigned == set(Path("simulated/assignments.csv").read_text().splitlines())
+    assert not Path("server/assignments.csv").exists()
 
 
 def cameras(kind=ClipDataModule, model=ActionClient, rounds=1, **options):

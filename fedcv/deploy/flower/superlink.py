@@ -15,7 +15,8 @@ import uvicorn
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from flwr.app import Message, MessageType, Metadata
 from flwr.app.message import make_message
-from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
+from flwr.common.constant import HEARTBEAT_PATIENCE, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.server.superlink.linkstate import LinkState
 from flwr.supercore.constant import NOOP_FEDERATION_ID, NodeStatus, TaskType
 from flwr.supercore.inflatable.inflatable_object import get_object_tree, iterate_object_tree, no_object_id_recompute
@@ -24,6 +25,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.main import create_app
 from flwr.superlink.routers.fleet.router import router as fleet_router
 
+from fedcv.deploy.dispatcher import Presence
 from fedcv.deploy.flower.messages import record_objects, take_apart, unwrap, wrap
 from fedcv.deploy.keys import CERTIFICATE, SERVER_KEY
 from fedcv.errors import FedCVError, require
@@ -43,16 +45,47 @@ class _Request:
 
 
 class SuperLink:
-    """A ``Channel`` to the SuperNodes whose keys it is given."""
+    """A ``Channel`` to the SuperNodes whose keys it has admitted. Any thread may admit, and ask who is there."""
 
     def __init__(self, state: LinkState, keys: Mapping[str, EllipticCurvePublicKey]) -> None:
-        self._state, self._objects, self.sites = state, state.object_store, list(keys)
-        self._nodes = {
-            site: state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public_key_to_bytes(key), 0)
-            for site, key in keys.items()
-        }
+        self._state, self._objects, self._lock = state, state.object_store, threading.Lock()
+        self._nodes: dict[str, tuple[int, bytes]] = {}
         self._requests: dict[str, _Request] = {}
+        self.admit(keys)
         self._start_run()
+
+    @property
+    def sites(self) -> list[str]:
+        return list(self._nodes)
+
+    def admit(self, keys: Mapping[str, EllipticCurvePublicKey]) -> None:
+        """Take these keys and no others. A site whose key has gone is refused from its next request on."""
+        wanted, state = {site: public_key_to_bytes(key) for site, key in keys.items()}, self._state
+        with self._lock:
+            kept = {site: held for site, held in self._nodes.items() if wanted.get(site) == held[1]}
+            for node, key in (held for site, held in self._nodes.items() if site not in kept):
+                state.delete_node(NOOP_FLWR_AID, node)
+                del state.node_public_key_to_node_id[key]  # type: ignore[attr-defined]  # or it could never come back
+            self._nodes = {
+                site: kept.get(site) or (state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key, 0), key)
+                for site, key in wanted.items()
+            }
+
+    def presence(self) -> dict[str, Presence]:
+        """Of the sites that have connected."""
+        return {
+            site: Presence(
+                node.status == NodeStatus.ONLINE,
+                node.last_activated_at,
+                node.online_until - HEARTBEAT_PATIENCE * node.heartbeat_interval,
+            )
+            for site, node in self._node_info().items()
+            if node.last_activated_at
+        }
+
+    def _node_info(self) -> dict[str, NodeInfo]:
+        sites = {node: site for site, (node, _) in self._nodes.items()}
+        return {sites[node.node_id]: node for node in self._state.get_node_info(node_ids=list(sites))}
 
     def post(self, site: str, request: bytes) -> None:
         if site in self._requests:
@@ -64,17 +97,21 @@ class SuperLink:
             for request in self._requests.values():
                 self._withdraw(request)
             self._start_run()
-        answers, nodes = {}, {node.node_id: node for node in self._state.get_node_info()}
+        answers, nodes = {}, self._node_info()
         for site, request in list(self._requests.items()):
-            node = nodes[self._nodes[site]]
-            if request.message_id and (answer := self._answer(request)) is not None:
+            if (node := nodes.get(site)) is None:
+                self._withdraw(self._requests.pop(site))
+            elif request.message_id and (answer := self._answer(request)) is not None:
                 answers[site] = answer
                 self._withdraw(self._requests.pop(site))
             elif node.status == NodeStatus.ONLINE and (
                 not request.message_id or request.activation != node.last_activated_at  # it has connected anew
             ):
                 self._withdraw(request)
-                request.message_id, request.activation = self._send(site, request.sealed), node.last_activated_at
+                request.message_id, request.activation = (
+                    self._send(node.node_id, request.sealed),
+                    node.last_activated_at,
+                )
         return answers
 
     def _start_run(self) -> None:
@@ -85,8 +122,8 @@ class SuperLink:
         state.claim_task(self._task)
         state.activate_task(self._task)
 
-    def _send(self, site: str, sealed: bytes) -> str:
-        ends = SUPERLINK_NODE_ID, self._nodes[site]
+    def _send(self, node: int, sealed: bytes) -> str:
+        ends = SUPERLINK_NODE_ID, node
         metadata = Metadata(self._run, "", *ends, "", "", time.time(), _LIFETIME, MessageType.QUERY)
         message = make_message(metadata, wrap(sealed))
         objects = take_apart(message)
@@ -190,7 +227,9 @@ class _FleetOnly:
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         async def watch(event: dict[str, Any]) -> None:
             if scope["path"].endswith("/activate-node") and event.get("status", 200) != 200:
-                _log.warning("Refused a site at %s: its key is unknown, or in use.", (scope["client"] or ["?"])[0])
+                _log.warning(
+                    "Refused a site at %s: its key is unknown, revoked, or in use.", (scope["client"] or ["?"])[0]
+                )
             await send(event)
 
         length = dict(scope["headers"]).get(b"content-length", b"")

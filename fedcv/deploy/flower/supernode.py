@@ -82,7 +82,7 @@ class SuperNode:
                 + (
                     "the two machines' clocks differ too much."
                     if status == 401
-                    else "it does not know its key, or another process has used it in the last 20 seconds."
+                    else "it does not know its key, has revoked it, or another process used it under 20 seconds ago."
                 )
             ) from error
         except httpx.HTTPError as error:

@@ -29,7 +29,7 @@ from fedcv.video.encoders.latents import Latents, load_latents
 from fedcv.video.encoders.motion import FlowEncoder
 from fedcv.video.encoders.outliers import find_outliers, size_of
 from fedcv.video.encoders.pixels import are_pixels
-from fedcv.video.io.cache import default_cache_dir
+from fedcv.video.io.cache import default_cache_dir, record_of
 from fedcv.video.io.decode import CROPS
 from fedcv.video.io.layouts import read_and_say
 from fedcv.video.io.manifest import Clip, distinct
@@ -140,7 +140,7 @@ class ClipDataModule(FederatedDataModule):
         require(self.path, "data.path is not set: give a manifest or a folder of clips with --data.path.")
         assert self.path is not None
         with text_encoding(self.encoding):
-            clips = found = read_and_say(self.path)[1]
+            clips = found = self._found = read_and_say(self.path)[1]
         if only := resolve(self._only_cameras, distinct(clip.camera for clip in clips), "only_cameras", "camera"):
             clips = [clip for clip in clips if clip.camera in only]
         if self._skip_absent:
@@ -247,6 +247,9 @@ class ClipDataModule(FederatedDataModule):
             "absent": {option: [name for name in found if not found[name]] for option, found in options.items()},
         }
 
+    def records(self) -> list[str]:
+        return list(map(record_of, self._found))
+
     def agree(self, offers: dict[str, dict[str, Any]]) -> dict[str, Any]:
         return agree_on_clips(offers, self.num_clients, self._deals_by_label, self._known_classes)
 
@@ -265,6 +268,8 @@ class ClipDataModule(FederatedDataModule):
         self._holdings = {}
 
         def add(name: str, kind: str, train: list[Clip], val: list[Clip], test: list[Clip], own: list[Clip]) -> None:
+            records = {} if self._whole else {clip: record_of(clip) for clip in train}
+            train = [clip for clip in train if records.get(clip) not in self.spent]
             site = Site(
                 name=name,
                 train=self._training_loader(*self._examples(train)) if train else None,
@@ -274,6 +279,7 @@ class ClipDataModule(FederatedDataModule):
                 unlabelled=self._loader(self._values(own), []) if own and self.calibration else None,
                 groups=self._groups(kind, camera),
                 fingerprint=digest([(clip.label, self._latents.checksums[clip]) for clip in train]),
+                records=tuple(records[clip] for clip in train if records),
             )
             sites.append(site)
             self._holdings[name] = kind, train, test

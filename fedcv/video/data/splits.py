@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
+from fedcv.data.policy import Refusal
 from fedcv.engine.seeds import derive_seed
 from fedcv.errors import FedCVError, listing, require
 from fedcv.video.encoders.latents import Latents
@@ -65,11 +66,11 @@ def split_clips(
         )
 
     if by_subject and not tests_people and not marked:
-        require(
-            whole,
-            "Real sites must agree on who is held out: set data.test_subjects (to [] for no one), or give the "
-            "manifests a split column.",
-        )
+        if not whole:
+            raise Refusal(
+                "Real sites must agree on who is held out: set data.test_subjects (to [] for no one), or give the "
+                "manifests a split column."
+            )
         tests_people = True
         free = sorted({clip.subject for clip in clips if clip.label} - set(validated), key=derive_seed)
         require(len(free) > 1, "There are too few subjects to hold one out. Set data.test_subjects to [].")

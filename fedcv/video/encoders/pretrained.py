@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from fedcv.data.policy import check_model
 from fedcv.errors import FedCVError, require, require_positive
 from fedcv.system.devices import choose_device
 from fedcv.video.encoders.base import Encoder
@@ -25,6 +26,7 @@ class Pretrained(Encoder):
     """How errors name it."""
 
     def __init__(self, name: str, frames: int, size: tuple[int, int], batch_size: int, device: str | None) -> None:
+        check_model(name)
         require_positive(type(self).__name__, frames=frames, size=min(size), batch_size=batch_size)
         folder = Path(name).expanduser()
         self.name = str(folder.resolve()) if folder.is_dir() else name

@@ -4,12 +4,13 @@ Each encoder setting has a folder of shards. A shard is a .npy of latents, which
 lists each row's clip and checksum. The .json is written last, and shards never change, so readers need no lock.
 """
 
+import hashlib
 import json
 import logging
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,17 @@ def clip_key(clip: Clip) -> str:
         for f in frame_files(clip)
     ]
     return digest([str(source), clip.start or 0, clip.end, stamps])
+
+
+def record_of(clip: Clip) -> str:
+    """Identifies a clip by its content, wherever its files lie, and whatever its label. Privacy budgets go by it."""
+    parts: list[Any] = [float(clip.start or 0), clip.end and float(clip.end)]
+    with suppress(OSError, FedCVError):  # it cannot be read, and so does not train
+        files = frame_files(clip)
+        for path in files[:1] + files[1:][-1:]:
+            with path.open("rb") as file:
+                parts += [path.stat().st_size, hashlib.sha256(file.read(2**18)).hexdigest()]
+    return digest(parts)
 
 
 def lot_of(key: str) -> str:
