@@ -1,4 +1,5 @@
 # FedCVU's comparison and ablation, on NIXMAS's five folds. Give --data.path.
+# Both blocks of this network are mandatory, so SLA has nothing to choose. study/fedcvu has twelve.
 title: Actions on NIXMAS
 options: --config nixmas --trainer.evaluate_every 2 --trainer.checkpoint_every 10
 methods:
