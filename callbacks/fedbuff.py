@@ -3,10 +3,13 @@
 import math
 from collections.abc import Mapping
 from statistics import fmean
+from typing import Any
+
+from lightning.pytorch import LightningModule
 
 from callbacks.scaffold import Scaffold
 from fedcv import Asynchronous, Callback, Server, Tensors
-from fedcv.errors import require, require_non_negative, require_positive
+from fedcv.errors import listing, require, require_non_negative, require_positive
 
 
 class FedBuff(Asynchronous):
@@ -21,6 +24,7 @@ class FedBuff(Asynchronous):
         discount: The exponent a.
     """
 
+    saved = ("counted",)
     single_replies = ()
     means = ("update", "buffers")
     any_device = True
@@ -34,6 +38,9 @@ class FedBuff(Asynchronous):
         if isinstance(other, Scaffold):
             return "SCAFFOLD's c must be the mean of the clients' own, and stale replies count for less"
         return super().conflict(other)
+
+    def setup(self, model: LightningModule) -> None:
+        self.counted: set[int] = set()
 
     def buffer_size(self, server: Server) -> int:
         at_once = max(1, round(server.plan.participation * len(server.samples)))
@@ -52,6 +59,11 @@ class FedBuff(Asynchronous):
 
     def aggregate(self, server: Server) -> Tensors:
         """The means are over Σ pᵢ sᵢ. Buffers stay so, and the parameters' step shrinks by it."""
+        self.counted.update(server.accepted)
         weights = {client_id: server.weight(client_id) for client_id in server.accepted}
         rate = self.lr * sum(weights.values()) / sum(weight / self.scales[i] for i, weight in weights.items())
         return {name: rate * change for name, change in server.mean("update").items()} | server.mean("buffers")
+
+    def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
+        if never := set(server.sites.values()) - {server.sites[client_id] for client_id in self.counted}:
+            summary["remarks"]["unheard"] = f"the run ended before any update of {listing(sorted(never))} counted"

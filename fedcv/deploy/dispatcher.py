@@ -64,6 +64,8 @@ class Dispatcher:
         trainers: The sites that count towards the quorum.
         fewest: How many of those it takes at least, as a secure sum has a threshold of its own.
         introduced: The sites that had only just started when they were last asked.
+        working: The sites that have been started, and have yet to answer, with the time of that.
+        finished: The answers of those that have, in order.
     """
 
     def __init__(self, channel: Channel, timeout: float, quorum: float, sites: list[str] | None = None) -> None:
@@ -75,6 +77,8 @@ class Dispatcher:
         self.fewest, self.has_asked = 1, False
         self.late: set[str] = set()
         self.introduced: set[str] = set()
+        self.working: dict[str, float] = {}
+        self.finished: dict[str, Envelope] = {}
         self._back: set[str] = set()
 
     def readmit(self, only_for_quorum: bool) -> None:
@@ -137,6 +141,32 @@ class Dispatcher:
                 reminder = time.monotonic() + _SECONDS_BETWEEN_REMINDERS
             time.sleep(min(0.005 + waited / 20, 0.5))
 
+    def start(self, requests: dict[str, Envelope]) -> None:
+        """Post requests, and do not wait."""
+        for site, request in requests.items():
+            self._channel.post(site, seal(request))
+            self.working[site] = time.monotonic()
+
+    def next_finished(self) -> tuple[str, Envelope | None]:
+        """Wait for one of the started sites. It has no answer if it has missed the time-out, and is now late."""
+        started, reminder = time.monotonic(), 0.0
+        while True:
+            self.watch()
+            self._take({})
+            self.progress.awaited, now = sorted(self.working), time.monotonic()
+            overdue = {site for site, since in self.working.items() if now - since > self._timeout}
+            if not self.quorate(overdue | self.late - self._back) and overdue:
+                if now > reminder:
+                    say(f"Waiting for {listing(sorted(overdue))}: too few sites are answering to continue.")
+                    reminder = now + _SECONDS_BETWEEN_REMINDERS
+            elif self.finished:
+                return (site := next(iter(self.finished))), self.finished.pop(site)
+            elif overdue:
+                del self.working[site := min(overdue)]
+                self._continue_without([site])
+                return site, None
+            time.sleep(min(0.005 + (now - started) / 20, 0.5))
+
     def dismiss(self, reason: str = "", patience: float = 15.0) -> None:
         """Tell all sites that the run is over, or why it cannot go on, and give them a moment to hear it."""
         self._take({})
@@ -176,6 +206,8 @@ class Dispatcher:
                 self.progress.about[site] = answer["about"]
             if site in waiting:
                 answers[site] = answer
+            elif self.working.pop(site, None) is not None:
+                self.finished[site] = answer
             elif site in self.late:
                 self._back.add(site)
         return answers

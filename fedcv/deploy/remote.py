@@ -11,8 +11,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from fedcv.data.policy import Refusal
-from fedcv.data.sites import FederatedDataModule
+from fedcv.data.sites import FederatedDataModule, Site
 from fedcv.data.tables import natural_key
+from fedcv.deploy.asynchronous import AsynchronousLink
 from fedcv.deploy.dispatcher import Dispatcher
 from fedcv.deploy.envelope import Envelope
 from fedcv.deploy.outlet import EMBEDDINGS, FEW
@@ -80,24 +81,10 @@ class RemoteLink:
         if call.exchange == JOIN:  # the holdings have told it
             yield from ((i, {ROSTER: {"samples": torch.tensor(holdings[i].samples)}}) for i, _ in messages)
             return
-        if call.round != self._round:  # every round ends with a checkpoint
-            self._round, self._turn, self._saved = call.round, 0, dict(self.versions)
-        self._dispatcher.progress.round = call.round
-        works = call.exchange not in (*SCORING, ASK_BUDGET)
-        self._learns = works and not call.exchange.startswith(PROTOCOL)
-        # A callback's own exchanges may build on one another, so a late site comes back between them only if it must.
-        self._dispatcher.readmit(only_for_quorum=call.exchange not in (TRAIN, *SCORING))
-        self.absent.clear()
-        self.absent.update(i for i, site in enumerate(owners) if site in self._dispatcher.late)
-
-        order, jobs = [], defaultdict(list)
-        for i, message in messages:
-            order.append(i)
-            jobs[owners[i]].append([i, message, self.versions.get(i, ""), self._saved.get(i, "")])
-        self._turn += 1  # a site answers a request that it has just had from memory
-        work = {"ask": "work", "call": list(call), "turn": self._turn}
-        answers = self.ask({site: work | {"jobs": own} for site, own in jobs.items()})
+        order, jobs = self.requests(call, messages)
+        answers = self.ask(jobs)
         self._watch_keys(call)
+        works = call.exchange not in (*SCORING, ASK_BUDGET)
         for site in jobs if works else ():
             self._asked[site].add(call.round)
         for site in self._dispatcher.late & self._dispatcher.trainers if works else ():
@@ -109,7 +96,7 @@ class RemoteLink:
             owners[i] for i in self.absent if (holdings[i].tests if call.exchange == TEST else holdings[i].validates)
         }
         for i in order:
-            reply = self._read(call, i, answers[owners[i]]) if owners[i] in answers else None
+            reply = self.read(call, i, answers[owners[i]]) if owners[i] in answers else None
             if reply is None:
                 missing.add(owners[i])
             else:
@@ -117,12 +104,37 @@ class RemoteLink:
         if call.exchange in SCORING:
             self.unscored[call.exchange] = missing
 
+    def requests(self, call: Call, messages: Iterable[tuple[int, Message]]) -> tuple[list[int], dict[str, Envelope]]:
+        """Begin an exchange. Return the ids in their order, and each site's request."""
+        owners = self._roster.owners
+        if call.round != self._round:  # every round ends with a checkpoint
+            self._round, self._turn, self._saved = call.round, 0, dict(self.versions)
+        self._dispatcher.progress.round = call.round
+        self._learns = call.exchange not in (*SCORING, ASK_BUDGET) and not call.exchange.startswith(PROTOCOL)
+        # A callback's own exchanges may build on one another, so a late site comes back between them only if it must.
+        self._dispatcher.readmit(only_for_quorum=call.exchange not in (TRAIN, *SCORING))
+        self.absent.clear()
+        self.absent.update(i for i, site in enumerate(owners) if site in self._dispatcher.late)
+
+        order, jobs = [], defaultdict(list)
+        for i, message in messages:
+            order.append(i)
+            jobs[owners[i]].append([i, message, self.versions.get(i, ""), self._saved.get(i, "")])
+        self._turn += 1  # a site answers a request that it has just had from memory
+        work = {"ask": "work", "call": list(call), "turn": self._turn, "key": self._roster.key}
+        return order, {site: work | {"jobs": own} for site, own in jobs.items()}
+
     def settle(self, site_id: int, accepted: bool) -> None:
-        version = self._staged.pop(site_id, None)
-        if accepted and version is not None:
-            self.versions[site_id] = version
+        if accepted:
+            self.keep(site_id)
+        self._staged.pop(site_id, None)
         if accepted and self._learns and self._round:
             self.contributed[self._roster.owners[site_id]].add(self._round)
+
+    def keep(self, site_id: int) -> None:
+        """Make the state behind a reply that has been read count."""
+        if site_id in self._staged:
+            self.versions[site_id] = self._staged.pop(site_id)
 
     def missed(self) -> dict[str, list[int]]:
         """By site, the rounds that lack some or all of what it should have contributed."""
@@ -154,7 +166,7 @@ class RemoteLink:
                 raise RoundLost(call.round)
             self._keyless = None if call.exchange == UNMASK else self._keyless
 
-    def _read(self, call: Call, site_id: int, answer: Envelope) -> Message | None:
+    def read(self, call: Call, site_id: int, answer: Envelope) -> Message | None:
         """The reply, if it is a message at all. The server then checks it as it does a simulated one."""
         try:
             reply, version = answer["replies"][site_id]
@@ -212,7 +224,8 @@ class Deployment(Federation):
         self._remote = remote = RemoteLink(dispatcher, roster, model)
         remote.origin = setup.origin.for_others() if setup.origin else None
         sites = [holding.without_data() for holding in roster.holdings]
-        super().__init__(setup, model, sites, remote, client_states, description, remote.absent)
+        self._started = AsynchronousLink(remote, dispatcher, roster.owners) if setup.plan.asynchronous else None
+        super().__init__(setup, model, sites, self._started or remote, client_states, description, remote.absent)
         self.server.sites.update({i: roster.owners[i] for i in self.server.samples})
 
     def start(self) -> None:
@@ -229,6 +242,15 @@ class Deployment(Federation):
         origin = self.setup.origin
         entry = {"sites": _in_order(self._remote.contributed), "began_from": origin and origin.sha256}
         self.setup.notes["lineage"] = [*(origin.about.get("notes", {}).get("lineage", []) if origin else []), entry]
+
+    def sites_to_score(self) -> list[Site]:
+        """Asynchronous training waits for busy sites only if this round's model may be the result."""
+        plan = self.server.plan
+        if self._started and not plan.monitored and self.server.round < plan.rounds:
+            return self._started.free_to_score(self.sites)
+        if self._started:
+            self._started.wait_for_all()
+        return self.sites
 
     def _evaluate(self, exchange: str, weights: Tensors, variant: str = "") -> dict[str, float]:
         """A ranking may have no match while a site is away. That must not end the training."""

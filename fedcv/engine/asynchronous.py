@@ -7,7 +7,6 @@ import torch
 
 from fedcv.engine.callback import Callback
 from fedcv.engine.client.interface import Client
-from fedcv.engine.client.state import Draft
 from fedcv.engine.link import COLLECT
 from fedcv.engine.message import BUFFERS, TRAIN, Message, Tensors
 from fedcv.engine.roles import Aggregator, Codec, Guard
@@ -43,9 +42,8 @@ class Asynchronous(Aggregator):
         return None
 
     def on_send(self, client: Client, reply: Message) -> None:
-        assert isinstance(client.state, Draft)
         if client.exchange == TRAIN:
-            opened = client.state.opened
+            opened = client.state.opened  # type: ignore[attr-defined]
             state = {group: opened.pop(group) for group in list(opened) if group not in vault.GROUPS}
             began = {BUFFERS: {name: client.global_weights[name] for name in reply.get(BUFFERS, ())}}
             client.state[_HELD] = _flat(reply, state, began)

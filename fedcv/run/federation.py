@@ -102,8 +102,11 @@ class Federation:
         personal = {group for each in self._evaluations for group in each.personal}
         return {"personal": sorted(personal), "by_client": by_client}
 
+    def sites_to_score(self) -> list[Site]:
+        return self.sites
+
     def _evaluate(self, exchange: str, weights: Tensors, variant: str = "") -> dict[str, float]:
-        self._evaluations.append(Evaluation(self.rounds, self.sites, exchange, weights, variant))
+        self._evaluations.append(Evaluation(self.rounds, self.sites_to_score(), exchange, weights, variant))
         return self._evaluations[-1].scores
 
     def start(self) -> None:

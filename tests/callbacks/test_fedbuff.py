@@ -104,6 +104,7 @@ def test_a_clients_state_counts_only_once_its_reply_is_accepted():
 
     run = fit(Quadratic(), Quadratics([1, 2, 3]), callbacks=[FedBuff(2), Turns()], clock=instant(1, 1, 0.1))
     assert [int(run.state(i).get("turns", {}).get("count", 0)) for i in range(3)] == [2, 0, 0]
+    assert "any update of client 1, client 2 counted" in run.summary["remarks"]["unheard"]
 
 
 @pytest.mark.slow

@@ -99,8 +99,16 @@ NOTHING_NEW = {
 }
 
 
+FOR_CLASSIFIERS = {"method/fedproto": "FedProto is for classifiers", "method/heterofl": "cannot tell how to narrow"}
+
+
+@pytest.mark.parametrize("method", FOR_CLASSIFIERS)
+def test_an_overlay_for_classifiers_is_refused(people, method, capsys):
+    assert command(f"--config {method}") == 2 and FOR_CLASSIFIERS[method] in capsys.readouterr().err
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("method", sorted(set(METHODS) - NOTHING_NEW - set(PRIVATE)))
+@pytest.mark.parametrize("method", sorted(set(METHODS) - NOTHING_NEW - set(PRIVATE) - FOR_CLASSIFIERS.keys()))
 def test_every_overlay_trains(people, method):
     assert command(f"--config {method}") == 0
     assert summary("runs/1")["metrics"]["seen/mAP" if method == "method/alone" else "unseen/mAP"] > 0.3
