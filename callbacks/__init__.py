@@ -1,7 +1,7 @@
 """Federated algorithms, one to a file."""
 
 from callbacks.calibrate import Calibrate
-from callbacks.cca import CCAClustering
+from callbacks.cca import CCAClustering, CCAEnsemble
 from callbacks.consensus import Consensus
 from callbacks.cv_align import CVAlign
 from callbacks.discriminant import Discriminant
@@ -46,6 +46,7 @@ __all__ = [
     "MOON",
     "SLA",
     "CCAClustering",
+    "CCAEnsemble",
     "CVAlign",
     "Calibrate",
     "ClientDP",

@@ -94,6 +94,21 @@ class Codes(Step):
         yield _with_count("squares", code.square(), samples.present[:, self.view])
 
 
+class Recode(Step):
+    """Has a client multiply a view's linear code by a matrix, and sums the squares."""
+
+    view: int
+    change: Tensor
+
+    def totals(self, model: CCAClient) -> Totals:
+        return {"squares": Total(self.change.shape[1:]), "count": Total()}
+
+    def summands(self, client: Client) -> Parts:
+        if self.view in (samples := Samples(client)).views:
+            samples.keep_code(self.view, code := samples.code(self.view) @ self.change)
+            yield _with_count("squares", code.square(), samples.present[:, self.view])
+
+
 class FourierSum(Step):
     view: int
 
@@ -120,4 +135,4 @@ def _with_count(name: str, values: Tensor, counted: Tensor) -> dict[str, Summand
     return {name: Summands(values, group=counted), "count": Summands(counted, group=counted)}
 
 
-QUERIES = (Columns, Scaling, Products, Codes, FourierSum, FourierMoment)
+QUERIES = (Columns, Scaling, Products, Codes, Recode, FourierSum, FourierMoment)

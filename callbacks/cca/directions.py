@@ -28,6 +28,7 @@ class SharedDirections:
         self._found, self._form = found, form
         self._variances = [found[f"variances/{form}/{view}"] for view in range(views)]
         self._pairs = list(combinations(range(views), 2))
+        self._solved: dict[tuple[int, float | None], tuple[Tensor, list[Tensor]]] = {}
 
     def measure(self, holders: Holders, clusters: int) -> None:
         sizes = [min(max(100, 3 * clusters // 2), len(variances)) for variances in self._variances]
@@ -37,6 +38,7 @@ class SharedDirections:
         total |= {"counts": counts, "linked": torch.stack([total.pop(f"linked/{view}") for view in range(len(sizes))])}
         self._found |= {f"links/{self._form}/{name}": tensor for name, tensor in total.items()}
         self._found[f"sizes/{self._form}"] = torch.tensor(sizes)
+        self._solved = {}
 
     @property
     def linked(self) -> int:
@@ -52,24 +54,53 @@ class SharedDirections:
         With ``wide`` there are twice as many, each weighted by the root of its eigenvalue, and the regulariser is
         strong. That keeps a small cluster whose direction ranks below the structure within the large ones.
         """
-        sizes, share = self._found[f"sizes/{self._form}"].tolist(), _SAMPLES_TO_TRUST / max(1, self.linked)
-        gains = [
-            (variances[:size] + min(1.5, max(0.3 if wide else 0.03, share)) * variances[:count].mean()).rsqrt()
-            for variances, size in zip(self._variances, sizes, strict=True)
-        ]
-        count = min(count * (1 + wide), _MOST_DIRECTIONS)
+        values, parts = self._eigenvectors(count, self._regulariser(0.3 if wide else 0.03), halves)
+        return self._leading(values, parts, count * (1 + wide), 0.5 * wide)
+
+    def leading(self, count: int, width: int, least_regulariser: float | None, power: float) -> list[Tensor]:
+        """Like ``solve``, but ``width`` directions, each weighted by a power of its eigenvalue.
+
+        Without a regulariser nothing is whitened, and they are the principal components of the joined views.
+        """
+        key = count, least_regulariser and self._regulariser(least_regulariser)
+        if key not in self._solved:
+            self._solved[key] = self._eigenvectors(*key)
+        return self._leading(*self._solved[key], width, power)
+
+    def of_view(self, view: int, width: int) -> list[Tensor]:
+        """One view's leading principal components, with zeros for the other views."""
+        width = min(width, len(self._variances[view]), _MOST_DIRECTIONS)
+        return [torch.eye(width) if own == view else torch.zeros(1, width) for own in range(len(self._variances))]
+
+    def _regulariser(self, least: float) -> float:
+        return min(1.5, max(least, _SAMPLES_TO_TRUST / max(1, self.linked)))
+
+    def _eigenvectors(
+        self, count: int, regulariser: float | None, halves: slice = slice(None)
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The eigenvalues, from the largest down, and each view's part of the directions."""
+        sizes = self._found[f"sizes/{self._form}"].tolist()
         if not self._pairs:
-            return [torch.eye(sizes[0])[:, :count]]
-        blocks = [[torch.zeros(rows, columns) for columns in sizes] for rows in sizes]
+            return torch.ones(sizes[0]), [torch.eye(sizes[0])]
+        gains, blocks = [], [[torch.zeros(rows, columns) for columns in sizes] for rows in sizes]
+        for view, (variances, size) in enumerate(zip(self._variances, sizes, strict=True)):
+            if regulariser is None:
+                gains.append(torch.ones(size))
+                blocks[view][view] = variances[:size].diag()
+            else:
+                gains.append((variances[:size] + regulariser * variances[:count].mean()).rsqrt())
         for a, b in self._pairs:
             covariance = self._link(f"{a}/{b}")[halves].sum(0) / self._link("counts")[halves, a, b].sum().clamp(min=1)
             blocks[a][b] = gains[a][:, None] * covariance * gains[b]
             blocks[b][a] = blocks[a][b].T
         values, vectors = _eigh(torch.cat([torch.cat(row, 1) for row in blocks]))
-        leading = vectors.flip(1)[:, : min(count, max(1, int((values > 0).sum())))]
-        if wide:
-            leading = leading * values.flip(0)[: leading.shape[1]].clamp(min=1e-12).sqrt()
-        return [gain[:, None] * part for gain, part in zip(gains, leading.split(sizes), strict=True)]
+        parts = vectors.flip(1)[:, :_MOST_DIRECTIONS].split(sizes)
+        return values.flip(0), [gain[:, None] * part for gain, part in zip(gains, parts, strict=True)]
+
+    @staticmethod
+    def _leading(values: Tensor, parts: list[Tensor], width: int, power: float) -> list[Tensor]:
+        width = min(width, _MOST_DIRECTIONS, max(1, int((values > 0).sum())))
+        return [part[:, :width] * values[:width].clamp(min=1e-12) ** power for part in parts]
 
     def skewed(self, blur: int = 0) -> bool:
         """Whether, in some view, the samples that have other views too are clearly no random part of all.

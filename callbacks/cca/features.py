@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from callbacks.cca.codes import Codes, Columns, FourierMoment, FourierSum, Products, Scaling
+from callbacks.cca.codes import Codes, Columns, FourierMoment, FourierSum, Products, Recode, Scaling
 from callbacks.cca.holders import Holders
 from callbacks.cca.site import KERNEL, LINEAR
 from fedclust.cca import CCAClient
@@ -79,6 +79,16 @@ class Features:
         self._put(view, basis=basis, offset=mean @ basis.float())
         self._keep(LINEAR, view, basis, own.offset)
 
+    def leave_out(self, view: int, columns: list[int]) -> None:
+        """Take columns out of a linear code that holds all of them, and find its principal components again."""
+        own, variances = self._model.view_map(view), self._found[f"variances/{LINEAR}/{view}"]
+        rest = torch.linalg.pinv(own.basis.cpu()).index_fill(1, torch.tensor(columns), 0)
+        left, vectors = subspace.eigenvectors(torch.eye(len(rest)), rest.T @ (variances[:, None] * rest), len(rest))
+        vectors = vectors.index_fill(0, torch.tensor(columns), 0) / left.sum().sqrt()
+        total = self._ask(view, Recode(view, change := rest @ vectors))
+        self._found[f"variances/{LINEAR}/{view}"] = total["squares"] / total["count"]
+        self._put(view, basis=vectors, offset=own.offset.cpu() @ change)
+
     def kernelise(self, view: int) -> None:
         """Principal components of the Fourier features."""
         total = self._ask(view, FourierSum(view))
@@ -92,8 +102,8 @@ class Features:
         self._found[f"offset/{view}"] = offset = mean @ basis.float()
         self._keep(KERNEL, view, basis, offset)
 
-    def put_readout(self, view: int, form: str, weights: Tensor) -> None:
-        """Put weights on a view's code [m, K] in the model, as weights on its features."""
+    def put_readout(self, view: int, form: str, weights: Tensor, thresholds: Tensor) -> None:
+        """Put a view's scores, code · weights [m, K] − thresholds [K], in the model, as weights on its features."""
         own = self._model.view_map(view)
         readout, bias, count = torch.zeros_like(own.readout), torch.zeros_like(own.bias), weights.shape[1]
         if form == LINEAR:
@@ -101,6 +111,7 @@ class Features:
         else:
             readout[own.components :, :count] = self._found[f"basis/{view}"].float() @ weights
             bias[:count] = -self._found[f"offset/{view}"] @ weights
+        bias[:count] -= thresholds
         self._put(view, readout=readout, bias=bias)
 
     def _keep(self, form: str, view: int, basis: Tensor, offset: Tensor) -> None:

@@ -21,6 +21,12 @@ class Holders:
         """Those with several views."""
         return self.server.ask(query, [i for i, views in self._held.items() if len(views) > 1], self._held)
 
+    @property
+    def minimum(self) -> int:
+        """The sites' minimum count, or 0 if none holds."""
+        policy = self.server.plan.policy
+        return policy.fewest if policy and policy.fewest > 1 else 0
+
     def rounded(self, tensor: Tensor) -> Tensor:
         """In the wire's type. Whatever the server derives from something sent must start from this."""
         return tensor.to(self.server.plan.wire)

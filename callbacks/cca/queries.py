@@ -66,13 +66,16 @@ class Embed(Step):
 
     Attributes:
         half: If it is given, only a random half of the samples is taken, which this number seeds.
-        linked_only: Only samples with several views place centres.
+        linked_only: Only samples with several views place centres; or, if ``view`` is given, those that have it.
+        height: If it is given, it is a further coordinate. Angles then measure distances in the other coordinates.
     """
 
     kernel: bool
     directions: dict[int, Tensor]
     half: int | None
     linked_only: bool
+    view: int | None = None
+    height: float | None = None
 
     @property
     def exchange(self) -> str:
@@ -83,13 +86,12 @@ class Embed(Step):
 
     def summands(self, client: Client) -> Parts:
         samples = Samples(client, self.kernel)
-        parts = [samples.code(view)[:, : len(self.directions[view])] @ self.directions[view] for view in samples.views]
-        taken = samples.present.any(1)
+        points, taken = samples.points(self.directions), samples.present.any(1)
         if self.half is not None:
             draws = torch.Generator().manual_seed(2 * (client.id * 1000 + self.half) + 1)
             taken &= (torch.rand(len(taken), generator=draws) < 0.5).to(taken.device)
-        placing = taken & samples.linked if self.linked_only else taken
-        points = F.normalize(torch.stack(parts).sum(0), dim=1)
+        placing = taken & samples.having(self.view) if self.linked_only else taken
+        points = F.normalize(points if self.height is None else F.pad(points, (0, 1), value=self.height), dim=1)
         client.state["cca/embedding"] = {"values": points, "taken": taken, "placing": placing}
         yield {"count": Summands(placing, group=placing)}
 
@@ -132,7 +134,7 @@ class Weigh(Step):
 # Each view's regression on the clusters
 
 
-class _ClusterSums(Step):
+class ClusterSums(Step):
     """``widths`` has the width of each view's code."""
 
     kernel: bool
@@ -146,64 +148,78 @@ class _ClusterSums(Step):
         return totals
 
 
-class Assign(_ClusterSums):
+class Assign(ClusterSums):
     """The samples that placed the centres go to the nearest. If there is one cluster more, all the rest go there.
 
     Attributes:
         inverses: By view, the diagonal of the regression's inverse, which gives the samples' leverages.
+        groups: If it is given, each centre's cluster.
     """
 
     centres: Tensor
     inverses: dict[int, Tensor]
+    groups: Tensor | None = None
 
     def summands(self, client: Client) -> Parts:
-        samples, kept = Samples(client, self.kernel), client.read_state("cca/embedding")
-        leverages = torch.zeros_like(samples.present, dtype=torch.float32)
-        for view in samples.views:
-            leverages[:, view] = (samples.code(view).square() @ self.inverses[view]).clamp(max=0.95)
-        clusters, used = (kept["values"] @ self.centres.T).argmax(1), kept["placing"]
-        if self.count > len(self.centres):
+        kept = client.read_state("cca/embedding")
+        clusters = torch.cat([(points @ self.centres.T).argmax(1) for points in kept["values"].split(_ROWS_AT_ONCE)])
+        used = kept["placing"]
+        if self.groups is not None:
+            clusters = self.groups[clusters]
+        elif self.count > len(self.centres):
             clusters, used = clusters.where(used, self.count - 1), kept["taken"]
-        client.state["cca/search"] = {"clusters": clusters, "used": used, "leverages": leverages}
-        yield samples.cluster_sums()
+        yield Samples(client, self.kernel).start_search(clusters, used, self.inverses)
 
 
-class Reassign(_ClusterSums):
+class Reassign(ClusterSums):
     """A third of the samples sit out each step but the last. If all moved at once, pairs would swap for ever."""
 
     weights: dict[int, Tensor]
-    shares: dict[int, Tensor]
+    terms: dict[int, Tensor]
     steps_left: int
 
     def summands(self, client: Client) -> Parts:
         samples, kept, left = Samples(client, self.kernel), client.state["cca/search"], self.steps_left
-        best = torch.stack(list(samples.left_out_scores(self.weights, self.shares).values())).sum(0).argmax(1)
+        best = torch.stack(list(samples.left_out_scores(self.weights, self.terms).values())).sum(0).argmax(1)
         waits = kept["used"] & (torch.arange(len(best), device=best.device) % 3 == left % 3) & (left > 0)
         kept["clusters"] = torch.where(waits, kept["clusters"], best)
         kept["used"] = client.read_state("cca/embedding")["taken"]
         yield samples.cluster_sums()
 
 
-class Compare(Step):
-    """For each view, a table of its own choice by the other views' choice; and the cross-entropy between them."""
+class Choices(Step):
+    """For each view, a table of its own choice of cluster by the other views' choice."""
 
     kernel: bool
     count: int
     weights: dict[int, Tensor]
-    shares: dict[int, Tensor]
+    terms: dict[int, Tensor]
 
     def totals(self, model: CCAClient) -> Totals:
-        tables = {f"table/{view}": Total((self.count,), self.count) for view in range(len(model.widths))}
-        return tables | {"losses": Total(SHARPNESSES.shape)}
+        return {f"table/{view}": Total((self.count,), self.count) for view in range(len(model.widths))}
 
-    def summands(self, client: Client) -> Parts:
-        samples = Samples(client, self.kernel)
-        scores, factors = samples.left_out_scores(self.weights, self.shares), SHARPNESSES.to(samples.weights.device)
-        whole, losses = torch.stack(list(scores.values())).sum(0), factors.new_zeros(len(samples.weights), len(factors))
+    def choices(self, samples: Samples) -> Iterator[tuple[Tensor, Tensor, Tensor, dict[str, Summands]]]:
+        """For each view: its scores [N, K], the others' choice [N], the samples that have both [N], and its table."""
+        scores = samples.left_out_scores(self.weights, self.terms)
+        whole = torch.stack(list(scores.values())).sum(0)
         for view, own in scores.items():
             linked, others = samples.present[:, view] & samples.linked, (whole - own).argmax(1)
             chosen = F.one_hot(others, self.count) * samples.weights[:, None]
-            yield {f"table/{view}": Summands(chosen, group=own.argmax(1).where(linked, -1))}
+            yield own, others, linked, {f"table/{view}": Summands(chosen, group=own.argmax(1).where(linked, -1))}
+
+
+class Compare(Choices):
+    """It also sums the cross-entropy between each view's scores and the others' choice."""
+
+    def totals(self, model: CCAClient) -> Totals:
+        return super().totals(model) | {"losses": Total(SHARPNESSES.shape)}
+
+    def summands(self, client: Client) -> Parts:
+        samples = Samples(client, self.kernel)
+        factors = SHARPNESSES.to(samples.weights.device)
+        losses = factors.new_zeros(len(samples.weights), len(factors))
+        for own, others, linked, table in self.choices(samples):
+            yield table
             for rows in linked.nonzero().flatten().split(_ROWS_AT_ONCE):
                 aims = others[rows, None].expand(-1, len(factors))
                 losses[rows] += F.cross_entropy(
@@ -213,18 +229,23 @@ class Compare(Step):
 
 
 class Overlap(Step):
-    """A table of one solution's clusters by another's. ``weights`` has both, by view [2, m, K]."""
+    """A table of one solution's clusters by another's. It has both ``weights`` [2, m, K] and ``thresholds`` [2, K]."""
 
     kernel: bool
     count: int
     weights: dict[int, Tensor]
+    thresholds: dict[int, Tensor]
 
     def totals(self, model: CCAClient) -> Totals:
         return {"table": Total((self.count,), self.count)}
 
     def summands(self, client: Client) -> Parts:
         samples = Samples(client, self.kernel)
-        one, other = torch.stack([samples.code(view) @ self.weights[view] for view in samples.views]).sum(0).argmax(2)
+        scores = [
+            samples.code(view) @ self.weights[view] - self.thresholds[view][:, None] * samples.present[:, view, None]
+            for view in samples.views
+        ]
+        one, other = torch.stack(scores).sum(0).argmax(2)
         yield {"table": Summands(F.one_hot(other, self.count), group=one.where(samples.present.any(1), -1))}
 
 

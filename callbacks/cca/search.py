@@ -1,5 +1,6 @@
 """Finding clusters in the shared directions, refining them, and judging them without labels."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -10,13 +11,12 @@ from torch.nn import functional as F
 from callbacks.cca.directions import SharedDirections
 from callbacks.cca.holders import Holders
 from callbacks.cca.queries import SHARPNESSES, Assign, Compare, Embed, Lloyd, Overlap, Reassign, Weigh
+from callbacks.cca.regression import Regression
 from callbacks.cca.site import KERNEL
 from fedcv import Tensors
 from fedcv.stats.kmeans import merge_cells, moved
-from fedcv.stats.least_squares import solve_directly
 
 _SPLITS, _LLOYD_STEPS = 3, 4
-_SAMPLES_A_PENALTY = 2000  # beyond this many samples the penalty grows with them, to stay above the wire's rounding
 _SAMPLES_A_CELL = 20
 
 
@@ -27,6 +27,7 @@ class Clustering:
     Attributes:
         form: Which codes it reads.
         weights: For each view, from its code to the clusters' scores [m, K].
+        terms: For each view, those of its ``Regression`` [3, K]. Without them, the scores have no thresholds.
         silhouette: That of its k-means, in the shared directions.
         information: In nats, what one view's choice of cluster says about the other views' choice.
         agreement: How often those are the same.
@@ -36,6 +37,7 @@ class Clustering:
 
     form: str
     weights: list[Tensor] = field(default_factory=list)
+    terms: list[Tensor] = field(default_factory=list)
     silhouette: float = 0.0
     information: float = 0.0
     agreement: float = 0.0
@@ -45,6 +47,10 @@ class Clustering:
     @property
     def count(self) -> int:
         return self.weights[0].shape[1]
+
+    def thresholds(self, view: int) -> Tensor:
+        """What is taken from the view's scores [K]."""
+        return self.terms[view][2] if self.terms else torch.zeros(self.count)
 
 
 class Search:
@@ -110,78 +116,82 @@ class Search:
         total = self._holders.ask(Embed(form == KERNEL, directions, half, not wide and len(self._views) > 1))
         return parts, int(total["count"])
 
-    def stability(self, found: Clustering, steps: int, wide: bool, repeats: int) -> Tensor:
-        """Each cluster's mean Jaccard index with its match among the clusters of a random half of the samples."""
-        indices = torch.zeros(found.count)
-        for repeat in range(repeats):
-            pair = found, self.cluster(found.form, found.count, steps, wide, repeat)
+    def stability(self, found: Clustering, others: Iterable[Clustering]) -> Tensor:
+        """Each cluster's mean Jaccard index with its match in each of the other solutions, which have the same form."""
+        indices = []
+        for other in others:
+            pair = found, other
             weights = {v: self._holders.rounded(torch.stack([one.weights[v] for one in pair])) for v in self._views}
-            table = self._holders.ask(Overlap(found.form == KERNEL, found.count, weights))["table"]
+            thresholds = {view: torch.stack([one.thresholds(view) for one in pair]) for view in self._views}
+            table = self._holders.ask(Overlap(found.form == KERNEL, found.count, weights, thresholds))["table"]
             jaccard = table / (table.sum(1, keepdim=True) + table.sum(0) - table).clamp(min=1)
-            indices += jaccard[linear_sum_assignment(jaccard.numpy(), maximize=True)] / repeats
-        return indices
+            indices.append(jaccard[linear_sum_assignment(jaccard.numpy(), maximize=True)])
+        return torch.stack(indices).mean(0)
 
     def _lloyd(self, centres: Tensor) -> Tensors:
         return self._holders.ask(Lloyd(self._holders.rounded(centres)))
 
     def _start(self, count: int, width: int, samples: int) -> Tensor:
-        """Cut the samples into many small cells, by splitting the widest, and cluster the cells on the server."""
+        """Cut the samples into many small cells, and cluster the cells on the server."""
         cells = max(count, min(samples // 2, max(96, 4 * count)))
-        centres = F.normalize(torch.randn(max(count, cells // 2), width), dim=1)
-        for split in range(_SPLITS + 1):
-            total = self._lloyd(centres)
-            if split:
-                total = self._lloyd(F.normalize(total["sums"][total["counts"] > 0], dim=1))
-            sums, sizes = total["sums"][total["counts"] > 0], total["counts"][total["counts"] > 0]
-            centres = F.normalize(sums, dim=1)
-            if split < _SPLITS:
-                widest = (sizes - sums.norm(dim=1)).argsort(descending=True)[: max(0, cells - len(sums))]
-                nudges = 0.1 * F.normalize(torch.randn(len(widest), width), dim=1)
-                centres = F.normalize(
-                    torch.cat([centres.index_add(0, widest, nudges), centres[widest] - nudges]), dim=1
-                )
+        sums, sizes = cut(self._lloyd, F.normalize(torch.randn(max(count, cells // 2), width), dim=1), cells)
         spare = F.normalize(torch.randn(count, width), dim=1)  # for when there are fewer distinct samples than clusters
         if not len(sums):
             return spare
         return moved(spare, merge_cells(sums, sums / sizes[:, None], sizes, count, max(1, min(30, 500 // count))))
 
     def _refine(self, found: Clustering, centres: Tensor, steps: int, one_unlinked: bool = False) -> None:
-        """Each view learns the clusters by ridge regression, and each sample then goes where its views say.
+        regression, count = Regression(self._found, found.form, len(self._views)), len(centres) + one_unlinked
+        start = Assign(regression.kernel, count, regression.widths, self._holders.rounded(centres), regression.inverses)
+        self.refine(found, regression, self._holders.ask(start), steps)
+        self.compare(found)
 
-        A sample is scored as if it had been left out of the regression, or it would only confirm its own cluster. The
-        codes are uncorrelated, so the regression needs just each cluster's sum, and leaving one out has a closed form.
+    def refine(self, found: Clustering, regression: Regression, total: Tensors, steps: int) -> None:
+        """From the clusters' first sums: each view learns the clusters, and each sample then goes where its views say.
+
+        A sample is scored as if it had been left out of the regression, or it would only confirm its own cluster.
         """
-        kernel, count, rounded = found.form == KERNEL, len(centres) + one_unlinked, self._holders.rounded
-        scatters = {view: self._scatter(found.form, view) for view in self._views}
-        widths = [len(scatter) for scatter, _ in scatters.values()]
-        inverses = {view: 1 / (scatter + penalty) for view, (scatter, penalty) in scatters.items()}
-        total = self._holders.ask(Assign(kernel, count, widths, rounded(centres), inverses))
-        for left in range(steps, -1, -1):
-            shares, found.weights = {}, []
-            for view, (scatter, penalty) in scatters.items():
-                sums, counts = total[f"sums/{view}"], total[f"counts/{view}"]
-                shares[view] = counts.clamp(min=1) / counts.sum().clamp(min=1)
-                targets = sums.T - sums.sum(0)[:, None] * shares[view]
-                found.weights.append(solve_directly(scatter, targets, penalty) / shares[view].sqrt())
-            weights = dict(enumerate(map(rounded, found.weights)))
-            if left:
-                total = self._holders.ask(Reassign(kernel, count, widths, weights, shares, left - 1))
+        found.weights, found.terms = regression.fit(total)
+        for left in reversed(range(steps)):
+            kernel, count, weights, terms = self.scoring(found)
+            total = self._holders.ask(Reassign(kernel, count, regression.widths, weights, terms, left))
+            found.weights, found.terms = regression.fit(total)
         members, linked = total["members"], total["linked"]
-        sizeable = members * count >= members.sum() / 3
+        sizeable = members * found.count >= members.sum() / 3
         found.least_linked = float((linked / members)[sizeable].min() * members.sum() / linked.sum().clamp(min=1))
-        total = self._holders.ask_linking(Compare(kernel, count, weights, shares))
+
+    def compare(self, found: Clustering) -> None:
+        """Measure how the views agree on the solution that was refined last."""
+        total = self._holders.ask_linking(Compare(*self.scoring(found)))
         if tables := [table.double() for view in self._views if (table := total[f"table/{view}"]).any()]:
-            found.information = sum(map(_information, tables)) / len(tables)
+            found.information = sum(map(information, tables)) / len(tables)
             found.agreement = float(sum(table.trace() for table in tables) / sum(table.sum() for table in tables))
             found.sharpness = float(SHARPNESSES[total["losses"].argmin()])
 
-    def _scatter(self, form: str, view: int) -> tuple[Tensor, Tensor]:
-        """The diagonal of a code's scatter [m], and the regression's penalty."""
-        variances, samples = self._found[f"variances/{form}/{view}"], int(self._found[f"count/{view}"])
-        penalty = max(float(self._found[f"penalty/{view}"]), samples / _SAMPLES_A_PENALTY)
-        return samples * variances, penalty * variances.sum()
+    def scoring(self, found: Clustering) -> tuple[bool, int, dict[int, Tensor], dict[int, Tensor]]:
+        """The first fields of a query that scores the samples."""
+        weights = dict(enumerate(map(self._holders.rounded, found.weights)))
+        return found.form == KERNEL, found.count, weights, dict(enumerate(found.terms))
 
 
-def _information(table: Tensor) -> float:
-    rows, columns, both = (torch.special.entr(n / table.sum()).sum() for n in (table.sum(1), table.sum(0), table))
-    return float(rows + columns - both)
+def cut(lloyd: Callable[[Tensor], Tensors], centres: Tensor, cells: int) -> tuple[Tensor, Tensor]:
+    """The sums [C, d] and sizes [C] of up to so many small cells, by Lloyd's steps and by splitting the widest."""
+    for split in range(_SPLITS + 1):
+        total = lloyd(centres)
+        if split and total["counts"].any():
+            total = lloyd(F.normalize(total["sums"][total["counts"] > 0], dim=1))
+        sums, sizes = total["sums"][total["counts"] > 0], total["counts"][total["counts"] > 0]
+        if split < _SPLITS and len(sums):
+            centres = F.normalize(sums, dim=1)
+            widest = (sizes - sums.norm(dim=1)).argsort(descending=True)[: max(0, cells - len(sums))]
+            nudges = 0.1 * F.normalize(torch.randn(len(widest), centres.shape[1]), dim=1)
+            centres = F.normalize(torch.cat([centres.index_add(0, widest, nudges), centres[widest] - nudges]), dim=1)
+    return sums, sizes
+
+
+def entropy(counts: Tensor) -> float:
+    return float(torch.special.entr(counts / counts.sum().clamp(min=1e-12)).sum())
+
+
+def information(table: Tensor) -> float:
+    return entropy(table.sum(1)) + entropy(table.sum(0)) - entropy(table)

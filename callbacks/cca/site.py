@@ -86,12 +86,29 @@ class Samples:
                 kept["counted"][:, view] = weighting.samples
         return parts
 
-    def left_out_scores(self, weights: Mapping[int, Tensor], shares: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    def points(self, directions: Mapping[int, Tensor]) -> Tensor:
+        """Each sample's place [N, d]: the sum over its views of the code's leading columns, times the directions."""
+        return torch.stack([self.code(v)[:, : len(directions[v])] @ directions[v] for v in self.views]).sum(0)
+
+    def having(self, view: int | None) -> Tensor:
+        """Whether each has the view; or, for ``None``, several views [N]."""
+        return self.linked if view is None else self.present[:, view]
+
+    def start_search(self, clusters: Tensor, used: Tensor, inverses: Mapping[int, Tensor]) -> dict[str, Summands]:
+        """Keep each sample's cluster, and its leverages under the regressions with these diagonal inverses."""
+        leverages = torch.zeros_like(self.present, dtype=torch.float32)
+        for view in self.views:
+            leverages[:, view] = (self.code(view).square() @ inverses[view]).clamp(max=0.95)
+        self.client.state["cca/search"] = {"clusters": clusters, "used": used, "leverages": leverages}
+        return self.cluster_sums()
+
+    def left_out_scores(self, weights: Mapping[int, Tensor], terms: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """By view, each sample's scores [N, K] from the regression without it: (ŷ − h y) / (1 − h), at leverage h."""
         kept, scores = self.client.read_state("cca/search"), {}
         for view in self.views:
+            shares, scales, thresholds = terms[view]
             leverage, counted = kept["leverages"][:, view, None], kept["counted"][:, view, None]
-            targets = (F.one_hot(kept["clusters"], len(shares[view])) - shares[view]) / shares[view].sqrt()
+            targets = (F.one_hot(kept["clusters"], len(shares)) - shares) * scales
             fitted = self.code(view) @ weights[view] - leverage * counted * targets
-            scores[view] = fitted / (1 - leverage * kept["used"][:, None])
+            scores[view] = fitted / (1 - leverage * kept["used"][:, None]) - thresholds * self.present[:, view, None]
         return scores

@@ -1,6 +1,7 @@
 """The recipe's stages, and its account of what it found."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ _COUNTS = (*range(2, 13), 14, 16, 18, 20, 25, 30, 40, 50)
 _LINKED_A_CLUSTER = 10  # with fewer, the views can agree on a cluster by chance
 _PATIENCE, _REWEIGHINGS = 6, 2
 _HARDLY_LINKED = 0.2
-_SIGNIFICANT = 2.0
+SIGNIFICANT = 2.0
 _STAGES, _SURVEY = 5, "cca/views"
 
 
@@ -107,7 +108,7 @@ class CCAClustering(Solver):
     def _reduce(self, holders: Holders, features: Features, search: Search) -> None:
         server = holders.server
         samples, count = sum(server.samples.values()), 2 if self._auto else self.findings["count"]
-        fewest = max(MIN_GROUP, _minimum(server))
+        fewest = max(MIN_GROUP, holders.minimum)
         require(fewest * count <= samples, f"model.num_clusters: {samples} samples are too few for {count} clusters.")
         like = {"views": {"held": torch.zeros(len(self._views), dtype=torch.bool)}}
         replies = dict(server.exchange(_SURVEY, like, server.present))
@@ -134,16 +135,17 @@ class CCAClustering(Solver):
             if warning := self._warning():
                 _log.warning("%s.", warning[0].upper() + warning[1:])
         count = 10 if self._auto else self.findings["count"]
-        self.findings["skewed"] = bool(self.steps) and shared[0].skewed(_minimum(holders.server))
+        self.findings["skewed"] = bool(self.steps) and shared[0].skewed(holders.minimum)
         for _ in range(_REWEIGHINGS * self.findings["skewed"]):
             search.reweigh(LINEAR, count)
             for directions in shared:
                 directions.measure(holders, self.findings["count"])
         if self._auto:
-            self._choose_count(search, [k for k in _COUNTS if k <= max(4, shared[0].linked // _LINKED_A_CLUSTER)])
+            self._choose_count(holders, search, shared[0].linked)
 
-    def _choose_count(self, search: Search, counts: list[int]) -> None:
+    def _choose_count(self, holders: Holders, search: Search, samples: int) -> None:
         """More clusters always carry more information, and fewer are always better apart."""
+        counts = [count for count in _COUNTS if count <= max(4, samples // _LINKED_A_CLUSTER)]
         steps, linked, evidence = min(self.steps, 4), len(self._views) > 1, dict[int, float]()
         probe = counts[min(len(counts) - 1, _PATIENCE)]
         form = max((search.cluster(form, probe, steps, False) for form in self._forms), key=_merit).form
@@ -159,28 +161,47 @@ class CCAClustering(Solver):
         count, starts = self.findings["count"], (False, True) if self.steps else (False,)
         tried = [(search.cluster(form, count, self.steps, wide), wide) for form in self._forms for wide in starts]
         best, wide = max(tried, key=lambda pair: _merit(pair[0]))
-        if self.findings["skewed"] and count > 2 and best.least_linked > 2 * _HARDLY_LINKED:
-            other = search.with_unlinked_cluster(LINEAR, count, self.steps + self.steps // 2)
+        self._keep(holders, features, search, best, self.steps + self.steps // 2)
+        information = {form: max(round(c.information, 3) for c, _ in tried if c.form == form) for form in self._forms}
+        self.findings |= {"wide": wide, "information": information}
+
+    def _keep(self, holders: Holders, features: Features, search: Search, best: Clustering, steps: int) -> None:
+        """Put a solution in the model; or, under skew, one with a cluster that only single-view clients have."""
+        if self.findings["skewed"] and best.count > 2 and best.least_linked > 2 * _HARDLY_LINKED:
+            other = search.with_unlinked_cluster(LINEAR, best.count, steps)
             self.findings["unlinked_cluster"] = other.least_linked < _HARDLY_LINKED
             best = other if self.findings["unlinked_cluster"] else best
         for view, weights in enumerate(best.weights):
-            features.put_readout(view, best.form, weights)
-            self.found[f"weights/{view}"] = weights
+            features.put_readout(view, best.form, weights, best.thresholds(view))
+        self.found |= {f"weights/{view}": weights for view, weights in enumerate(best.weights)}
+        self.found |= {f"terms/{view}": terms for view, terms in enumerate(best.terms)}
         axes = torch.eye(len(holders.server.weights["centres"]))
-        axes[count:] = 0
+        axes[best.count :] = 0
         holders.server.put({"centres": axes, "sharpness": torch.tensor(best.sharpness)})
-        information = {form: max(round(c.information, 3) for c, _ in tried if c.form == form) for form in self._forms}
-        self.findings |= {"form": best.form, "wide": wide, "information": information}
-        self.findings["agreement"] = round(best.agreement, 4)
+        self.findings |= {"form": best.form, "agreement": round(best.agreement, 4)}
 
     def _repeat(self, holders: Holders, features: Features, search: Search) -> None:
         if self.repeats:
-            best = Clustering(self.findings["form"], [self.found[f"weights/{view}"] for view in self._views])
-            indices = search.stability(best, self.steps, self.findings["wide"], self.repeats)
+            weights = [self.found[f"weights/{view}"] for view in self._views]
+            terms = [self.found[f"terms/{view}"] for view in self._views if f"terms/{view}" in self.found]
+            indices = search.stability(Clustering(self.findings["form"], weights, terms), self._halves(holders, search))
             self.findings["stability"] = [round(index, 3) for index in indices.tolist()]
 
+    def _halves(self, holders: Holders, search: Search) -> Iterator[Clustering]:
+        form, count, wide = (self.findings[name] for name in ("form", "count", "wide"))
+        return (search.cluster(form, count, self.steps, wide, half) for half in range(self.repeats))
+
+    def _reason(self) -> str:
+        """Why this solution was kept."""
+        if len(self._forms) > 1 and len(self._views) > 1:
+            nats = self.findings["information"]
+            compared = " and ".join(f"{value:.2f} nats under the {form} form" for form, value in nats.items())
+            return f", because one view's cluster says most about the others' there: {compared}"
+        single = ", because its silhouette is higher. With one view, nothing can confirm the clusters"
+        return single if len(self._forms) > 1 else ""
+
     def _warning(self) -> str:
-        lonely = [name for name, z in self.findings.get("shared", {}).items() if z < _SIGNIFICANT]
+        lonely = [name for name, z in self.findings.get("shared", {}).items() if z < SIGNIFICANT]
         if len(lonely) == len(self._names):
             return "the views share no structure that shows on held-out samples, so these clusters may be arbitrary"
         return f"no structure in common with the other views shows in {listing(lonely)}" if lonely else ""
@@ -197,11 +218,8 @@ class CCAClustering(Solver):
         remarks["recipe"] = f"the {found['form']} form"
         if found.get("unlinked_cluster"):
             remarks["recipe"] += ", with one cluster that few samples with several views have, matched by elimination"
-        elif len(self._forms) > 1 and len(self._views) > 1:
-            compared = " and ".join(f"{value:.2f} nats under the {f} form" for f, value in found["information"].items())
-            remarks["recipe"] += f", because one view's cluster says most about the others' there: {compared}"
-        elif len(self._forms) > 1:
-            remarks["recipe"] += ", because its silhouette is higher. With one view, nothing can confirm the clusters"
+        else:
+            remarks["recipe"] += self._reason()
         if found["skewed"]:
             remarks["skew"] = "the samples that have several views are not like the others, so they were reweighed"
         if self._auto:
@@ -218,12 +236,6 @@ class CCAClustering(Solver):
             remarks["left out"] = f"client {listing(absent)} did not take part in every step"
         if warning := self._warning():
             remarks["warning"] = warning
-
-
-def _minimum(server: Server) -> int:
-    """The sites' minimum count, or 0 if none holds."""
-    policy = server.plan.policy
-    return policy.fewest if policy and policy.fewest > 1 else 0
 
 
 def _merit(found: Clustering) -> tuple[float, float]:

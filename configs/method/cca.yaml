@@ -9,6 +9,6 @@ trainer:
   phases:
     - {name: solve, rounds: 5, train: false}
   callbacks:
-    - class_path: callbacks.cca.CCAClustering
+    - class_path: callbacks.cca.CCAEnsemble
   evaluate_every: 5
   checkpoint_every: 1

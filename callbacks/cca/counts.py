@@ -1,0 +1,68 @@
+"""Choosing the number of clusters, from the best candidate at each count."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from callbacks.cca.candidates import Candidate
+
+SHARED_RULE = (
+    "The evidence is what one view's cluster says about the others', less what chance would give, set against the "
+    "entropy of the clusters' sizes. Further clusters count for less where the views disagree. The run takes the "
+    "fewest clusters that come within the error of the highest evidence."
+)
+PLAIN_RULE = (
+    "No views share anything, so the evidence is how much likelier the samples are under a Gaussian for each cluster "
+    "than under one for all, less a price for each cluster."
+)
+
+_COUNTS = (*range(2, 13), 14, 16, 18, 20, 25, 30, 40, 50)
+_SAMPLES_A_CLUSTER, _PATIENCE, _ALWAYS = 6, 4, 12
+_MOST_DOUBT, _CHANCE, _ENTROPY, _DISCOUNT = 0.2, 2.0, 0.4, 0.07
+_CLEAR = 0.9
+_PRICE = 0.04
+
+
+def choose_count(best_of: Callable[[int], Candidate], samples: int) -> tuple[int, list[dict[str, Any]]]:
+    """The count, and the measures of each that was tried. ``samples`` is how many can confirm a cluster."""
+    counts = [count for count in _COUNTS if count <= max(4, samples // _SAMPLES_A_CLUSTER)]
+    tried: dict[int, Candidate] = {}
+    for number, count in enumerate(counts):
+        tried[count] = best_of(count)
+        if count >= _ALWAYS and number >= counts.index(_fewest(tried, samples)) + _PATIENCE:
+            break
+    place = counts.index(best := _fewest(tried, samples))
+    if tried[best].agreement > _CLEAR or tried[best].separation is not None:  # then one more or fewer can be told
+        between = range(counts[max(0, place - 1)], counts[min(len(counts) - 1, place + 1)])
+        tried |= {count: best_of(count) for count in between if count not in tried}
+    return _fewest(tried, samples), [_measures(tried[count], samples) for count in sorted(tried)]
+
+
+def evidence(found: Candidate, samples: int) -> float:
+    """(I − 2 d K (K − 1) / N) / H^0.4 × exp(−0.07 d K), where d = min(1 − κ, 0.2).
+
+    A true cluster adds as much to the information I as to the entropy H, however small it is. Cutting one adds only to
+    H. But real classes have parts on which the views half agree, and so I goes on rising: hence the last factor.
+    """
+    count = found.solution.count
+    if found.separation is not None:
+        return found.separation - _PRICE * count
+    doubt = _doubt(found)
+    beyond_chance = max(0.0, found.information - _CHANCE * doubt * count * (count - 1) / samples)
+    return beyond_chance / max(found.entropy, 1e-3) ** _ENTROPY * math.exp(-_DISCOUNT * doubt * count)
+
+
+def _doubt(found: Candidate) -> float:
+    return min(max(1 - found.agreement, 0), _MOST_DOUBT)
+
+
+def _fewest(tried: dict[int, Candidate], samples: int) -> int:
+    best = max(tried.values(), key=lambda found: evidence(found, samples))
+    highest, error = evidence(best, samples), 0.003 + 0.5 * (_doubt(best) / samples) ** 0.5
+    return min(count for count, found in tried.items() if evidence(found, samples) >= highest - error * abs(highest))
+
+
+def _measures(found: Candidate, samples: int) -> dict[str, Any]:
+    names = ("information", "agreement", "entropy") if found.separation is None else ("separation", "explained")
+    measures = {"evidence": evidence(found, samples)} | {name: getattr(found, name) for name in names}
+    return {"count": found.solution.count} | {name: round(value, 3) for name, value in measures.items()}
