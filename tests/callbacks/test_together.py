@@ -17,6 +17,7 @@ from tests.helpers import fit, shallow
 # These need their own task's model, and are checked with it.
 FOR_ONE_TASK = {
     "CCAClustering",
+    "CCAEnsemble",
     "Calibrate",
     "Consensus",
     "Discriminant",
