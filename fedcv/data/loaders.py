@@ -101,7 +101,7 @@ class TensorBatches:
         container: type = list,
     ) -> None:
         self._sampler = cast("Any", loader.batch_sampler)
-        self._generator, self._tensors, self._rows, self._data = loader.generator, tensors, np.array(rows), data
+        self._generator, self._tensors, self.rows, self._data = loader.generator, tensors, np.array(rows), data
         self._small = len(rows) * sum(tensor[0].nbytes for tensor in tensors) <= _BYTES_AT_ONCE
         self._length, self.container, self.bytes = len(self._sampler), container, sum(t.nbytes for t in tensors)
         self.source, self.form = tuple(map(id, tensors)), (container, *((t.shape[1:], t.dtype) for t in tensors))
@@ -136,7 +136,7 @@ class TensorBatches:
         return self.container(tensor.index_select(0, index) for tensor in tensors)
 
     def _batches(self) -> list[np.ndarray]:
-        return [self._rows[batch] for batch in self._sampler]
+        return [self.rows[batch] for batch in self._sampler]
 
 
 def _index(rows: np.ndarray, beside: Tensor) -> Tensor:

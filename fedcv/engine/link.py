@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple, Protocol
 
-from fedcv.engine.message import Message
+from fedcv.engine.message import Message, Tensors, bytes_by_kind
 from fedcv.storage import vault
 
 COLLECT = "collect"
@@ -15,6 +15,44 @@ class Call(NamedTuple):
 
     exchange: str
     round: int
+
+
+class CallForSums(Call):
+    """A call to train, of whose replies the server needs only totals. Real sites get it as a plain ``Call``.
+
+    Attributes:
+        weights: What each client counts in the means.
+        plain: Whether the plain sum is wanted too.
+    """
+
+    weights: dict[int, float]
+    plain: bool
+
+    @classmethod
+    def of(cls, call: Call, weights: dict[int, float], plain: bool) -> "CallForSums":
+        made = cls(*call)
+        made.weights, made.plain = weights, plain
+        return made
+
+
+class Sum(NamedTuple):
+    """The finite replies of clients that trained as one stack, added up there. It stands in for each one's reply.
+
+    Attributes:
+        weight: What its clients count together.
+        sizes: The bytes of one client's reply, by kind.
+    """
+
+    clients: int
+    weight: float
+    sizes: dict[str, int]
+    weighted: Message
+    plain: Message
+    scores: Tensors
+
+
+def reply_sizes(reply: Message | Sum) -> dict[str, int]:
+    return reply.sizes if isinstance(reply, Sum) else bytes_by_kind(reply)
 
 
 class Job(NamedTuple):

@@ -81,13 +81,13 @@ def first_not_finite(tensors: Iterable[tuple[str, Tensor]]) -> str | None:
 
 def find_fault(reply: Mapping[str, Tensors], expected: Message) -> str | None:
     """Say why a reply cannot be used, or return ``None`` if it holds just what is expected, all finite."""
-    if fault := find_misfit(reply, expected):
+    if fault := _find_misfit(reply, expected):
         return fault
     infinite = first_not_finite(named_tensors(reply))
     return infinite and f"{infinite} is not finite"
 
 
-def find_misfit(reply: Mapping[str, Tensors], expected: Message) -> str | None:
+def _find_misfit(reply: Mapping[str, Tensors], expected: Message) -> str | None:
     """The same for names, shapes and types alone."""
     for kind in sorted((reply.keys() | expected.keys()) - {SCORES}):
         tensors, like = reply.get(kind, {}), expected.get(kind, {})

@@ -9,6 +9,7 @@ from fedcv.engine.callback import Callback, Stage, having
 from fedcv.engine.roles import Codec, Guard, find_guard
 from fedcv.engine.server.interface import Server
 from fedcv.errors import listing, require
+from fedcv.system.devices import exact_products
 
 _log = logging.getLogger("fedcv")
 _ROLL_CALL = "roll call"
@@ -49,6 +50,7 @@ class Solver(Callback):
     def setup(self, model: LightningModule) -> None:
         self.reset()
 
+    @exact_products()
     def on_round_end(self, server: Server) -> None:
         if server.round == 1:
             self._check(server)

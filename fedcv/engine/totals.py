@@ -22,30 +22,18 @@ class RunningMean:
         self._sums: Tensors = {}
         self.weights: dict[str, float] = {}
 
-    def add(self, tensors: Mapping[str, Tensor], weight: float = 1.0) -> None:
-        if sums := [self._sum_for(name, tensor, tensor.shape, weight) for name, tensor in tensors.items()]:
-            torch._foreach_add_(sums, list(tensors.values()), alpha=weight)
-
-    def add_rows(self, stacks: Mapping[str, Tensor], weights: list[float]) -> None:
-        """Add many sets, which are the rows of these tensors."""
-        vectors, weight = dict[torch.dtype, Tensor](), sum(weights)
-        for name, stack in stacks.items():
-            total = self._sum_for(name, stack, stack.shape[1:], weight)
-            if total.dtype not in vectors:
-                vectors[total.dtype] = torch.tensor(weights, dtype=total.dtype).to(total.device, non_blocking=True)
-            if stack.ndim == 3 and not stack.is_contiguous():  # as a stack keeps some matrices
-                total += (vectors[total.dtype] @ stack.mT.flatten(1).to(total.dtype)).view(total.T.shape).T
-            else:
-                rows = stack.reshape(len(weights), total.numel()).to(total.dtype)
-                total.view(-1).addmv_(rows.T, vectors[total.dtype])
+    def add(self, tensors: Mapping[str, Tensor], weight: float = 1.0, weighted: bool = False) -> None:
+        """With ``weighted``, they are a weighted sum already, of sets that have this weight together."""
+        if sums := [self._sum_for(name, tensor, weight) for name, tensor in tensors.items()]:
+            torch._foreach_add_(sums, list(tensors.values()), alpha=1 if weighted else weight)
 
     def result(self) -> Tensors:
         return {name: total / self.weights[name] for name, total in self._sums.items()}
 
-    def _sum_for(self, name: str, like: Tensor, shape: torch.Size, weight: float) -> Tensor:
+    def _sum_for(self, name: str, like: Tensor, weight: float) -> Tensor:
         if name not in self._sums:
             dtype = torch.promote_types(self._dtype, like.dtype) if is_continuous(like) else torch.float64
-            self._sums[name] = like.new_zeros(shape, dtype=dtype)
+            self._sums[name] = like.new_zeros(like.shape, dtype=dtype)
         self.weights[name] = self.weights.get(name, 0.0) + weight
         return self._sums[name]
 
@@ -77,11 +65,12 @@ class KindTotal:
         if self._with_sum and tensors:
             torch._foreach_add_([self._sum_for(name, t, 1) for name, t in tensors.items()], list(tensors.values()))
 
-    def add_rows(self, stacks: Mapping[str, Tensor], weights: list[float]) -> None:
-        self._weighted.add_rows(stacks, weights)
-        for name, stack in stacks.items() if self._with_sum else ():
-            total = self._sum_for(name, stack[0], len(weights))
-            total += stack.sum(0, dtype=total.dtype)
+    def add_sums(self, weighted: Tensors, weight: float, plain: Tensors, count: int) -> None:
+        """So many replies, which have been added up elsewhere."""
+        self._weighted.add(weighted, weight, weighted=True)
+        for name, tensor in plain.items():
+            total = self._sum_for(name, tensor, count)
+            total += tensor.to(total.dtype)
 
     def sum(self) -> Tensors:
         zeros = {name: self._zeros(like) for name, like in self._like.items() if name not in self._sums}

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fedcv.engine.link import Call, Link
-from fedcv.engine.message import TRAIN, Message, bytes_by_kind
+from fedcv.engine.link import Call, Link, reply_sizes
+from fedcv.engine.message import TRAIN, Message
 from fedcv.engine.plan import Plan
-from fedcv.engine.rows import Row
 from fedcv.engine.seeds import derive_seed
 from fedcv.errors import require
 
@@ -105,8 +104,8 @@ class TimedLink:
                 self.now = max(self.now, end)
             yield client_id, reply
 
-    def _passage(self, client_id: int, message: Any) -> float:
-        sizes = message.block.sizes if type(message) is Row else bytes_by_kind(message)
+    def _passage(self, client_id: int, message: Message) -> float:
+        sizes = reply_sizes(message)
         return 0.0 if self._plan.pooled else self._latency + sum(sizes.values()) / self.paces[client_id].bandwidth
 
     def under_way(self) -> Set[int]:

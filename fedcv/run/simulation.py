@@ -155,28 +155,24 @@ class Simulation(Federation):
         return {self.sites[i].name: self.worker.observe(call, *self._local.jobs([(i, sent)])) for i, sent in messages}
 
     def summary(self) -> dict[str, Any]:
-        graphs, remarks = self.worker.stacker.graphs, dict(self._data.remarks() if self._data else {})
+        remarks = dict(self._data.remarks() if self._data else {})
         if self.server.plan.private:
             remarks.pop("data", None)  # how it was read, with exact counts
-        cost = {"captured": graphs.captured, "capture_seconds": round(graphs.seconds, 3), "replays": graphs.replays}
         return {
             **self._time(),
             "device": self.server.device.type,
             "precision": self._precision,
-            "stack_clients": self.worker.stacker.size,
-            "unstacked": self.worker.stacker.refusals,
-            **({"cuda_graphs": cost | {"obstacle": graphs.obstacle}} if graphs.on_gpu else {}),
+            **self.worker.stacker.summary(),
             "remarks": remarks,
         }
 
     def state_dict(self) -> dict[str, Any]:
-        stacker, ledgers = self.worker.stacker, self._local.vault.ledgers
         state = super().state_dict() | ({"clock": self._timed.state_dict()} if self._timed else {})
-        return state | {"unstacked": stacker.refusals, "unsuited": stacker.unsuited, "ledgers": ledgers}
+        return state | self.worker.stacker.state_dict() | {"ledgers": self._local.vault.ledgers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.worker.stacker.refusals, self.worker.stacker.unsuited = state["unstacked"], state.get("unsuited", {})
+        self.worker.stacker.adopt(state)
         self._local.vault.ledgers = state.get("ledgers", {})  # for a branch; the run's own folder has later ones
         if self._timed:
             require("clock" in state, "This run began without trainer.clock, so its time is unknown. Start a new run.")

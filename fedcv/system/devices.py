@@ -17,6 +17,7 @@ from fedcv.errors import FedCVError
 
 STACK_SHARE, STATE_SHARE, DATA_SHARE, GRAPH_SHARE = 1 / 2, 1 / 8, 1 / 8, 1 / 16
 """The most of a GPU's memory that stacked clients, clients' kept state, data and graphs' gradients may take."""
+_MULTIPLIERS: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 def choose_device(name: str, option: str) -> torch.device:
@@ -46,6 +47,36 @@ def fastest_precision(device: torch.device) -> Literal["32-true", "bf16-mixed"]:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bf16-mixed" if native else "32-true"
+
+
+def rounds_products() -> bool:
+    """Whether the user has let PyTorch multiply FP32 matrices in TF32 or BF16."""
+    return any(backend.fp32_precision in ("tf32", "bf16") for backend in _MULTIPLIERS)
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """Inside, FP32 matrices are multiplied in FP32, whatever the user has chosen for training."""
+    if not rounds_products():
+        yield
+        return
+    chosen, overall = [backend.fp32_precision for backend in _MULTIPLIERS], "highest"
+    with suppress(RuntimeError):  # which PyTorch raises if the choice was made for one backend
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(_MULTIPLIERS, chosen, strict=True):
+            backend.fp32_precision = precision
+
+
+def free_memory(device: torch.device) -> None:
+    """Give a GPU back what nothing uses. Its allocator keeps that in blocks, which may not suit the next attempt."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def memory_of(device: torch.device) -> int:

@@ -83,7 +83,7 @@ class OwnGenerators(ToyData):
 @pytest.mark.parametrize("data", [ToyData, OwnGenerators])
 @pytest.mark.parametrize(
     ("owner", "name", "works"),
-    [(tape, "_value", 0), (tape, "record", 0), (kernels, "linear", 3), (cohort, "replies_together", 0)],
+    [(tape, "_value", 0), (tape, "record", 0), (kernels, "linear", 3), (cohort, "summed_replies", 0)],
 )
 def test_a_fast_step_that_crashes_is_taken_plainly_and_that_is_said_once(owner, name, works, data, monkeypatch, capsys):
     original, calls = getattr(owner, name), count()

@@ -44,7 +44,7 @@ def test_a_replay_gives_the_bits_that_the_code_gives_without_running_it(change, 
             sys.setprofile(None)
         steps.append(calls.count("training_step"))
     assert_same_weights(*models)
-    assert steps == [2, 9]
+    assert steps == [2 + 2, 9 + 2]  # two are trials
 
 
 @pytest.mark.slow

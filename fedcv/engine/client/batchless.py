@@ -95,15 +95,13 @@ def hooks_that_only_read(resident: Resident, client: Client) -> Iterator[None]:
 
 def clipped_gradients(resident: Resident, step: Step, client: Client, rows: list[int], limit: float) -> Tensors:
     """See ``Client.clipped_gradients``."""
-    loader, model, state = client.site.train, resident.model, client.state
+    loader, model = client.site.train, resident.model
     require(isinstance(loader, DataLoader), f"client.clipped_gradients: {client.site.name} has no DataLoader.")
-    assert isinstance(loader, DataLoader) and isinstance(state, Draft)
     trainable = {name: own for name, own in resident.parameters.items() if own.requires_grad}
     total = {name: torch.zeros_like(own, requires_grad=False) for name, own in trainable.items()}
     if not rows:
         return total
-    others = [vars(model.trainer), resident.callbacks, client.scratch, client.reply, state.opened, state.groups]
-    isolation, random = Isolation(resident, client.site, others), RandomState(model.device)
+    isolation, random = isolation_of(resident, client), RandomState(model.device)
     before = client.batch, client.outputs, [own.grad for own in resident.parameters.values()]
 
     def add(row: int, into: list[Tensor]) -> Exception | None:
@@ -112,7 +110,7 @@ def clipped_gradients(resident: Resident, step: Step, client: Client, rows: list
             own.grad = None
         with isolation, torch.enable_grad(), resident.recorder.aside():
             try:
-                if (loss := step.loss(client, resident.to_device(_fetch(loader, row)), 0)) is None:
+                if (loss := step.loss(client, resident.to_device(fetch(loader, row)), 0)) is None:
                     return None
                 model.on_before_backward(loss)
                 step.backward(loss)
@@ -143,7 +141,15 @@ def clipped_gradients(resident: Resident, step: Step, client: Client, rows: list
     return total
 
 
-def _fetch(loader: DataLoader, row: int) -> Any:
+def isolation_of(resident: Resident, client: Client) -> Isolation:
+    """All that a sample's pass can reach."""
+    state = client.state
+    assert isinstance(state, Draft)
+    others = [vars(resident.trainer), resident.callbacks, client.scratch, client.reply, state.opened, state.groups]
+    return Isolation(resident, client.site, others)
+
+
+def fetch(loader: Any, row: int) -> Any:
     """A batch of one sample, as the loader would make it."""
     several = getattr(loader.dataset, "__getitems__", None)
     return loader.collate_fn(several([row]) if several else [loader.dataset[row]])

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from fedcv.data.loaders import DeviceData, fast_loader
 from fedcv.engine.client.batchless import BatchlessClient, clipped_gradients, hooks_that_only_read
@@ -36,6 +37,7 @@ class ClientLoop:
 
     Attributes:
         entropy: Gives so many secret bytes for a client's turn.
+        stacked_samples: Does the work of ``clipped_gradients`` faster, or returns None.
     """
 
     def __init__(self, fabric: Fabric, resident: Resident) -> None:
@@ -44,6 +46,7 @@ class ClientLoop:
         self.step = Step(fabric, resident.model, resident.recorder, resident.callbacks, resident.plan)
         self._bare_step = Step(fabric, resident.model, resident.recorder, [], resident.plan)
         self.entropy: Callable[[Client, int], bytes] = lambda client, count: os.urandom(count)
+        self.stacked_samples: Callable[[Client, list[int], float], Tensors | None] = lambda *_: None
         self.identity: Identity | None = None
         self.callbacks = resident.callbacks
         self._loaders: dict[int, Any] = {}
@@ -140,6 +143,8 @@ class ClientLoop:
         return recompute_gradients(self._resident, self.step, client, self._replay, weights)
 
     def clipped_gradients(self, client: Client, rows: list[int], limit: float) -> Tensors:
+        if rows and isinstance(client.site.train, DataLoader) and (sums := self.stacked_samples(client, rows, limit)):
+            return sums
         return clipped_gradients(self._resident, self.step, client, rows, limit)
 
     def train_copy(

@@ -68,7 +68,7 @@ class Step:
         self, fabric: Fabric, model: LightningModule, recorder: Recorder, callbacks: list[Callback], plan: Plan
     ) -> None:
         self._fabric, self._model, self._recorder, self._plan = fabric, model, recorder, plan
-        self.reached = False
+        self.reached, self.autocast = False, fabric.autocast
         self._training_step = step_of(model, "training_step")
         self.adders, self.editors = having("loss_terms", callbacks), having("on_gradients", callbacks)
         self.sources = having("step_gradients", callbacks)
@@ -99,7 +99,7 @@ class Step:
     ) -> Tensor | None:
         """One client's loss on one batch: the module's, and the callbacks' terms."""
         client.batch = batch
-        with self._fabric.autocast():
+        with self.autocast():
             try:
                 outputs = self._training_step(batch, index)
             except ValueError as error:

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import groupby, islice
 from typing import Any
 
-from fedcv.engine.link import Call, Job, Link, Outcome
+from fedcv.engine.link import Call, CallForSums, Job, Link, Outcome, Sum
 from fedcv.engine.message import JOIN, SCORING, VALIDATE, Message, payload_bytes, to_wire
 from fedcv.engine.processes.group import Processes
 from fedcv.engine.processes.worker import InProcessLink, Worker
+from fedcv.engine.stacked.stacker import Stacker
 from fedcv.errors import FedCVError
 from fedcv.storage.checkpoint import difference
 
@@ -38,7 +39,7 @@ class Ranks:
             shares = balance([self._cost(call, job) for job in jobs], self._processes.count)
             lent = {rank: share for rank, share in enumerate(shares) if rank and share}
             for rank, share in lent.items():
-                self._processes.send(rank, [call, [jobs[number] for number in share]])
+                self._processes.send(rank, [call, _packed(call, [jobs[n] for n in share], self._worker.stacker)])
             outcomes = dict(zip(shares[0], self._worker.work(call, [jobs[n] for n in shares[0]]), strict=True))
             owners = {number: rank for rank, share in lent.items() for number in share}
             self._owed = {rank: (outcomes, share) for rank, share in lent.items()}
@@ -55,7 +56,13 @@ class Ranks:
 
     def _collect(self, rank: int) -> None:
         outcomes, share = self._owed.pop(rank)
-        for number, (reply, changes) in zip(share, self._processes.receive(rank), strict=True):
+        replies, places, states, found = self._processes.receive(rank)
+        replies = [reply if isinstance(reply, dict) else Sum(*reply) for reply in replies]
+        for phase, reason in found["unstacked"].items():
+            self._worker.stacker.refuse(phase, reason)
+        self._worker.stacker.adopt(found)
+        self._worker.stacker.explain()
+        for number, reply, changes in zip(share, (replies[place] for place in places), states, strict=True):
             # State is copied, because a view would keep alive the whole buffer that it arrived in.
             outcomes[number] = Outcome(reply, {group: to_wire(tensors, None) for group, tensors in changes.items()})
 
@@ -107,7 +114,25 @@ def serve(worker: Worker, processes: Processes) -> Any:
         call, content = processes.receive(0)
         if call is None:
             return content
-        processes.send(0, worker.work(Call(*call), [Job(*job) for job in content]))
+        sums, messages, places, sites, known = content
+        jobs = [Job(site_id, messages[place], state) for place, (site_id, state) in zip(places, sites, strict=True)]
+        worker.stacker.adopt(known)
+        outcomes = worker.work(CallForSums.of(Call(*call), *sums) if sums else Call(*call), jobs)
+        replies = _distinct([outcome.reply for outcome in outcomes])
+        processes.send(0, [*replies, [outcome.changes for outcome in outcomes], worker.stacker.state_dict()])
+
+
+def _packed(call: Call, jobs: list[Job], stacker: Stacker) -> list[Any]:
+    sums = isinstance(call, CallForSums) and [call.weights, call.plain]
+    sites = [[job.site_id, job.state] for job in jobs]
+    return [sums, *_distinct([job.message for job in jobs]), sites, stacker.state_dict()]
+
+
+def _distinct(items: list[Any]) -> tuple[list[Any], list[int]]:
+    """Each object once, and each item's place among those. Clients often share a message, and a stack's their sum."""
+    distinct = {id(item): item for item in items}
+    places = {key: place for place, key in enumerate(distinct)}
+    return list(distinct.values()), [places[id(item)] for item in items]
 
 
 def dismiss(link: Link, processes: Processes, result: Any) -> None:

@@ -24,6 +24,7 @@ from fedcv.engine.seeds import reseed
 from fedcv.engine.stacked.stacker import Stacker
 from fedcv.storage.client_states import ClientStates
 from fedcv.storage.vault import Vault
+from fedcv.system.devices import exact_products
 
 
 class Worker:
@@ -82,10 +83,11 @@ class Worker:
             resident.conclude(client)
         else:
             client.query = self._query_in(client)
-            for callback in resident.callbacks:
-                callback.on_request(client)
-            if client.query is not None:
-                self._answer(client, client.query)
+            with exact_products():
+                for callback in resident.callbacks:
+                    callback.on_request(client)
+                if client.query is not None:
+                    self._answer(client, client.query)
         return resident.outcome(client, resident.recorder.tensors())
 
     def _query_in(self, client: Client) -> Query | None:

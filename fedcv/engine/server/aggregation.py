@@ -2,9 +2,9 @@
 
 import torch
 
-from fedcv.engine.message import BUFFERS, SCORES, THAWED, UPDATE, Message, Tensors, find_fault, first_not_finite
+from fedcv.engine.link import Sum
+from fedcv.engine.message import BUFFERS, THAWED, UPDATE, Message, Tensors, find_fault, first_not_finite, from_wire
 from fedcv.engine.roles import Aggregator
-from fedcv.engine.rows import Block, Row
 from fedcv.engine.server.interface import Server
 from fedcv.engine.server.state import ServerState
 from fedcv.engine.totals import KindTotal, RunningMean
@@ -22,25 +22,27 @@ class Aggregation:
     def __init__(self, state: ServerState, with_sums: bool) -> None:
         self._state, self._training, self._with_sums = state, state.training, with_sums
         self._thawed, self._weight = RunningMean(), 0.0
-        self._blocks: dict[Block, dict[int, float]] = {}
         for kind in self._training.expected:
             self._total(kind)
 
     def add(self, client_id: int, reply: Message) -> None:
-        weight = self._weigh(client_id)
+        weight = self._training.weight(client_id, self._state.samples[client_id])
+        self._weight += weight
         for kind, tensors in reply.items():
             (self._thawed if kind == THAWED else self._total(kind)).add(tensors, weight)
 
-    def add_row(self, client_id: int, row: Row) -> Tensors:
-        """A block is folded when its last row comes. Then this returns the scores of them all, and before it none."""
-        weights = self._blocks.setdefault(row.block, {})
-        weights[row.number] = self._weigh(client_id)
-        if len(weights) < row.block.count:
+    def add_sum(self, replies: Sum) -> Tensors:
+        """It comes once for each of its clients, and is emptied the first time, when this returns their scores."""
+        if not replies.weighted:
             return {}
-        del self._blocks[row.block]
-        for kind in row.keys() - {SCORES}:
-            self._total(kind).add_rows(row.block.message[kind], [weights[number] for number in range(len(weights))])
-        return {key: pairs.sum(0) for key, pairs in row.block.message[SCORES].items()}
+        device = self._state.model.device
+        self._weight += replies.weight
+        for kind, weighted in replies.weighted.items():
+            parts = (from_wire(part, device, copy=False) for part in (weighted, replies.plain.get(kind, {})))
+            self._total(kind).add_sums(next(parts), replies.weight, next(parts), replies.clients)
+        replies.weighted.clear()
+        replies.plain.clear()
+        return from_wire(replies.scores, device)
 
     def aggregate(self, server: Server, aggregator: Aggregator) -> tuple[Tensors, Tensors]:
         """The change of the parameters, and that of the buffers."""
@@ -77,11 +79,6 @@ class Aggregation:
         for name in changes.keys() - self._training.withheld:
             apply_change(versions.weights[name], changes[name] * (self._thawed.weights[name] / self._weight))
         versions.note_changed(changes)
-
-    def _weigh(self, client_id: int) -> float:
-        weight = self._training.weight(client_id, self._state.samples[client_id])
-        self._weight += weight
-        return weight
 
     def _total(self, kind: str) -> KindTotal:
         totals = self._training.totals

@@ -166,8 +166,11 @@ class Rounds:
             server.exclude(client_id for client_id in state.samples if not self.versions.trained_by(client_id))
         busy, eligible = self._buffering.exclude_busy() if self._buffering else 0, server.eligible
         count = min(len(eligible), max(0, max(1, round(state.plan.participation * len(state.samples))) - busy))
-        draws = random.Random(derive_seed(state.plan.seed, state.round, "sample"))
-        server.sampled = sorted(draws.sample(eligible, count))
+        if count < len(eligible):
+            eligible = sorted(
+                random.Random(derive_seed(state.plan.seed, state.round, "sample")).sample(eligible, count)
+            )
+        state.training.sampled = eligible
         for callback in self._each("on_sample"):
             callback.on_sample(server)
         training, state.factors = state.training, state.training.factors
@@ -212,24 +215,25 @@ class Rounds:
                     self._show_reply(readers, client_id, reply)
                 aggregation.add(client_id, reply)
             else:
-                reports.append((aggregation.add_row(client_id, reply), {}))
+                reports.append((aggregation.add_sum(reply), {}))
             on_reply()
 
         exchange, message_for = TRAIN, to_train
         if self._buffering and server.phase.train:
             exchange, message_for = COLLECT, self._buffering.fill(to_train)
+        weights = {i: training.weight(i, state.samples[i]) for i in training.sampled}
         if self._summed and training.sampled:
             if any(len(versions.trained_by(i)) < len(versions.weights) for i in training.sampled):
                 fault = "A secure sum needs every client to upload the same tensors, and a callback has assigned parts"
                 if state.plan.policy is not None:
                     state.plan.policy.refuse_unless_allowed(fault, SINGLE_REPLIES)
                 raise FedCVError(f"{fault}.")
-            weights = {i: training.weight(i, state.samples[i]) for i in training.sampled}
             askers = training.askers | dict.fromkeys((UPDATE, BUFFERS), aggregator)
             training.totals |= self._summed.run(exchange, weights, message_for, training.expected, askers, take)
         else:
             messages = ((i, message_for(i)) for i in training.sampled)
-            for client_id, reply in self.transport.deliver(exchange, messages, self._expected, takes_rows=not readers):
+            sums = None if readers or training.expected.keys() - {UPDATE, BUFFERS} else (weights, bool(listeners))
+            for client_id, reply in self.transport.deliver(exchange, messages, self._expected, sums):
                 take(client_id, reply)
 
         reseed(state.plan.seed, state.round, first, "update", device=server.device)

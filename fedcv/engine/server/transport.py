@@ -2,22 +2,10 @@
 
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any
 
-from fedcv.engine.link import Call, Link
-from fedcv.engine.message import (
-    JOIN,
-    SCORING,
-    Message,
-    bytes_by_kind,
-    find_fault,
-    find_misfit,
-    first_not_finite,
-    from_wire,
-    named_tensors,
-)
+from fedcv.engine.link import Call, CallForSums, Link, Sum, reply_sizes
+from fedcv.engine.message import JOIN, SCORING, Message, bytes_by_kind, find_fault, from_wire
 from fedcv.engine.roles import Codec
-from fedcv.engine.rows import Row
 from fedcv.engine.server.interface import Server
 
 _log = logging.getLogger("fedcv")
@@ -53,12 +41,12 @@ class Transport:
         name: str,
         messages: Iterable[tuple[int, Message]],
         expected: Expected,
-        takes_rows: bool = False,
+        sums: tuple[dict[int, float], bool] | None = None,
         settles: bool = True,
     ) -> Iterator[tuple[int, Message]]:
         """Yield the replies that pass the checks. Only the state behind those counts, and never that of scoring.
 
-        With ``takes_rows``, a reply may be a ``Row``. All rows of its block then come.
+        With ``sums``, which are a ``CallForSums``'s weights and ``plain``, a reply may be a ``Sum``.
         Without ``settles``, the state behind the accepted replies waits for ``settle``.
         """
         server, codec, metered = self._server, None if name == JOIN else self._codec, not self._server.plan.pooled
@@ -74,17 +62,13 @@ class Transport:
                     server.traffic.add(name, "down", sizes)
                 yield site_id, message
 
-        reply: Any
-        for site_id, reply in self._link.deliver(Call(name, server.round), outgoing()):
+        call = Call(name, server.round)
+        for site_id, reply in self._link.deliver(CallForSums.of(call, *sums) if sums else call, outgoing()):
             if metered:
-                server.traffic.add(name, "up", reply.block.sizes if type(reply) is Row else bytes_by_kind(reply))
-            if takes_rows and type(reply) is Row:
-                if reply.block.sound is None:
-                    self._check(reply, expected(site_id, reply))  # type: ignore[arg-type]
-                if reply.block.sound:
-                    self._link.settle(site_id, accepted=True)
-                    yield site_id, reply  # type: ignore[misc]
-                    continue
+                server.traffic.add(name, "up", reply_sizes(reply))
+            if isinstance(reply, Sum):  # its clients keep no state
+                yield site_id, reply
+                continue
             reply = {kind: from_wire(tensors, server.device, copy=False) for kind, tensors in reply.items()}
             fault = None
             if codec is not None:
@@ -107,9 +91,3 @@ class Transport:
     def settle(self, clients: Iterable[int], accepted: bool) -> None:
         for client_id in clients:
             self._link.settle(client_id, accepted)
-
-    def _check(self, row: Row, expected: Message) -> None:
-        """A block's rows have one form, so only their values need to be looked at together."""
-        block = row.block
-        block.message = {kind: from_wire(held, self._server.device, copy=False) for kind, held in block.message.items()}
-        block.sound = not find_misfit(dict(row), expected) and not first_not_finite(named_tensors(block.message))

@@ -21,15 +21,14 @@ from fedcv.engine.client.loop import ClientLoop, local_work
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.single import Replay
 from fedcv.engine.client.step import Window, optimised
-from fedcv.engine.link import Call, Job, Outcome
-from fedcv.engine.rows import Row
+from fedcv.engine.link import Call, CallForSums, Job, Outcome
 from fedcv.engine.seeds import Stream
 from fedcv.engine.stacked.batches import CohortBatches, Part
 from fedcv.engine.stacked.inputs import Members
 from fedcv.engine.stacked.logs import Logs
 from fedcv.engine.stacked.obstacles import OtherDraws, check_optimizer
 from fedcv.engine.stacked.passes import Passes
-from fedcv.engine.stacked.replies import replies_together
+from fedcv.engine.stacked.replies import summed_replies
 from fedcv.engine.stacked.stack import Rows, Stack
 from fedcv.engine.stacked.trees import SHARED, TURNED, UNEVEN, Unstackable, Unsuited, form
 from fedcv.engine.stacked.vectorise import Unread
@@ -64,7 +63,7 @@ class Cohort:
             Stream(resident.plan.seed, call.round, call.exchange, j.site_id, device=self._device) for j in jobs
         ]
         self._logs = Logs(resident.recorder, len(jobs), self._device)
-        self._draws, self.clients = OtherDraws(), []
+        self._call, self._draws, self.clients = call, OtherDraws(), []
         if resident.codec is None:
             self.clients = [resident.receive(call, job, loop) for job in jobs]
         for job, stream in zip(jobs, self._streams, strict=True) if resident.codec else ():
@@ -78,7 +77,8 @@ class Cohort:
             shared = resident.share(starts[0]).intersection(*{id(c.frozen): c.frozen for c in self.clients}.values())
         workspace.share(shared)
         turned = self._device.type == "cpu" and resident.unwatched(call.exchange) and TURNED not in unsuited
-        self._stack = Stack(resident.model, starts, workspace.rows, turned, shared)
+        self._stack = Stack(resident.model, len(jobs), workspace.rows, turned, shared)
+        self._stack.load(starts)
         self._kinds: list[Hashable] = [None] * len(jobs)
         self._start()
         self.loader = CohortBatches(loaders, self._streams, self._totals, self._draws)
@@ -86,14 +86,15 @@ class Cohort:
     def train(self) -> list[Outcome]:
         resident = self._resident
         self._leaves = self._stack.follow_module()
-        self._passes = Passes(resident, self._loop.step, self._stack, self._workspace)
+        self._passes = Passes(resident, self._loop.step, self._stack, self._workspace, self._draws.suspected)
         self._loop.run_round(self)
         self._workspace.check_unchanged()
         hooked = having("on_train_end", resident.callbacks) or having("on_update_sent", resident.callbacks)
-        scores = None if hooked or resident.codec or resident.senders else self._logs.together()
-        block = None if scores is None else replies_together(self.clients, self._stack, scores)
-        rows: list[Any] = [Row(block, number) for number in range(block.count)] if block else []
-        outcomes = [Outcome(row, {}) for row in rows] or self._conclude_each(bool(hooked))
+        total: Any = None
+        if isinstance(self._call, CallForSums) and not (hooked or resident.codec or resident.senders):
+            scores = self._logs.together()
+            total = None if scores is None else summed_replies(self._call, self.clients, self._stack, scores)
+        outcomes = [Outcome(total, {})] * len(self.clients) if total else self._conclude_each(bool(hooked))
         self._draws.check()
         return outcomes
 

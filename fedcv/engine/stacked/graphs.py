@@ -1,6 +1,7 @@
 """Replaying a stacked pass, as a CUDA graph or from a tape, which spares the host its Python and its launches."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from fedcv.engine.stacked.inputs import Inputs, Members, Source
 from fedcv.system import devices
 
 _MOST_GRAPHS, _MOST_KEYS = 64, 1024
+PATHS = PLAIN, STACKED, REPLAYED, GRAPHED = "plain", "stacked", "replayed", "graphed"
 
 
 class Result(NamedTuple):
@@ -43,6 +45,8 @@ class Graphs:
 
     Attributes:
         obstacle: Why the latest pass is never replayed, if it is not.
+        path: How the latest pass ran: stacked, replayed or graphed. ``fastest`` is that of any since it was set.
+        proven: The keys whose replay has given the plain step's result.
         captured: How many graphs have been recorded, and ``seconds`` how long that took.
     """
 
@@ -50,27 +54,48 @@ class Graphs:
         self._device, self.enabled = device, enabled and device.type in ("cpu", "cuda")
         self.on_gpu = self.enabled and device.type == "cuda"
         self.obstacle: str | None = None
-        self.captured, self.replays, self.seconds = 0, 0, 0.0
+        self.captured, self.replays, self.trials, self.seconds = 0, 0, 0, 0.0
+        self.path = self.fastest = STACKED
+        self._proofs: Counter[Hashable] = Counter()
         self.clear()
 
     def clear(self) -> None:
         self._pool: devices.GraphPool | None = None
         self._seen: dict[Hashable, _Seen | str] = {}
         self._graphs: dict[Hashable, _Graph] = {}
+        self.proven: set[Hashable] = set()
         self._held = 0
 
-    def run(self, key: Callable[[], Hashable], compute: Compute, arguments: list[Tensor], members: Members) -> Result:
-        """``key`` must cover all that the code of ``compute`` depends on, but for the values of tensors.
+    def needs_trial(self, name: Hashable, code: Hashable) -> bool:
+        """Whether the next pass with this key, which is not proven, must be held to the plain one.
+
+        That is a graph's first replay, and the first pass of some ``code``. In that one all clients still have the
+        same weights, so where no replay will follow, it is also the second.
+        """
+        recorded = isinstance(seen := self._seen.get(name), _Seen) and self._has_room(seen)
+        replayable = self.enabled and not self.obstacle
+        return name in self._graphs or (recorded and self.on_gpu) or self._proofs[code] < 2 - replayable
+
+    def prove(self, name: Hashable, code: Hashable) -> None:
+        """After a pass that has stood its trial."""
+        self._proofs[code] += 1
+        if self.path != STACKED:
+            self.proven.add(name)
+
+    def run(self, name: Hashable, compute: Compute, arguments: list[Tensor], members: Members) -> Result:
+        """The key ``name`` must cover all that the code of ``compute`` depends on, but for the values of tensors.
 
         A replay's result is overwritten by the next pass.
         """
+        self.path = STACKED
         if not self.enabled:
             return _as_code(compute, arguments, Inputs(members))
-        self.obstacle, seen = None, self._seen.get(name := key())
+        self.obstacle, seen = None, self._seen.get(name)
         if graph := self._graphs.get(name):
             for kept, argument in zip(graph.arguments, arguments, strict=True):
                 kept.copy_(argument)
             graph.inputs.refill(members)
+            self.path = self.fastest = GRAPHED if self.on_gpu else REPLAYED
             self.replays += 1
             return _finish(graph.inputs, graph.names, graph.replay())
         if isinstance(seen, _Seen) and self._has_room(seen):

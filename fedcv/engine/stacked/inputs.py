@@ -12,10 +12,11 @@ from fedcv.engine.stacked.trees import Unstackable
 
 
 class Members(NamedTuple):
-    """The clients of one pass."""
+    """The clients of one pass, and whether they ``keep`` what it writes into their tensors."""
 
     clients: list[Client]
     streams: list[Stream]
+    keep: bool = True
 
 
 class Source(NamedTuple):
@@ -56,7 +57,7 @@ class Inputs:
 
     def refill(self, members: Members) -> None:
         """Put another pass's values in the same memory. Versions go on telling which stacks the pass writes to."""
-        self._parts = [source.fetch(members) for source in self.sources]
+        self.members, self._parts = members, [source.fetch(members) for source in self.sources]
         for stacks, parts in zip(self._stacks, self._parts, strict=True):
             for stack, own in zip(stacks, parts, strict=True):
                 torch.stack(list(own), out=stack.data)
@@ -65,6 +66,6 @@ class Inputs:
         """Give the clients what the pass has changed in place, and let go of them."""
         for stacks, parts in zip(self._stacks, self._parts, strict=True):
             for stack, own in zip(stacks, parts, strict=True):
-                if stack._version:
+                if stack._version and self.members.keep:
                     torch._foreach_copy_(list(own), stack.detach().unbind())
         self._parts, self.members = [], Members([], [])

@@ -33,14 +33,17 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        return inputs.bmm(weight.mT) if bias is None else inputs.bmm(weight.mT).add_(bias.unsqueeze(1))
+        if not weight.stride(0):  # all rows have one weight
+            outputs = inputs @ weight[0].T
+            return outputs if bias is None else outputs.add_(bias.unsqueeze(1))
+        return inputs.bmm(weight.mT) if bias is None else bias.unsqueeze(1).baddbmm(inputs, weight.mT)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         (inputs, weight), wanted = ctx.saved_tensors, (*ctx.needs_input_grad, False)
-        turned = not weight.is_contiguous()
+        turned = weight.stride(2) > weight.stride(1)
         return (
-            gradient.bmm(weight) if wanted[0] else None,
+            gradient @ (weight if weight.stride(0) else weight[0]) if wanted[0] else None,
             (inputs.mT.bmm(gradient).mT if turned else gradient.mT.bmm(inputs)) if wanted[1] else None,
             gradient.sum(1) if wanted[2] else None,
         )
@@ -68,10 +71,15 @@ def cross_entropy(tensors: list[Tensor], batched: list[bool], **options: Any) ->
     return [losses.sum(1) if options["reduction"] == "sum" else losses]
 
 
-def attention(tensors: list[Tensor], batched: list[bool]) -> list[Tensor]:
-    """The fused kernels have no rule for ``vmap``, so clients join the batch dimension. On few tokens they are slow."""
+def is_plain_attention(args: tuple, kwargs: dict[str, Any]) -> bool:
+    unmasked = kwargs.get("attn_mask") is None and not kwargs.get("dropout_p")
+    return unmasked and len(args) == 3 and all(x.ndim == 4 and x.shape[0] == args[0].shape[0] for x in args)
+
+
+def attention(tensors: list[Tensor], batched: list[bool], **options: Any) -> list[Tensor]:
+    """Clients join the batch dimension, so that the fused kernels run outside ``vmap``. On few tokens they are slow."""
     query, key, value = _for_all(tensors, batched)
-    if key.shape[-2] <= _FEW_TOKENS:
+    if key.shape[-2] <= _FEW_TOKENS and not options:
         return [(query @ key.mT * query.shape[-1] ** -0.5).softmax(-1) @ value]
     query, key, value = (tensor.flatten(0, 1) for tensor in (query, key, value))
-    return [F.scaled_dot_product_attention(query, key, value).unflatten(0, (len(tensors[0]), -1))]
+    return [F.scaled_dot_product_attention(query, key, value, **options).unflatten(0, (len(tensors[0]), -1))]

@@ -42,8 +42,7 @@ class Logs:
         }
 
     def together(self) -> Tensors | None:
-        """Every client's, with a row for each, if they have all logged the same."""
+        """All clients' added up, if they have all logged the same."""
         if any(len(numbers) < self._count for numbers in self._logged.values()):
             return None
-        weights = {n: torch.from_numpy(w).to(self._device, non_blocking=True) for n, w in self._weights.items()}
-        return {value_key(name): torch.stack([sums, weights[name]], 1) for name, sums in self._sums.items()}
+        return {value_key(n): pair(sums.sum(), float(self._weights[n].sum())) for n, sums in self._sums.items()}

@@ -17,7 +17,7 @@ from fedcv.engine.client.lightning_api import TRANSFER_HOOKS
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.snapshot import Snapshot
 from fedcv.engine.message import Tensors
-from fedcv.engine.stacked.trees import Unstackable
+from fedcv.engine.stacked.trees import Differs, Unstackable
 
 _MODULE_HOOKS = (
     *("on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_before_zero_grad", "on_before_backward"),
@@ -82,6 +82,15 @@ class OtherDraws:
     def check(self) -> None:
         if self._now() != self._states:
             raise Unstackable("a step or a hook draws random numbers from Python or NumPy, not from PyTorch")
+
+    @contextmanager
+    def suspected(self) -> Iterator[None]:
+        """If a pass differs from the plain one, such a draw is the likeliest cause."""
+        try:
+            yield
+        except Differs:
+            self.check()
+            raise
 
     @contextmanager
     def allowed(self) -> Iterator[None]:

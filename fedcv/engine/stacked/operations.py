@@ -31,6 +31,9 @@ BATCHED = _names(
 )
 """Under ``vmap`` these give each client its own value and gradient, or raise. An in-place form has the same name."""
 
+ATTENDING = _names("scaled_dot_product_attention multi_head_attention_forward")
+"""Under ``vmap`` no tensor seems to need a gradient, so their fused kernels would keep too little for one."""
+
 DESCRIBING = _names(
     """
     shape size dim ndim ndimension numel nelement len dtype device layout is_cuda is_cpu is_sparse is_nested is_meta

@@ -1,6 +1,7 @@
 """One forward and backward pass of several clients: ``Step.loss`` under ``vmap``."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from fedcv.engine.stacked.graphs import Result
 from fedcv.engine.stacked.inputs import Inputs, Members
 from fedcv.engine.stacked.stack import Rows, Stack
 from fedcv.engine.stacked.trees import Unstackable, signature, zip_trees
+from fedcv.engine.stacked.trial import Trial
 from fedcv.engine.stacked.vectorise import Vectorised, for_each_client, refusing_what_vmap_cannot
 from fedcv.engine.stacked.view import StackedClient, answers
 from fedcv.engine.stacked.workspace import Workspace
@@ -23,11 +25,23 @@ _SAME_IN_A_PHASE = {"phase", "pooled", "accumulate_grad_batches", "gradient_clip
 
 
 class Passes:
-    """Makes the passes of one cohort, whose parameters have been frozen as they will stay."""
+    """Makes the passes of one cohort, whose parameters have been frozen as they will stay.
 
-    def __init__(self, resident: Resident, step: Step, stack: Stack, workspace: Workspace) -> None:
+    Args:
+        around_code: Surrounds every pass in which the module's code may run.
+    """
+
+    def __init__(
+        self,
+        resident: Resident,
+        step: Step,
+        stack: Stack,
+        workspace: Workspace,
+        around_code: Callable[[], AbstractContextManager] = nullcontext,
+    ) -> None:
         self._resident, self._step, self._stack, self._workspace = resident, step, stack, workspace
         self._device, self._trainable = resident.model.device, tuple(resident.trainable())
+        self._around_code, self._reads_index = around_code, reads_index(resident.model)
         self._refused: set[Callable] = set()
 
     def run(self, members: Members, rows: Rows, index: int, size: int, batch: Any, shares: Tensor | None) -> Result:
@@ -45,14 +59,25 @@ class Passes:
             self._resident.recorder.clear(size)
             return self._compute(inputs, own_rows, index, partial(_filled, batch), given, own_shares)  # type: ignore[arg-type]
 
-        def key() -> Hashable:
-            client, model, reads = members.clients[0], self._resident.model, self._workspace.reads
-            # Rows that are gathered by their numbers are read from the whole stack, whose length a replay keeps.
-            places = (rows.start, rows.stop) if isinstance(rows, slice) else self._stack.count
-            step = client.phase, index if reads_index(model) else None, self._trainable
-            return step, places, len(members.clients), shares is None, size, signature(batch), answers(client, reads)
-
-        return self._workspace.graphs.run(key, compute, arguments, members)
+        graphs, client, count = self._workspace.graphs, members.clients[0], len(members.clients)
+        # Rows that are gathered by their numbers are read from the whole stack, whose length a replay keeps.
+        places = (rows.start, rows.stop) if isinstance(rows, slice) else self._stack.count
+        code = client.phase, self._trainable
+        given = index if self._reads_index else None, places, count, shares is None, size, signature(batch)
+        if (key := (code, given, answers(client, self._workspace.reads))) in graphs.proven:
+            return graphs.run(key, compute, arguments, members)
+        with self._around_code():
+            if not graphs.needs_trial(key, code):
+                return graphs.run(key, compute, arguments, members)
+            place = -1 - graphs.trials % count
+            row = range(rows.start, rows.stop)[place] if isinstance(rows, slice) else int(rows[place])
+            trial = Trial(self._resident, self._step, self._stack, row, members.clients[place], members.streams[place])
+            own = zip_trees([batch], lambda parts: parts[0][place].clone())  # a step may write into its batch
+            result, graphs.trials = graphs.run(key, compute, arguments, members), graphs.trials + 1
+            self._workspace.check_unchanged()
+            if trial.holds(graphs.path, result, place, own, index, size, 1 if shares is None else shares[place]):
+                graphs.prove(key, code)
+            return result
 
     def _compute(
         self,

@@ -1,24 +1,58 @@
-"""A cohort's replies in one piece, where no hook looks at them client by client."""
+"""A cohort's replies added up at once, where no hook looks at them client by client."""
 
 import torch
+from torch import Tensor
 
 from fedcv.engine.client.interface import Client
-from fedcv.engine.message import BUFFERS, MASK, SCORES, UPDATE, Tensors, to_wire
-from fedcv.engine.rows import Block
+from fedcv.engine.link import CallForSums, Sum
+from fedcv.engine.message import (
+    BUFFERS,
+    MASK,
+    SCORES,
+    UPDATE,
+    Tensors,
+    bytes_by_kind,
+    first_not_finite,
+    named_tensors,
+    to_wire,
+)
 from fedcv.engine.stacked.stack import Stack
 from fedcv.engine.weights import buffer_change
 
 
 @torch.no_grad()
-def replies_together(clients: list[Client], stack: Stack, scores: Tensors) -> Block | None:
-    """What ``Resident.conclude`` would give each client. None unless they all started alike, and keep nothing."""
-    first, base, tensors = clients[0], clients[0].global_weights, stack.tensors
-    if MASK in first.received or first.reply or any(client.global_weights is not base for client in clients):
+def summed_replies(call: CallForSums, clients: list[Client], stack: Stack, scores: Tensors) -> Sum | None:
+    """Of what ``Resident.conclude`` would give each. None unless they started alike, keep nothing, and are finite."""
+    first, base, leaves = clients[0], clients[0].global_weights, stack.leaves
+    if MASK in first.received or first.reply or first.state or first.frozen & leaves.keys():
         return None
-    if first.state or first.frozen & tensors.keys():
+    if any(client.global_weights is not base for client in clients):
         return None
-    parameters = first.frozen | stack.parameters.keys()
-    changes = {name: stack.less(name, base[name]) for name in first.parameters}
-    buffers = {name: buffer_change(tensors[name], base[name]) for name in base if name not in parameters}
-    update = to_wire(changes, first.plan.wire, copy=False)
-    return Block({BUFFERS: buffers, UPDATE: update, SCORES: scores}, len(clients))
+    weights = [call.weights[client.id] for client in clients]
+    factors = torch.tensor([weights, [1] * len(clients)] if call.plain else [weights], dtype=torch.float64)
+    factors = factors.to(first.model.device, non_blocking=True)
+    sizes, narrow, found = {BUFFERS: 0, UPDATE: 0}, factors.float(), {BUFFERS: Tensors(), UPDATE: Tensors()}
+    for name, leaf in leaves.items():  # one at a time, so that the changes are summed while they are in the cache
+        if name in first.parameters:
+            change = to_wire({name: leaf - stack.turn(name, base[name]).contiguous()}, first.plan.wire, copy=False)[
+                name
+            ]
+            kind, total = UPDATE, stack.turn(name, _sums(narrow, change))
+        elif name in base and name not in stack.parameters:
+            change = buffer_change(leaf, base[name])
+            kind, total = BUFFERS, _sums(factors, change)
+        else:
+            continue
+        found[kind][name], sizes[kind] = total, sizes[kind] + change.nbytes // len(clients)
+    if first_not_finite(named_tensors(found)):
+        return None
+    weighted, *plain = (
+        {kind: {n: t[i] for n, t in held.items()} for kind, held in found.items()} for i in range(len(factors))
+    )
+    sizes = {kind: size for kind, size in sizes.items() if size} | bytes_by_kind({SCORES: scores})
+    return Sum(len(clients), sum(weights), sizes, weighted, plain[0] if plain else {}, scores)
+
+
+def _sums(factors: Tensor, stack: Tensor) -> Tensor:
+    """For factors [K, clients] and a stack [clients, ...], K weighted sums in the factors' type."""
+    return (factors @ stack.reshape(len(stack), -1).to(factors.dtype)).view(len(factors), *stack.shape[1:])

@@ -12,6 +12,7 @@ from fedcv.engine.stacked.trees import Unstackable
 
 Rows = slice | Tensor
 """Some clients of a stack: a run of neighbours, or their numbers."""
+_FEWEST_OUTPUTS = 16  # a matrix with shorter rows is slower than any other
 
 
 class Stack:
@@ -29,7 +30,7 @@ class Stack:
     def __init__(
         self,
         model: nn.Module,
-        values: list[Tensors],
+        count: int,
         memory: Callable[[str, Tensor, int], Tensor],
         turned: bool,
         shared: Container[str],
@@ -46,18 +47,21 @@ class Stack:
             if id(tensor) in names
         ]
         self._buffer_places = [place for place in self._places if not isinstance(self._own[place[2]], nn.Parameter)]
-        self.count, self.turned = len(values), _matrices_to_turn(model, names) if turned else set()
-        self.leaves = {n: memory(n, self._turn(n, own), self.count).detach() for n, own in self._own.items()}
-        self.tensors = {name: self._turn(name, leaf.detach()) for name, leaf in self.leaves.items()}
-        alike = all(own is values[0] for own in values)
-        with torch.no_grad():
-            for name, own in self._own.items():
-                rows = [each.get(name, own) for each in (values[:1] if alike else values)]
-                if all(row is rows[0] for row in rows):
-                    self.leaves[name].copy_(self._turn(name, rows[0]).contiguous())
-                else:
-                    torch._foreach_copy_(self.tensors[name].unbind(), rows)
+        self.count, self.turned = count, _matrices_to_turn(model, names) if turned else set()
+        self.leaves = {n: memory(n, self.turn(n, own), self.count).detach() for n, own in self._own.items()}
+        self.tensors = {name: self.turn(name, leaf.detach()) for name, leaf in self.leaves.items()}
         self.parameters = {name: own for name, own in self._own.items() if isinstance(own, nn.Parameter)}
+
+    @torch.no_grad()
+    def load(self, values: list[Tensors]) -> None:
+        """Give each row its tensors. The module's own stand in for any that are missing."""
+        alike = all(own is values[0] for own in values)
+        for name, own in self._own.items():
+            rows = [each.get(name, own) for each in (values[:1] if alike else values)]
+            if alike or all(row is rows[0] for row in rows):
+                self.leaves[name].copy_(self.turn(name, rows[0]).contiguous())
+            else:
+                torch._foreach_copy_(self.tensors[name].unbind(), rows)
 
     def follow_module(self) -> dict[Tensor, Tensor]:
         """Freeze the parameters that the module has frozen, and return each one's stack."""
@@ -92,11 +96,8 @@ class Stack:
     def as_shaped(self, taken: Tensors) -> Tensors:
         return taken | {name: taken[name].mT for name in self.turned}
 
-    def less(self, name: str, base: Tensor) -> Tensor:
-        """Each client's tensor less one that they share."""
-        return self._turn(name, self.leaves[name].detach() - self._turn(name, base).contiguous())
-
-    def _turn(self, name: str, tensor: Tensor) -> Tensor:
+    def turn(self, name: str, tensor: Tensor) -> Tensor:
+        """From the module's shape to the leaf's, or back."""
         return tensor.mT if name in self.turned else tensor
 
     @cached_property
@@ -163,9 +164,8 @@ class Stack:
 def _matrices_to_turn(model: nn.Module, names: dict[int, str]) -> set[str]:
     """On a CPU, a batch of small products is several times faster if a wide matrix is [inputs, outputs] in memory."""
     weights = [module._parameters.get("weight") for module in model.modules() if type(module) is nn.Linear]
-    return {
-        names[id(w)] for w in weights if w is not None and id(w) in names and w.ndim == 2 and w.shape[1] > w.shape[0]
-    }
+    matrices = [weight for weight in weights if weight is not None and id(weight) in names and weight.ndim == 2]
+    return {names[id(w)] for w in matrices if w.shape[1] > w.shape[0] >= _FEWEST_OUTPUTS}
 
 
 def _stacked(gradients: list[Tensor | None], count: int) -> Tensor | None:

@@ -44,8 +44,11 @@ def record(function: Callable[[], list[Tensor]]) -> Recording:
         if number < len(operations):
             operations[number].last_uses.append(slot)
 
-    @torch.no_grad()
     def replay() -> list[Tensor]:
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # neither gradients nor versions are kept
+            return run()
+
+    def run() -> list[Tensor]:
         values: list[Any] = [None] * count
         for operator, args, kwargs, places, slots, last_uses in operations:
             args = args.copy()
@@ -94,7 +97,7 @@ class _Tape(TorchDispatchMode):
             referred = [self.refer(argument) for argument in args]
             places = [place for place, argument in enumerate(referred) if type(argument) in (_Made, list)]
             slots = [self._add(t) if isinstance(t, Tensor) and _memory(t) not in memory else None for t in outputs]
-            self.operations.append(_Operation(func, referred, kwargs, places, slots, []))
+            self.operations.append(_Operation(func._op, referred, kwargs, places, slots, []))
         return found
 
     def refer(self, argument: Any) -> Any:

@@ -14,6 +14,10 @@ class Unstackable(Exception):
     """These clients must train one at a time. The message says why."""
 
 
+class Differs(Unstackable):
+    """A fast pass has not given the plain one's result."""
+
+
 UNEVEN, TURNED, SHARED = "uneven clients", "turned matrices", "shared frozen weights"
 
 

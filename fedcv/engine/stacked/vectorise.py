@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from operator import is_
 from typing import Any
@@ -10,19 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedcv.engine.client.frozen import address
 from fedcv.engine.message import Tensors
-from fedcv.engine.seeds import torch_state
+from fedcv.engine.seeds import RandomState, torch_state
 from fedcv.engine.stacked import kernels
 from fedcv.engine.stacked.inputs import Inputs, Members, Source
-from fedcv.engine.stacked.operations import ASSIGNING, BATCHED, BEYOND_VALUES, DESCRIBING, DRAWS, RESHAPING, VIEWS
+from fedcv.engine.stacked.operations import (
+    ASSIGNING,
+    ATTENDING,
+    BATCHED,
+    BEYOND_VALUES,
+    DESCRIBING,
+    DRAWS,
+    RESHAPING,
+    VIEWS,
+)
 from fedcv.engine.stacked.trees import TURNED, Unstackable, Unsuited, form, leaves, zip_trees
 
 _functorch = torch._C._functorch
 _CHECKPOINTS = "a step recomputes or offloads activations"
 _ON_THE_HOST = "a step uses a tensor on the host"
+_PLAIN_TYPES: dict[tuple[Any, ...], torch.dtype | None] = {}
 _OF_VMAP = re.compile(rf"vmap|functorch|BatchedTensor|Batching rule|{_CHECKPOINTS}")
 
 
@@ -85,6 +96,18 @@ def _describe(func: Any) -> tuple[str, bool]:
 def _is_pytorchs(func: Any) -> bool:
     """Whether its name says what it is, which that of another library's operator need not."""
     return not isinstance(func, torch._ops.OpOverloadPacket | torch._ops.OperatorBase)
+
+
+def _is_float(value: Any, below: int = 16) -> bool:
+    """Whether it is a tensor of floats with fewer bytes than this."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.element_size() < below
+
+
+def _type_of(argument: Any) -> Any:
+    """What the type of a result can depend on."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, not argument.ndim
+    return argument if isinstance(argument, torch.dtype) else type(argument)
 
 
 def _is_a_plain_draw(args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -158,8 +181,8 @@ class Vectorised(TorchFunctionMode):
                 return self._apart(func, args, kwargs)
         if func is F.cross_entropy and kernels.is_plain_cross_entropy(args, kwargs):
             return _outside(partial(kernels.cross_entropy, **kwargs), self._anchor, *args)[0]
-        if func is F.scaled_dot_product_attention and len(args) == 3 and not kwargs and args[0].ndim == 4:
-            return _outside(kernels.attention, self._anchor, *args)[0]
+        if func is F.scaled_dot_product_attention and kernels.is_plain_attention(args, kwargs):
+            return _outside(partial(kernels.attention, **kwargs), self._anchor, *args)[0]
         if func is F.layer_norm and len(args) == 2 and len(args[1]) == 1 and args[0].shape[-1:] == tuple(args[1]):
             weight, bias = kwargs.get("weight"), kwargs.get("bias")
             if weight is not None and bias is not None and weight.shape == bias.shape == args[0].shape[-1:]:
@@ -173,7 +196,10 @@ class Vectorised(TorchFunctionMode):
             return self.take(Source(name, partial(_draws, partial(func, *args, **kwargs))))[0]
         if func not in self._refused and (not batched or ((name in BATCHED or name in VIEWS) and _is_pytorchs(func))):
             try:
-                return func(*args, **kwargs)
+                with sdpa_kernel(SDPBackend.MATH) if batched and name in ATTENDING else nullcontext():
+                    if batched and not writes and torch.is_autocast_enabled(self._device.type):
+                        return self._in_plain_types(func, args, kwargs)
+                    return func(*args, **kwargs)
             except RuntimeError as error:  # a draw or a missing rule; a mistake of the module's will be raised again
                 if self._inputs.capturing or isinstance(error, torch.OutOfMemoryError):
                     raise
@@ -205,6 +231,27 @@ class Vectorised(TorchFunctionMode):
 
     def _generators_now(self) -> list[Tensor]:
         return [] if self._inputs.capturing else torch_state(self._device)
+
+    def _in_plain_types(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """``vmap`` takes a function apart before autocast sees it. So one client's row shows which type it gives."""
+        given, device = list(leaves((args, kwargs))), self._device.type
+        key = func, device, torch.get_autocast_dtype(device), *kwargs, *map(_type_of, given)
+
+        def try_one(stacks: list[Tensor], batched: list[bool]) -> list[Tensor]:
+            rows = ((t[0] if b else t).detach().clone() for t, b in zip(stacks, batched, strict=True))
+            own_args, own_kwargs = zip_trees([(args, kwargs)], lambda _: next(rows))
+            drawn = RandomState(self._device)
+            floats = [x for x in leaves(func(*own_args, **own_kwargs)) if _is_float(x)]
+            drawn.restore()
+            _PLAIN_TYPES[key] = floats[0].dtype if floats else None
+            return []
+
+        if key not in _PLAIN_TYPES:
+            _outside(try_one, *(leaf for leaf in given if isinstance(leaf, Tensor)))
+        if (wanted := _PLAIN_TYPES[key]) is torch.float32:
+            args, kwargs = zip_trees([(args, kwargs)], lambda x: x[0].float() if _is_float(x[0], below=4) else x[0])
+        found = func(*args, **kwargs)
+        return zip_trees([found], lambda x: x[0].to(wanted) if _is_float(x[0]) else x[0]) if wanted else found
 
     def _dropout(self, values: Tensor, rate: float) -> Tensor:
         """Each client's mask is what dropout makes of ones. They lie in memory as its values do, which orders draws."""

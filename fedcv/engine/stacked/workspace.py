@@ -20,6 +20,7 @@ class Workspace:
     """It also watches what all clients share, which none of them may change.
 
     Attributes:
+        tensors: The module's parameters and buffers.
         own: The ids of the module's own tensors, which the stacks stand in for.
         shared: The frozen tensors that no stack stands in for, with their addresses.
     """
@@ -50,18 +51,18 @@ class Workspace:
         self._snapshots = self._lasting, Snapshot(self._renewed, apart_from=self._others)
         tensors = resident.parameters | dict(model.named_buffers() if self._renewed else ())
         check_tensors(tensors)
-        self._tensors = tensors
+        self.tensors = tensors
 
     def share(self, names: Iterable[str]) -> None:
         """Once the cohort's clients are known: let these of the module's tensors serve them all."""
-        if (shared := {name: address(self._tensors[name]) for name in names}) != self.shared:
+        if (shared := {name: address(self.tensors[name]) for name in names}) != self.shared:
             self.shared = shared
             self.graphs.clear()
-        own = [tensor for name, tensor in self._tensors.items() if name not in shared]
+        own = [tensor for name, tensor in self.tensors.items() if name not in shared]
         self.own = aliases(own, [tensor for each in self._snapshots for tensor in each.tensors])
 
     def check_unchanged(self) -> None:
-        if any(address(own := self._tensors[n]) != at or own.requires_grad for n, at in self.shared.items()):
+        if any(address(own := self.tensors[n]) != at or own.requires_grad for n, at in self.shared.items()):
             raise Unsuited(SHARED)
         for snapshot in self._snapshots:
             if name := snapshot.changed():
