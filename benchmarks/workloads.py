@@ -54,12 +54,12 @@ class Classifier(LightningModule):
 class Sites(fedcv.FederatedDataModule):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        self._workload = workload
+        self._clients, self._batch_size = workload.clients, workload.batch_size
 
     def sites(self) -> list[fedcv.Site]:
         return [
-            fedcv.Site(f"client {number}", DataLoader(TensorDataset(*data), self._workload.batch_size), len(data[0]))
-            for number, data in enumerate(self._workload.clients)
+            fedcv.Site(f"client {number}", DataLoader(TensorDataset(*data), self._batch_size), len(data[0]))
+            for number, data in enumerate(self._clients)
         ]
 
 

@@ -17,6 +17,17 @@ def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) 
     return total / (labels >= 0).sum().clamp(min=1)
 
 
+def cross_entropy_in_batch(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """Cross-entropy over only the classes in the batch. Column j of ``logits`` [B, B] is for the class of sample j.
+
+    A class counts once, however many columns it has. No shape depends on the labels, so a step can be replayed.
+    """
+    shares = 1 / (labels[:, None] == labels).sum(0)
+    logits = logits.float() - (logits.float() + shares.log()).logsumexp(1, keepdim=True)
+    smoothed = (logits * shares).sum(1) / shares.sum()
+    return -((1 - label_smoothing) * logits.diagonal() + label_smoothing * smoothed).mean()
+
+
 def cv_align(embeddings: Tensor, labels: Tensor, prototypes: Tensor, known: Tensor, temperature: float) -> Tensor:
     """FedCVU's equation 5: −log softmax over classes of cos(h, z) / temperature, at the sample's own class.
 

@@ -8,6 +8,14 @@ from torch.nn import functional as F
 from fedcv import losses
 
 
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_cross_entropy_in_a_batch_is_that_over_its_classes(smoothing):
+    logits, labels = torch.randn(6, 9, generator=torch.Generator().manual_seed(0)), tensor([7, 2, 7, 7, 4, 2])
+    present, targets = labels.unique(return_inverse=True)
+    expected = F.cross_entropy(logits[:, present], targets, label_smoothing=smoothing)
+    torch.testing.assert_close(losses.cross_entropy_in_batch(logits[:, labels], labels, smoothing), expected)
+
+
 def test_cross_entropy_leaves_out_unlabelled_samples():
     logits = tensor([[0.0, math.log(3)], [9.0, 0.0]])
     assert losses.cross_entropy(logits, tensor([1, -1])) == pytest.approx(-math.log(0.75))

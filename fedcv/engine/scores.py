@@ -31,7 +31,7 @@ class Recorder:
     def clear(self, samples: int) -> None:
         self.weight = samples
         """The number of samples behind what is logged now: the batch's, or the site's between batches."""
-        self._sums: dict[str, Any] = defaultdict(float)
+        self._sums: dict[str, Any] = {}
         self._weights: dict[str, int] = defaultdict(int)
         self._metrics: dict[str, Metric] = {}
 
@@ -52,7 +52,7 @@ class Recorder:
             require(value.numel() == 1, f"self.log({name!r}) needs one number, not shape {tuple(value.shape)}.")
             value = value.detach().float().reshape(())
         weight = batch_size or self.weight
-        self._sums[name] += value * weight
+        self._sums[name] = self._sums[name] + value * weight if name in self._sums else value * weight
         self._weights[name] += weight
 
     @property

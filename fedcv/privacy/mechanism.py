@@ -21,10 +21,12 @@ from fedcv.engine.server.interface import Server
 from fedcv.errors import listing, require
 from fedcv.privacy.accounting import noise_for
 from fedcv.privacy.libraries import library
+from fedcv.privacy.primitives import KEY, key_stream
 
 BUDGET, ASK_BUDGET = "budget", "privacy/budget"
 _NEW_BUDGET = "To grant a new budget, move ledger.json away from the site's keys, or a simulation's folder."
 SPENT = f"has spent its privacy budget before round 1. New records have their own. {_NEW_BUDGET}"
+_MANY, _IN_THE_CACHE, _ONE = 2**12, 2**15, np.float64(1).view(np.uint64)
 _ROUNDING = 1e-9
 _USUAL_TURNS = 0.9  # the quantile of a client's number of rounds that its budget lasts for
 
@@ -166,18 +168,21 @@ class DifferentialPrivacy(Guard):
 
     def uniform(self, client: Client, count: int) -> Tensor:
         """Secret numbers [count] in (0, 1), in FP64."""
-        bits = np.frombuffer(client.secret_bytes(8 * count), np.uint64) >> np.uint64(12)
-        return torch.from_numpy((bits + 0.5) / 2**52)
+        secret = client.secret_bytes(8 * count) if count < _MANY else key_stream(client.secret_bytes(KEY), 8 * count)
+        ones_to_twos = (np.frombuffer(secret, np.uint64) >> np.uint64(12) | _ONE).view(np.float64)
+        return torch.from_numpy(ones_to_twos).sub_(1 - 2**-53)  # exactly (52 bits + 1/2) / 2⁵²
 
     def noised(self, client: Client, tensors: Tensors, deviation: float) -> Tensors:
         """Each tensor plus secret Gaussian noise."""
-
-        def noise(like: Tensor) -> Tensor:
-            """A complex value has two parts, and each gets the whole deviation."""
-            draws = torch.special.ndtri(self.uniform(client, like.numel() * (1 + like.is_complex())))
-            return (draws.view(torch.complex128) if like.is_complex() else draws).view(like.shape)
-
-        return {name: t + (deviation * noise(t)).to(t) for name, t in tensors.items()}
+        sizes = [t.numel() * (1 + t.is_complex()) for t in tensors.values()]  # both parts get the whole deviation
+        wide = any(t.dtype in (torch.float64, torch.complex128) for t in tensors.values())
+        noise = torch.empty(sum(sizes), dtype=torch.float64 if wide else torch.float32)
+        for block in noise.split(_IN_THE_CACHE):
+            block.copy_(self.uniform(client, len(block)).mul_(2).sub_(1).erfinv_().mul_(deviation * 2**0.5))
+        return {
+            name: t + (torch.complex(*part.view(2, -1)) if t.is_complex() else part).view(t.shape).to(t)
+            for (name, t), part in zip(tensors.items(), noise.split_with_sizes(sizes), strict=True)
+        }
 
     def hidden_among(self, client: Client, kind: str) -> int:
         """How many clients at least add their noise to this kind before anyone sees it."""

@@ -88,6 +88,12 @@ def add_masks(vectors: Iterable[tuple[Narrow, np.ndarray]], keys: Mapping[bytes,
                 ring.add(part, mask, subtract)
 
 
+def key_stream(key: bytes, count: int) -> bytes:
+    """So many bytes of a key's AES-CTR stream, which is ten times as fast as the operating system's generator."""
+    ciphers = _crypto("ciphers")
+    return ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.CTR(bytes(16))).encryptor().update(bytes(count))
+
+
 def as_tensor(content: bytes | list[bytes]) -> Tensor:
     """Bytes as a vector, or equally long strings of them as rows."""
     if isinstance(content, list):

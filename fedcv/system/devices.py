@@ -106,7 +106,7 @@ class Recording(NamedTuple):
     """A function's results, if it has run; and a way to get them again, or else the reason why there is none."""
 
     results: list[Tensor] | None
-    replay: Callable[[], list[Tensor]] | None
+    replay: Callable[[list[Tensor]], list[Tensor]] | None
     obstacle: str | None
 
 
@@ -117,12 +117,13 @@ class GraphPool:
         self._device, self._pool = device, torch.cuda.graph_pool_handle()
         self._graphs: list[Any] = []
 
-    def record(self, function: Callable[[], list[Tensor]]) -> Recording:
+    def record(self, function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]) -> Recording:
         """Record a function's kernels, and run them. Each replay fills the same results anew.
 
         If it cannot be recorded, as when it waits for the device, nothing has run.
         """
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._device)
+        kept = [argument.clone() for argument in arguments]
         self._graphs.append(graph)  # the pool ends with its last graph, even one that failed
         mode, collects = torch.cuda.get_sync_debug_mode(), gc.isenabled()
         torch.cuda.synchronize(self._device)
@@ -133,7 +134,7 @@ class GraphPool:
                 try:
                     gc.disable()  # collecting an older graph would end the capture
                     torch.cuda.set_sync_debug_mode("error")  # refused by PyTorch, a wait does not spoil the stream
-                    results = function()
+                    results = function(kept)
                 finally:
                     torch.cuda.set_sync_debug_mode(mode)
                     if collects:
@@ -142,11 +143,13 @@ class GraphPool:
         except RuntimeError as error:
             return Recording(None, None, f"PyTorch says: {str(error).splitlines()[0]}")
 
-        def replay() -> list[Tensor]:
+        def replay(given: list[Tensor]) -> list[Tensor]:
+            for place, argument in zip(kept, given, strict=True):
+                place.copy_(argument)
             graph.replay()
             return results
 
-        return Recording(replay(), replay, None)
+        return Recording(replay(arguments), replay, None)
 
 
 @cache

@@ -99,12 +99,12 @@ class FakeGraphs:
     def __init__(self, device):
         pass
 
-    def record(self, function):
-        results, replay, obstacle = tape.record(function)
+    def record(self, function, arguments):
+        results, replay, obstacle = tape.record(function, arguments)
 
-        def on_gpu():
+        def on_gpu(given):
             with torch._C.DisableTorchFunction():
-                return put_there(replay())
+                return put_there(replay(given))
 
         return devices.Recording(results, replay and on_gpu, obstacle)
 

@@ -5,6 +5,7 @@ import torch
 
 import fedcv
 from callbacks import Scaffold
+from fedcv.engine.stacked.cohort import Cohort
 from fedcv.testing.toy import ToyData
 from tests.cuda.fake import fake_gpu
 from tests.engine.every_algorithm import CASES, train, write_data
@@ -38,6 +39,55 @@ def test_more_steps_and_more_clients_add_no_wait_for_the_device():
 
     each_round = [waits(clients, epochs, 4) - waits(clients, epochs, 3) for clients, epochs in ((4, 2), (8, 6))]
     assert each_round[0] == each_round[1] <= 6
+
+
+def test_a_lone_clients_steps_are_graphs():
+    with fake_gpu():
+        assert fedcv.Trainer(rounds=1, enable_progress_bar=False).fit(Net(), ToyData((24,)))["paths"] == {
+            "train": "graphed"
+        }
+
+
+def test_the_allocators_cache_is_freed_before_a_smaller_stack_is_tried(monkeypatch):
+    events, train = [], Cohort.train
+
+    def small_device(cohort):
+        events.append(len(cohort.clients))
+        if len(cohort.clients) > 2:
+            raise torch.OutOfMemoryError
+        return train(cohort)
+
+    monkeypatch.setattr(Cohort, "train", small_device)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("freed"))
+    with fake_gpu():
+        fit((8,) * 4, rounds=1)
+    assert events == [4, "freed", 2, 2]
+
+
+@pytest.mark.parametrize("by_backend", [False, True])
+def test_queries_and_solvers_multiply_in_fp32_whatever_the_user_has_chosen(by_backend):
+    matmul = torch.backends.cuda.matmul
+
+    class Setting(fedcv.Query):
+        def totals(self, model):
+            return {"tf32": fedcv.Total()}
+
+        def summands(self, client):
+            yield {"tf32": fedcv.Summands(torch.full((8,), float(matmul.allow_tf32)))}
+
+    class Asks(fedcv.Solver):
+        queries = (Setting,)
+
+        def solve(self, server):
+            server.log("tf32", float(server.ask(Setting())["tf32"]) + matmul.allow_tf32)
+
+    trainer = fedcv.Trainer(phases=[fedcv.Phase(train=False)], callbacks=[Asks()], enable_progress_bar=False)
+    setattr(matmul, "fp32_precision", "tf32") if by_backend else torch.set_float32_matmul_precision("high")
+    try:
+        trainer.fit(Net(), ToyData((8, 8)))
+        assert trainer.history[0]["tf32"] == 0 and matmul.fp32_precision == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_state_that_does_not_fit_on_the_device_is_parked_on_the_host():

@@ -90,8 +90,120 @@ def test_a_fast_step_that_crashes_is_taken_plainly_and_that_is_said_once(owner, 
     monkeypatch.setattr(owner, name, lambda *given: original(*given) if next(calls) < works else [][0])
     plain, fast = (fit(Perceptron(), data((24,) * 3), rounds=2, stack_clients=n) for n in (1, 8))
     assert_same_weights(fast[0], plain[0])
-    assert "IndexError" in fast[1]["unstacked"]["train"]
+    assert "IndexError" in fast[1]["unstacked"]["train"] and fast[1]["paths"] == {"train": "plain"}
     assert capsys.readouterr().err.count("one client at a time, because a stacked step failed") == 1
+
+
+def skewed(linear):
+    return lambda *given: [1.02 * linear(*given)[0]]
+
+
+def with_the_first_clients_bias(linear):
+    """It is right in a round's first step."""
+    return lambda tensors, batched: linear([*tensors[:3], tensors[3] + (tensors[3][:1] - tensors[3]).detach()], batched)
+
+
+def stale(record):
+    def recording(function, arguments):
+        found = record(function, arguments)
+        return found._replace(replay=lambda _: found.replay(arguments))
+
+    return recording
+
+
+def not_finite(record):
+    def recording(function, arguments):
+        found = record(function, arguments)
+        return found._replace(replay=lambda given: [tensor * torch.nan for tensor in found.replay(given)])
+
+    return recording
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "spoil", "path", "replay"),
+    [
+        (kernels, "linear", skewed, "stacked", True),
+        (kernels, "linear", with_the_first_clients_bias, "stacked", False),
+        (kernels, "linear", with_the_first_clients_bias, "replayed", True),
+        (tape, "record", stale, "replayed", True),
+        (tape, "record", not_finite, "replayed", True),
+    ],
+)
+def test_a_fast_step_that_is_wrong_is_taken_plainly_and_that_is_said_once(
+    owner, name, spoil, path, replay, monkeypatch, capsys
+):
+    monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    plain, fast = (fit(Perceptron(), ToyData((24,) * 4), rounds=2, stack_clients=n, replay=replay) for n in (1, 8))
+    assert_same_weights(fast[0], plain[0])
+    assert f"a {path} step differs" in fast[1]["unstacked"]["train"] and fast[1]["paths"] == {"train": "plain"}
+    assert capsys.readouterr().err.count("one client at a time") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "path"), [({}, "replayed"), ({"replay": False}, "stacked"), ({"stack_clients": 1}, "plain")]
+)
+def test_the_summary_says_which_path_ran(options, path):
+    assert fit(Perceptron(), ToyData((24,) * 8), rounds=1, **options)[1]["paths"] == {"train": path}
+
+
+def test_a_stack_sums_its_replies_as_the_server_would():
+    class Weighs(fedcv.Callback):
+        def on_round_start(self, server):
+            server.weigh(3.0, 1)
+
+        def on_server_update(self, server, update):
+            for name, total in server.sum("update").items():
+                update[name] += total / 8
+
+    models = Perceptron(), Perceptron()
+    for model, size in zip(models, (1, 2), strict=True):
+        model.net[2] = nn.BatchNorm1d(5)
+        fit(model, ToyData((16, 16, 24, 24)), rounds=2, stack_clients=size, callbacks=[Weighs()])
+    assert_same_weights(*models, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, weight: F.linear(x, weight, bias=weight[0]),
+        lambda x, weight: F.conv1d(x.T, weight[..., None], weight[0]).T,
+        lambda x, weight: F.group_norm(x.bfloat16(), 2, weight[0], weight[1]),
+        lambda x, weight: F.l1_loss(x.bfloat16(), weight[0].expand_as(x).bfloat16(), reduction="none"),
+        lambda x, weight: F.scaled_dot_product_attention(x[None], x[None], x[None], attn_mask=x @ x.T)[0],
+    ],
+)
+def test_under_autocast_a_stacked_function_gives_the_plain_ones_type(layer, capsys):
+    class Typed(Perceptron):
+        def training_step(self, batch, _):
+            found = layer(batch[0], self.net[0].weight.T @ self.net[0].weight)
+            print(found.dtype)
+            return super().training_step((found, batch[1]), 0)
+
+    summary = fit(Typed(), ToyData((8, 8)), rounds=1, stack_clients=2, precision="bf16-mixed")[1]
+    stacked, plain = capsys.readouterr().out.split()
+    assert stacked == plain and not summary["unstacked"]
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.ones(3, 3).tril() > 0}, None])
+def test_no_fused_attention_runs_under_vmap(options):
+    """There it would keep too little for its backward pass on a GPU. A CPU's has no rule, and warns."""
+
+    class Attending(Perceptron):
+        def training_step(self, batch, _):
+            x = self.attention.out_proj(batch[0].view(-1, 3, 2))
+            if options is None:
+                x = self.attention(x, x, x, need_weights=False)[0]
+            else:
+                x = F.scaled_dot_product_attention(*[x[:, None]] * 3, **options)
+            return super().training_step((x.flatten(1), batch[1]), 0)
+
+    models = []
+    for size in (1, 2):
+        (model := Attending()).attention = nn.MultiheadAttention(2, 1, batch_first=True)
+        models.append(fit(model, ToyData((24, 24)), rounds=1, stack_clients=size))
+    assert_same_weights(models[0][0], models[1][0], 1e-5)
+    assert models[1][1]["paths"] == {"train": "replayed"}
 
 
 def test_a_modules_own_mistake_is_not_blamed_on_stacking(capsys):

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType
@@ -120,6 +121,11 @@ class _State(Snapshot):
             found += self._record_variables((f"{name}.{key}", value, key) for key in slots)
         return found
 
+    def _record_empty(self, name: str, container: Any) -> None:
+        super()._record_empty(name, container)
+        if type(container) is OrderedDict:
+            self._containers.append((f"{name}.", vars(container), dict(vars(container))))
+
     def _record_tensor(self, name: str, tensor: Tensor) -> None:
         if tensor.is_inference():
             return
@@ -222,7 +228,7 @@ class _Data(_State):
 
 
 def _equal(one: Tensor, other: Any) -> bool:
-    return one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True)
+    return torch.equal(one, other) or (one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True))
 
 
 def _reset_hooks(parameter: Tensor, hooks: list[dict[int, Any]]) -> None:

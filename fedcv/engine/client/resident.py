@@ -1,7 +1,6 @@
 """The one module that a process trains, with a client's weights swapped in before its turn and out after it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -103,7 +102,6 @@ class Resident:
             for exchange, hooks in ((TRAIN, TRAINING_HOOKS), (None, CLIENT_HOOKS))
         }
         self._untouched: list[object] | None = None
-        self._last_received: tuple[Message, Client] | None = None
         self._last_unpacked: dict[str, tuple[Tensors, Tensors]] = {}
 
     def tensors(self) -> Tensors:
@@ -146,12 +144,7 @@ class Resident:
         device, shares = self.model.device, self.unwatched(call.exchange)
         self._untouched = self._untouched if QUERY in job.message else None
         about = job.site_id, call.round, call.exchange, self.sites[job.site_id], self.model, self.plan
-        state, last = Draft(job.state, device), self._last_received
-        if last and last[0] is job.message and call.exchange == TRAIN and not job.state:
-            twin = last[1]
-            held = twin.received, twin.global_weights, twin.start_weights, twin.parameters
-            return Client(*about, state, *held, frozen=twin.frozen, _loop=loop)
-        client, message = Client(*about, state, _loop=loop), dict(job.message)
+        client, message = Client(*about, state := Draft(job.state, device), _loop=loop), dict(job.message)
         if self.codec is not None:
             message = {kind: dict(tensors) for kind, tensors in message.items()}
             self.codec.decode_request(client, message)
@@ -171,9 +164,18 @@ class Resident:
         client.start_weights = {**self._initial, **own, **arrived}
         if self._scores_personal(client):
             client.start_weights |= state.peek(PERSONAL)
-        if shares and call.exchange == TRAIN and not job.state:
-            self._last_received = job.message, replace(client, update={}, reply={})
         return client
+
+    def receive_all(self, call: Call, jobs: list[Job], loop: Loop) -> list[Client]:
+        """Clients that keep nothing, and that no callback sees, read a message that they all get only once."""
+        first = self.receive(call, jobs[0], loop)
+        shares, device = self.unwatched(call.exchange) and not jobs[0].state, self.model.device
+        return [first] + [
+            first._at(job.site_id, self.sites[job.site_id], Draft(job.state, device))
+            if shares and job.message is jobs[0].message and not job.state
+            else self.receive(call, job, loop)
+            for job in jobs[1:]
+        ]
 
     def load(self, client: Client) -> None:
         """Leave nothing of the client before in the model. Hundreds of queries in a row seldom leave anything."""

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from operator import is_
@@ -20,6 +20,7 @@ from fedcv.engine.client.lightning_api import TrainerStandIn
 from fedcv.engine.scores import Recorder
 
 _PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
+_OF_HOOKS = {dict, OrderedDict, set}
 _CONTAINERS, _DATA = (dict, list, tuple, set, deque), (DataLoader, Dataset, LightningDataModule)
 _NOT_STATE = (type, ModuleType, logging.Logger, *_DATA, TrainerStandIn, Recorder)
 _HIDDEN_STATE = (Iterator, torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -59,6 +60,9 @@ class Snapshot:
             name, value = pending.popleft()
             if type(value) not in _PLAIN and id(value) not in self._seen:
                 self._seen[id(value)] = value
+                if type(value) in _OF_HOOKS and not value:  # every layer has a dozen
+                    self._record_empty(name, value)
+                    continue
                 pending.extend(self._record(name, value))
 
     def holds(self, value: object) -> bool:
@@ -100,7 +104,7 @@ class Snapshot:
         if isinstance(value, dict):
             self._containers.append((name, value, dict(value)))
             if name.endswith("."):
-                return [(f"{name}{key}", item) for key, item in value.items()]
+                return [(f"{name}{key}", item) for key, item in value.items() if type(item) not in _PLAIN]
             return [(name, item) for item in value.values()] if 0 < len(value) <= self.most_items else ()
         if isinstance(value, list | tuple | set | deque):
             if not isinstance(value, tuple):
@@ -125,6 +129,9 @@ class Snapshot:
             shared = self._record_variables(_class_variables(value.__class__)) if self._with_code else []
             return [(f"{own}.", vars(value)), *shared]
         return ()
+
+    def _record_empty(self, name: str, container: Any) -> None:
+        self._containers.append((name, container, {}))
 
     def _record_tensor(self, name: str, tensor: Tensor) -> None:
         if not isinstance(tensor, nn.Parameter) and not tensor.is_inference():

@@ -24,6 +24,46 @@ _JOINED_ON_A_GPU = 2**30
 _END = object()
 
 
+class _Placed(list[np.ndarray]):
+    """Entries of equal length, with their rows' places among the joined tensors."""
+
+    places: Tensor
+
+
+class Joint:
+    """What holds for some clients' loaders in every round.
+
+    Attributes:
+        ours: Whether all draw only from PyTorch's generator.
+        epoch: Its entries, if the loaders' tensors can be joined, and their batches are alike and always the same.
+    """
+
+    def __init__(self, loaders: list[Any]) -> None:
+        self.loaders, self.lengths, self.everyone = loaders, list(map(len, loaders)), list(range(len(loaders)))
+        self.ours = all(isinstance(loader, TensorBatches | OnDevice) for loader in loaders)
+        self._sources, self.epoch = _joinable(loaders), list[_Placed]()
+        if not self._sources:
+            return
+        held = [source.tensors()[0] for source in self._sources]
+        starts = dict(zip((s.source for s in self._sources), accumulate(map(len, held), initial=0), strict=False))
+        self._device, self._offsets = held[0].device, np.array([starts[loader.source] for loader in loaders])
+        orders = [loader.fixed_order for loader in loaders]
+        if all(orders) and len({tuple(map(len, order)) for order in orders}) == 1:
+            self.epoch = list(map(_Placed, zip(*orders, strict=True)))
+            for entries in self.epoch:
+                entries.places = self.places(entries, self.everyone)
+
+    def tensors(self) -> list[Tensor]:
+        """All loaders' tensors end to end, as they are now; or none, if they cannot be joined."""
+        held = [source.tensors() for source in self._sources]
+        return list(held[0]) if len(held) == 1 else [torch.cat(column) for column in zip(*held, strict=True)]
+
+    def places(self, batches: list[np.ndarray], members: list[int]) -> Tensor:
+        """Where in those the rows of these clients' batches are."""
+        places = np.concatenate(batches).reshape(len(members), -1) + self._offsets[members, None]
+        return torch.from_numpy(places.ravel()).to(self._device, non_blocking=True)
+
+
 class CohortBatches:
     """A loader whose batches are lists, with an entry for each client that still trains.
 
@@ -34,11 +74,11 @@ class CohortBatches:
         totals: The batches that each client takes in the round, in falling order.
     """
 
-    def __init__(self, loaders: list[Any], streams: list[Stream], totals: list[int], draws: OtherDraws) -> None:
-        self._loaders, self._streams, lengths = loaders, streams, list(map(len, loaders))
-        ours = all(issubclass(kind, TensorBatches | OnDevice) for kind in set(map(type, loaders)))
-        self._loading = nullcontext if ours else draws.allowed
-        self._tensors, self._offsets = _joined(loaders)
+    def __init__(self, joint: Joint, streams: list[Stream], totals: list[int], draws: OtherDraws) -> None:
+        self._joint, self._loaders, self._streams = joint, joint.loaders, streams
+        loaders, lengths = joint.loaders, joint.lengths
+        self._loading = nullcontext if joint.ours else draws.allowed
+        self._tensors = joint.tensors()
         self._leaders = lengths.count(lengths[0])
         self._others = [
             islice(chain.from_iterable(map(self._counted_pass, repeat(number))), totals[number])
@@ -49,6 +89,11 @@ class CohortBatches:
         return len(self._loaders[0])
 
     def __iter__(self) -> Iterator[list[Any]]:
+        if self._joint.epoch:
+            for loader, stream in zip(self._loaders, self._streams, strict=True):
+                stream.owe(loader.draw_seed)
+            yield from self._joint.epoch
+            return
         leaders = zip_longest(*map(self._one_pass, range(self._leaders)), fillvalue=_END)
         while True:
             with self._loading():
@@ -62,6 +107,8 @@ class CohortBatches:
 
     def parts(self, entries: list[Any], kinds: Sequence[Hashable]) -> list[Part]:
         """Clients of different ``kinds`` are kept apart."""
+        if type(entries) is _Placed and kinds.count(kinds[0]) == len(kinds):
+            return [(self._joint.everyone, *self._gathered(entries.places, len(entries)))]
         keys = list(zip(kinds, map(len if self._tensors else form, entries), strict=False))
         if keys.count(keys[0]) == len(keys):
             return [(everyone := list(range(len(keys))), *self._stacked(entries, everyone))]
@@ -78,10 +125,12 @@ class CohortBatches:
         batches = [entries[number] for number in members]
         if not self._tensors:
             return batch_length(batches[0]), zip_trees(batches, _stack)
-        places = np.concatenate(batches).reshape(len(members), -1) + self._offsets[members, None]
-        rows = torch.from_numpy(places.ravel()).to(self._tensors[0].device, non_blocking=True)
-        stacks = (tensor.index_select(0, rows).unflatten(0, places.shape) for tensor in self._tensors)
-        return places.shape[1], self._loaders[0].container(stacks)
+        return self._gathered(self._joint.places(batches, members), len(members))
+
+    def _gathered(self, places: Tensor, clients: int) -> tuple[int, Any]:
+        size = places.shape[0] // clients
+        stacks = [tensor.index_select(0, places).view(clients, size, *tensor.shape[1:]) for tensor in self._tensors]
+        return size, self._loaders[0].container(stacks)
 
     def _counted_pass(self, number: int) -> Iterator[Any]:
         given = count()
@@ -120,18 +169,12 @@ def _any_pass(loader: Any, stream: Stream) -> Iterator[Any]:
         yield batch
 
 
-def _joined(loaders: list[Any]) -> tuple[list[Tensor], np.ndarray]:
-    """All loaders' tensors end to end, and where each loader's rows start. None if that cannot be, or is too large."""
-    none: Any = [], None
+def _joinable(loaders: list[Any]) -> list[TensorBatches]:
+    """One loader for each set of tensors, if all of those can be laid end to end, and are not too large for that."""
     if not all(isinstance(loader, TensorBatches) for loader in loaders):
-        return none
-    sources = {loader.source: loader for loader in loaders}
-    held = [loader.tensors() for loader in sources.values()]
-    if len({(loader.form, tensors[0].device) for loader, tensors in zip(sources.values(), held, strict=True)}) > 1:
-        return none
-    if len(held) == 1:
-        return list(held[0]), np.zeros(len(loaders), np.int64)
-    if sum(loader.bytes for loader in sources.values()) > _JOINED_BYTES.get(held[0][0].device.type, _JOINED_ON_A_GPU):
-        return none
-    starts = dict(zip(sources, accumulate((tensors[0].shape[0] for tensors in held), initial=0), strict=False))
-    return [torch.cat(column) for column in zip(*held, strict=True)], np.array([starts[x.source] for x in loaders])
+        return []
+    sources = list({loader.source: loader for loader in loaders}.values())
+    if len({(source.form, source.tensors()[0].device) for source in sources}) > 1:
+        return []
+    room = _JOINED_BYTES.get(sources[0].tensors()[0].device.type, _JOINED_ON_A_GPU)
+    return sources if len(sources) == 1 or sum(source.bytes for source in sources) <= room else []

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
+from fedcv.data.loaders import TensorBatches
 from fedcv.engine.callback import having
 from fedcv.engine.client.lightning_api import batch_length
 from fedcv.engine.client.loop import ClientLoop, local_work
@@ -23,7 +24,7 @@ from fedcv.engine.client.single import Replay
 from fedcv.engine.client.step import Window, optimised
 from fedcv.engine.link import Call, CallForSums, Job, Outcome
 from fedcv.engine.seeds import Stream
-from fedcv.engine.stacked.batches import CohortBatches, Part
+from fedcv.engine.stacked.batches import CohortBatches, Joint, Part
 from fedcv.engine.stacked.inputs import Members
 from fedcv.engine.stacked.logs import Logs
 from fedcv.engine.stacked.obstacles import OtherDraws, check_optimizer
@@ -40,6 +41,7 @@ _BY_CLIENT = {
     *("optimizers", "lr_scheduler_configs"),
 }
 """What ``self.trainer`` would say differently to clients with different numbers of batches."""
+_BEYOND_DESCENT = ("momentum", "weight_decay", "maximize", "differentiable", "fused")
 
 
 class Cohort:
@@ -65,13 +67,14 @@ class Cohort:
         self._logs = Logs(resident.recorder, len(jobs), self._device)
         self._call, self._draws, self.clients = call, OtherDraws(), []
         if resident.codec is None:
-            self.clients = [resident.receive(call, job, loop) for job in jobs]
+            self.clients = resident.receive_all(call, jobs, loop)
         for job, stream in zip(jobs, self._streams, strict=True) if resident.codec else ():
             with stream:
                 self.clients.append(resident.receive(call, job, loop))
         loaders, (epochs, steps) = [loop.loader(client) for client in self.clients], local_work(self.clients[0])
-        self._totals = [steps or epochs * len(loader) for loader in loaders]
-        self._uneven = len(loaders[0]) != len(loaders[-1])
+        joint = workspace.joint(*loaders) if set(map(type, loaders)) == {TensorBatches} else Joint(loaders)
+        self._totals = [steps or epochs * length for length in joint.lengths]
+        self._uneven = joint.lengths[0] != joint.lengths[-1]
         starts, shared = [client.start_weights for client in self.clients], set[str]()
         if SHARED not in unsuited and self.clients[0].frozen:
             shared = resident.share(starts[0]).intersection(*{id(c.frozen): c.frozen for c in self.clients}.values())
@@ -81,7 +84,7 @@ class Cohort:
         self._stack.load(starts)
         self._kinds: list[Hashable] = [None] * len(jobs)
         self._start()
-        self.loader = CohortBatches(loaders, self._streams, self._totals, self._draws)
+        self.loader = CohortBatches(joint, self._streams, self._totals, self._draws)
 
     def train(self) -> list[Outcome]:
         resident = self._resident
@@ -92,8 +95,7 @@ class Cohort:
         hooked = having("on_train_end", resident.callbacks) or having("on_update_sent", resident.callbacks)
         total: Any = None
         if isinstance(self._call, CallForSums) and not (hooked or resident.codec or resident.senders):
-            scores = self._logs.together()
-            total = None if scores is None else summed_replies(self._call, self.clients, self._stack, scores)
+            total = summed_replies(self._call, self.clients, self._stack, self._logs.together())
         outcomes = [Outcome(total, {})] * len(self.clients) if total else self._conclude_each(bool(hooked))
         self._draws.check()
         return outcomes
@@ -109,6 +111,7 @@ class Cohort:
         if self._uneven and trainer.lr_scheduler_configs:
             raise Unsuited(UNEVEN)
         check_optimizer(optimizer, self._workspace.holds(optimizer))
+        self._descends = not trainer.lr_scheduler_configs and _is_plain_sgd(optimizer)
         for group in optimizer.param_groups:
             group["params"] = [self._leaves.get(parameter, parameter) for parameter in group["params"]]
         return optimizer
@@ -155,7 +158,7 @@ class Cohort:
         shares = self._shares_of_step()
         moving = [leaf.detach() for leaf in optimised(self._optimizer) if leaf.grad is not None] if shares else []
         before = [stack.clone() for stack in moving]
-        step()
+        _descend(self._optimizer) if self._descends else step()
         factors = self._tensor(shares) if shares else None
         for stack, old in zip(moving, before, strict=True):
             assert factors is not None
@@ -177,8 +180,11 @@ class Cohort:
         adjacent = numbers[-1] - numbers[0] + 1 == len(numbers)
         rows: Rows = slice(numbers[0], numbers[-1] + 1) if adjacent else self._tensor(numbers)
         shares = self._tensor([size / self._samples[number] for number in numbers]) if len(self._window) > 1 else None
-        members = Members([self.clients[n] for n in numbers], [self._streams[n] for n in numbers])
-        result = self._passes.run(members, rows, index, size, self._resident.to_device(batch), shares)
+        members = Members(self.clients, self._streams)
+        if len(numbers) < len(self.clients):
+            members = Members([self.clients[n] for n in numbers], [self._streams[n] for n in numbers])
+        batch = batch if self._device.type == "cpu" else self._resident.to_device(batch)
+        result = self._passes.run(members, rows, index, size, batch, shares)
         if len(self.clients) == 1 and self._workspace.graphs.obstacle:
             raise Unstackable(self._workspace.graphs.obstacle)  # a lone client is stacked only for the graph's sake
         alone = len(numbers) == len(self.clients) and len(self._window) == 1
@@ -269,6 +275,19 @@ class Cohort:
         if hooked or resident.codec:
             self._workspace.check_unchanged()
         return outcomes
+
+
+def _is_plain_sgd(optimizer: Optimizer) -> bool:
+    extras = (group.get(name) for group in optimizer.param_groups for name in _BEYOND_DESCENT)
+    return type(optimizer) is SGD and not any(extras) and all(type(g["lr"]) is float for g in optimizer.param_groups)
+
+
+@torch.no_grad()
+def _descend(optimizer: Optimizer) -> None:
+    """The step of plain SGD, without the wrappers that take longer than a small model's arithmetic."""
+    for group in optimizer.param_groups:
+        if moving := [leaf for leaf in group["params"] if leaf.grad is not None]:
+            torch._foreach_add_(moving, [leaf.grad for leaf in moving], alpha=-group["lr"])
 
 
 def _settings(optimizer: Optimizer) -> list[int]:

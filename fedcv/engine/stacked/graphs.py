@@ -34,8 +34,7 @@ class _Seen(NamedTuple):
 
 
 class _Graph(NamedTuple):
-    replay: Callable[[], list[Tensor]]
-    arguments: list[Tensor]
+    replay: Callable[[list[Tensor]], list[Tensor]]
     inputs: Inputs
     names: tuple[list[str], list[str], dict[str, int]]
 
@@ -92,14 +91,12 @@ class Graphs:
             return _as_code(compute, arguments, Inputs(members))
         self.obstacle, seen = None, self._seen.get(name)
         if graph := self._graphs.get(name):
-            for kept, argument in zip(graph.arguments, arguments, strict=True):
-                kept.copy_(argument)
             graph.inputs.refill(members)
             self.path = self.fastest = GRAPHED if self.on_gpu else REPLAYED
             self.replays += 1
-            return _finish(graph.inputs, graph.names, graph.replay())
+            return _finish(graph.inputs, graph.names, graph.replay(arguments))
         if isinstance(seen, _Seen) and self._has_room(seen):
-            return self._record(name, compute, [argument.clone() for argument in arguments], members, seen)
+            return self._record(name, compute, arguments, members, seen)
         result = _as_code(compute, arguments, inputs := Inputs(members))
         if len(self._seen) > _MOST_KEYS:
             self._seen.clear()
@@ -116,14 +113,14 @@ class Graphs:
     ) -> Result:
         inputs, started, names = Inputs(members, seen.sources), time.perf_counter(), []
 
-        def flat() -> list[Tensor]:
-            gradients, sums, weights = compute(arguments, inputs)
+        def flat(given: list[Tensor]) -> list[Tensor]:
+            gradients, sums, weights = compute(given, inputs)
             names.append((list(gradients), list(sums), weights))
             return [*gradients.values(), *sums.values()]
 
         self._pool = self._pool or (devices.GraphPool(self._device) if self.on_gpu else None)
         inputs.capturing = True
-        results, replay, self.obstacle = self._pool.record(flat) if self._pool else tape.record(flat)
+        results, replay, self.obstacle = (self._pool or tape).record(flat, arguments)
         inputs.capturing = False
         self.seconds += time.perf_counter() - started
         self._seen[name] = self.obstacle or seen
@@ -131,7 +128,7 @@ class Graphs:
             inputs.rewind()
             return _as_code(compute, arguments, inputs)
         if replay is not None:
-            self._graphs[name] = _Graph(replay, arguments, inputs, names[0])
+            self._graphs[name] = _Graph(replay, inputs, names[0])
             self.captured, self._held = self.captured + 1, self._held + seen.gradient_bytes
         return _finish(inputs, names[0], results)
 

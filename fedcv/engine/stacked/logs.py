@@ -16,10 +16,9 @@ class Logs:
     """Sums stay on the device, and their weights on the host, until the round is over."""
 
     def __init__(self, recorder: Recorder, count: int, device: torch.device) -> None:
-        self._recorder, self._count, self._device = recorder, count, device
+        self._recorder = recorder
         self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(count, device=device))
         self._weights: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(count, np.float32))
-        self._logged: dict[str, set[int]] = defaultdict(set)
 
     def add(self, rows: Any, members: list[int], sums: Tensors, weights: dict[str, int]) -> None:
         """``rows`` picks the ``members`` from a tensor."""
@@ -31,18 +30,15 @@ class Logs:
             else:
                 self._sums[name][rows].add_(total)
             self._weights[name][members if isinstance(rows, Tensor) else rows] += weights[name]
-            self._logged[name].update(members)
 
     def of(self, number: int) -> Tensors:
         """One client's values as they travel."""
         return {
             value_key(name): pair(sums[number], float(self._weights[name][number]))
             for name, sums in self._sums.items()
-            if number in self._logged[name]
+            if self._weights[name][number]
         }
 
-    def together(self) -> Tensors | None:
-        """All clients' added up, if they have all logged the same."""
-        if any(len(numbers) < self._count for numbers in self._logged.values()):
-            return None
+    def together(self) -> Tensors:
+        """All clients' added up."""
         return {value_key(n): pair(sums.sum(), float(self._weights[n].sum())) for n, sums in self._sums.items()}

@@ -39,7 +39,7 @@ class Samples:
         self._open(client)
         random = RandomState(resident.model.device)
         try:
-            with resident.recorder.aside():
+            with resident.recorder.aside(), torch.enable_grad():
                 for part in np.array_split(rows, -(-len(rows) // most)):
                     if (sums := self._clipped(client, part.tolist(), limit, most)) is None:
                         return None

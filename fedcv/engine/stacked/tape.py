@@ -32,10 +32,10 @@ class _Operation(NamedTuple):
     last_uses: list[int]
 
 
-def record(function: Callable[[], list[Tensor]]) -> Recording:
-    """Run a function. A replay reads the tensors that it read, as they are then, and writes those that it wrote."""
-    with _Tape() as tape:
-        results = function()
+def record(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]) -> Recording:
+    """Run a function. A replay gets other arguments, and reads and writes all other tensors where the function did."""
+    with _Tape(arguments := list(map(_packed, arguments))) as tape:
+        results = function(arguments)
     wanted = [tape.refer(tensor) for tensor in results]
     if tape.obstacle:
         return Recording(results, None, tape.obstacle)
@@ -44,12 +44,12 @@ def record(function: Callable[[], list[Tensor]]) -> Recording:
         if number < len(operations):
             operations[number].last_uses.append(slot)
 
-    def replay() -> list[Tensor]:
+    def replay(given: list[Tensor]) -> list[Tensor]:
         with torch._C._AutoDispatchBelowADInplaceOrView():  # neither gradients nor versions are kept
-            return run()
+            return run([x if x.is_contiguous() and not x.storage_offset() else _packed(x) for x in given])
 
-    def run() -> list[Tensor]:
-        values: list[Any] = [None] * count
+    def run(values: list[Any]) -> list[Tensor]:
+        values += [None] * (count - len(values))
         for operator, args, kwargs, places, slots, last_uses in operations:
             args = args.copy()
             for place in places:
@@ -65,6 +65,10 @@ def record(function: Callable[[], list[Tensor]]) -> Recording:
     return Recording(results, replay, None)
 
 
+def _packed(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _value(argument: Any, values: list[Tensor]) -> Any:
     if type(argument) is _Made:
         return values[argument.slot].as_strided(*argument.view) if argument.view else values[argument.slot]
@@ -74,12 +78,14 @@ def _value(argument: Any, values: list[Tensor]) -> Any:
 class _Tape(TorchDispatchMode):
     """It knows tensors by their memory, so views need no operator. It keeps no result alive: autograd would copy it."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: list[Tensor]) -> None:
         super().__init__()
         self.operations: list[_Operation] = []
         self.last_use: list[int] = []
         self.obstacle: str | None = None
         self._made: dict[StorageWeakRef, tuple[int, tuple[Any, ...], torch.dtype]] = {}
+        for argument in arguments:
+            self._add(argument)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         found = func(*args, **(kwargs := kwargs or {}))

@@ -1,6 +1,7 @@
 """What one cohort leaves for the next: the stack's memory, the checks of the module, and graphs."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from torchmetrics import Metric
 from fedcv.engine.client.frozen import address
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.snapshot import Snapshot
+from fedcv.engine.stacked.batches import Joint
 from fedcv.engine.stacked.graphs import Graphs
 from fedcv.engine.stacked.obstacles import aliases, check_module, check_tensors
 from fedcv.engine.stacked.trees import SHARED, Unstackable, Unsuited
 from fedcv.engine.stacked.view import Reads
+
+_MOST_JOINTS = 16
 
 
 class Workspace:
@@ -21,6 +25,7 @@ class Workspace:
 
     Attributes:
         tensors: The module's parameters and buffers.
+        joint: Gives that of some loaders, which must be ``TensorBatches``.
         own: The ids of the module's own tensors, which the stacks stand in for.
         shared: The frozen tensors that no stack stands in for, with their addresses.
     """
@@ -30,6 +35,7 @@ class Workspace:
         self.graphs = Graphs(resident.model.device, resident.plan.replay)
         self.reads: Reads = {}
         self.shared: dict[str, int] = {}
+        self.joint = lru_cache(_MOST_JOINTS)(lambda *loaders: Joint(list(loaders)))
         self._memory: dict[str, Tensor] = {}
         self._lasting: Snapshot | None = None
         self._snapshots: tuple[Snapshot, ...] = ()
