@@ -1,6 +1,7 @@
 """How time and memory grow with clients, rounds and processes. Each case runs by itself, on one thread a process.
 
 python benchmarks/scaling.py
+python benchmarks/scaling.py processes    # only one process against two
 """
 
 import json
@@ -9,7 +10,6 @@ import resource
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from workloads import make, run_fedcv
@@ -41,26 +41,29 @@ def case(*arguments: Any) -> dict[str, Any]:
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def main() -> None:
-    print("| Case | Best seconds | Median seconds | Peak MB |\n|---|---|---|---|")
+def row(title: str, found: dict[str, Any], peak: str = "") -> None:
+    peak = peak or f"{found['peaks'][-1]:.0f}"
+    print(f"| {title} | {found['best']:.3f} | {found['median']:.3f} | {peak} |", flush=True)
 
-    def row(title: str, found: dict[str, Any], peak: str = "") -> None:
-        peak = peak or f"{found['peaks'][-1]:.0f}"
-        print(f"| {title} | {found['best']:.3f} | {found['median']:.3f} | {peak} |", flush=True)
 
+def clients() -> None:
     for method, scaffold in (("FedAvg", False), ("SCAFFOLD, state on disk", True)):
-        for clients in (100, 1000):
-            row(f"Small, {method}, {clients:,} clients", case("small", clients, 8, scaffold))
+        for count in (100, 1000):
+            row(f"Small, {method}, {count:,} clients", case("small", count, 8, scaffold))
     found = case("small", 100, 200)
     row("Small, FedAvg, 200 rounds", found, f"{found['peaks'][9]:.0f} at round 10, {found['peaks'][-1]:.0f} at 200")
-    for path, stack in (("stacked", "auto"), ("one at a time", 1)):
-        for title, devices in (("one process", 1), ("two processes", 2)):
-            options = {"stack_clients": stack, "devices": devices}
-            row(f"Transformer, {path}, {title}", case("transformer", None, 12, False, options))
-    with ThreadPoolExecutor() as pool:  # what the machine's second core is worth, with nothing to exchange
-        halves = [pool.submit(case, "transformer", 10, 12) for _ in range(2)]
-    row("Transformer, stacked, two separate runs of half the clients at once", halves[0].result())
+
+
+def processes() -> None:
+    one, two = (case("transformer", None, 12, False, {"devices": devices}) for devices in (1, 2))
+    row("Transformer, one process", one)
+    row(f"Transformer, two processes: {one['median'] / two['median']:.2f} times as fast", two)
 
 
 if __name__ == "__main__":
-    measure(*json.loads(sys.argv[1])) if sys.argv[1:] else main()
+    if sys.argv[1:] and sys.argv[1].startswith("["):
+        measure(*json.loads(sys.argv[1]))
+    else:
+        print("| Case | Best seconds | Median seconds | Peak MB |\n|---|---|---|---|")
+        for part in sys.argv[1:] or ("clients", "processes"):
+            {"clients": clients, "processes": processes}[part]()

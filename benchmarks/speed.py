@@ -23,9 +23,8 @@ from workloads import NAMES, Workload, make, run_fedcv
 from fedcv.system.allocator import keep_freed_memory
 
 Run = Callable[[Workload, int, str, str], tuple[list[float], nn.Module]]
-SIMULATORS = ("pfl", "bare", "fedcv")
 TOLERANCES = {"32-true": 1e-3, "bf16-mixed": 0.2}
-"""The distance from pfl's weights, over the distance that those have moved."""
+"""The distance from the first simulator's weights, over the distance that those have moved."""
 
 
 def settings(workload: Workload, device: str, compiled: bool) -> dict[str, dict[str, Run]]:
@@ -42,6 +41,8 @@ def settings(workload: Workload, device: str, compiled: bool) -> dict[str, dict[
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     workload, on_gpu = make(name), options.device == "cuda"
     ways = settings(workload, options.device, options.compile_pfl)
+    if options.without_pfl:
+        del ways["pfl"]
     found: dict[tuple[str, str], dict[str, Any]] = {}
     turns = [(who, setting) for who in ways for setting in ways[who]]
     for _ in range(options.repeats):  # in turns, so that a busy moment slows all alike
@@ -57,11 +58,13 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
             entry["weights"] = _flat(network)
             entry["peak_mb"] = round(torch.cuda.max_memory_allocated() / 1e6) if on_gpu else None
             del network
-    reference = found["pfl", "default"]["weights"]
+    reference = found[turns[0]]["weights"]
     for (who, setting), entry in found.items():
         entry["distance"] = float((entry["weights"] - reference).norm() / (reference - _flat(workload.network)).norm())
         if not entry["distance"] < TOLERANCES[options.precision]:
-            raise SystemExit(f"{name}: {who} ({setting}) and pfl reached different weights: {entry['distance']:.1e}.")
+            raise SystemExit(
+                f"{name}: {who} ({setting}) and {turns[0][0]} reached different weights: {entry['distance']:.1e}."
+            )
     medians = {key: statistics.median(entry["seconds"]) for key, entry in found.items()}
     best = {who: min(((who, setting) for setting in ways[who]), key=medians.__getitem__) for who in ways}
     return {
@@ -83,8 +86,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--precision", default="32-true", choices=list(TOLERANCES))
     parser.add_argument("--rounds", type=int, default=4, help="In each run. The first is reported apart.")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--compile_pfl", action="store_true", help="Also try pfl with torch.compile.")
+    parser.add_argument("--without_pfl", action="store_true", help="Hold fedcv to the bare loop alone.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, with median seconds a round.")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(NAMES):
@@ -101,11 +105,11 @@ def main() -> None:
     if options.json:
         print(json.dumps(results))
         return
-    print("| Workload | Simulator | Seconds a round | Times pfl's speed | First round | Peak MB | From pfl's weights |")
+    print("| Workload | Simulator | Seconds a round | Over the bare loop's | First round | Peak MB | Weights apart |")
     print("|---|---|---|---|---|---|---|")
     for name, result in results.items():
-        for who in SIMULATORS:
-            times = f"{result[who]:.4f} | {result['pfl'] / result[who]:.1f} | {result['first_round'][who]:.2f}"
+        for who in result["settings"]:
+            times = f"{result[who]:.4f} | {result[who] / result['bare']:.2f} | {result['first_round'][who]:.2f}"
             print(f"| {name} | {who} | {times} | {result['peak_mb'][who] or ''} | {result['distance'][who]:.0e} |")
 
 

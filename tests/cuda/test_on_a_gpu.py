@@ -1,11 +1,14 @@
-"""The CUDA path, on a real device: make test-cuda."""
+"""The CUDA path, on a real device: make test-cuda. A test that needs an extra is skipped without it."""
 
 import csv
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
+from torch import nn
 from torch.nn import functional as F
 
 import fedcv
@@ -13,14 +16,34 @@ from callbacks import SLA, CVAlign, FedAvgM, Quantize, Scaffold, VSNorm
 from fedcv.run.configs import shipped_configs
 from fedcv.testing.toy import ToyData
 from fedcv.video import FlowEncoder, ImageEncoder, MotionEncoder, VideoVAE
-from tests.cli.test_command import CLUSTERING, METHODS, run, summary
-from tests.clust.test_comparison import METHODS as COMPARISON
+from tests.cli.test_command import run, summary
 from tests.engine.every_algorithm import CASES, train, write_data
+from tests.engine.test_samples import Clipped
 from tests.engine.test_stacking import Net
 from tests.helpers import assert_same_weights
 from tests.video import trees
 
 pytestmark = pytest.mark.slow
+
+CLUSTERING = (
+    "cca",
+    "dsimvc",
+    "energy",
+    "fcuif",
+    "feddmvc",
+    "fmcsc",
+    "h2",
+    "hcp",
+    "hfmvc",
+    "kmeans",
+    "linear",
+    "proimp",
+)
+EXTRAS = {
+    **dict.fromkeys(("dp_client", "dp_sample"), ("cryptography", "dp_accounting")),
+    **dict.fromkeys(("secure_sum", "site_policy"), ("cryptography",)),
+    "lora": ("peft",),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +70,7 @@ def test_replayed_stacks_end_as_single_clients_do(case):
     assert_same_weights(stacked, model, 2e-2 if case in ("Quantize", "all", "h2") else 1e-4)
     assert found["bytes_by_kind"] == expected["bytes_by_kind"]
     assert not found["unstacked"].keys() - {"gate"}
+    assert case not in ("action", "reid") or found["paths"] == {"train": "graphed"}
     assert "PyTorch says" not in str(found["cuda_graphs"]["obstacle"])
 
 
@@ -59,6 +83,37 @@ def test_a_graph_gives_the_bits_that_its_code_gives_with_each_clients_own_dropou
     assert found["cuda_graphs"]["replays"] > 10
     assert_same_weights(model, plain)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("sizes", [(24,), (24,) * 4])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_users_attention_is_graphed_alone_or_stacked(masked, sizes, precision):
+    def attend(net, x):
+        tokens = net.wide(x).unflatten(1, (32, 16))
+        mask = torch.ones(32, 32, dtype=torch.bool, device=x.device).tril() if masked else None
+        tokens = F.scaled_dot_product_attention(*[tokens[:, None]] * 3, attn_mask=mask)[:, 0]
+        return x + net.attention(tokens).mean(1)[:, :6]
+
+    model = Net(attend)
+    model.wide, model.attention = nn.Linear(6, 512), nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True)
+    found = fit(model, sizes, precision=precision)[1]
+    assert found["paths"] == {"train": "graphed"}, found["unstacked"]
+
+
+def test_stacked_samples_get_their_own_clipped_gradients(capsys):
+    assert_same_weights(*(fit(Net(), (8, 8), callbacks=[Clipped()], stack_clients=n)[0] for n in (1, 8)), 1e-4)
+    assert "at a time" not in capsys.readouterr().err
+
+
+def test_ridge_ignores_the_setting_for_tf32():
+    write_data()
+    exact = train("ridge", accelerator="cuda")[0]
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert_same_weights(train("ridge", accelerator="cuda")[0], exact, 1e-6)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_a_step_that_cannot_be_recorded_runs_as_code_and_leaves_the_generator_usable():
@@ -109,26 +164,29 @@ def test_the_server_and_the_clients_state_are_on_the_gpu():
 
 
 def commands():
+    """For each shipped method but finetune, which trains on pictures below."""
     clips = "--data.path clips --data.unseen_cameras [2] --data.feature_frames 4 --data.num_clients 4"
     network = f"--config clips {clips} --model.width 8 --model.depth 12 --trainer.rounds 3"
-    views = "--config multiview --data.path views.npz --data.num_clients 4"
-    small = "--model.hidden [8] --trainer.local_epochs 3 --trainer.rounds 5"
     people = f"--config reid {clips} --data.test_subjects 4-7 --data.sampled_tokens 2"
-    found = {name: f"{network} --config {name}" for name in METHODS}
-    found |= {name: f"{views} --config {name} {small}" for name in CLUSTERING}
-    found |= {name: f"{views} --config {name}" for name in ("method/cca", "method/linear_cca", "method/kmeans")}
-    found |= {f"method/{name}": f"{views} --config method/{name} {own}" for name, own in COMPARISON.items()}
+    views, found = "--config multiview --data.path views.npz --data.num_clients 4", {}
+    for name in (name for name in shipped_configs() if name.startswith("method/") and name != "method/finetune"):
+        clusters = name.removeprefix("method/").startswith(CLUSTERING)
+        found[name] = f"{views if clusters else network} --config {name}"
+        if clusters and not name.endswith(("cca", "kmeans", "hcp_imsc")):
+            found[name] += " --model.hidden [16] --trainer.local_epochs 3 --trainer.rounds 5"
     found["method/ridge"] = f"--config clips {clips} --config method/ridge"
     found["reid"] = f"{people} --config method/fedcvu --model.depth 12 --trainer.rounds 2"
     found["reid with ridge"] = f"{people} --config method/ridge"
-    assert {name for name in shipped_configs() if name.startswith("method/")} <= found.keys()
     return found
 
 
 @pytest.mark.parametrize("method", commands())
 def test_every_shipped_method_trains_in_bf16_and_predicts_on_both_devices(method, capsys):
+    for library in EXTRAS.get(method.removeprefix("method/"), ()):
+        pytest.importorskip(library)
     write_data()
     assert run(f"fit {commands()[method]} --trainer.accelerator cuda --trainer.precision bf16-mixed") == 0
+    assert "differs" not in str(summary("runs/1")["unstacked"])
     if method in ("method/alone", "method/hcp_imsc"):  # they have no model for new data
         assert summary("runs/1")["metrics"]
         return
@@ -143,10 +201,37 @@ def test_every_shipped_method_trains_in_bf16_and_predicts_on_both_devices(method
     assert json.loads(capsys.readouterr().out).keys() == summary("runs/1")["metrics"].keys()
 
 
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("recipe", ["model/resnet18", "method/finetune"])
+def test_a_backbone_learns_from_pixels(recipe, precision):
+    pytest.importorskip("transformers")
+    trees.image_model("resnet", "net")
+    rows = ["path,camera,label"]
+    for who, camera, take in product(range(8), range(3), range(3)):
+        Image.fromarray(trees.picture(who, 32, 16)).save(path := f"{who}{camera}{take}.png")
+        rows.append(f"{path},{camera},p{who}")
+    Path("people.csv").write_text("\n".join(rows))
+    data = "--data.path people.csv --data.encoder.frames 1 --data.encoder.size [32,16] --data.batch_size 8"
+    data += " --data.unseen_cameras 2 --data.test_subjects p5,p6,p7"
+    options = f"--model.backbone net --model.train_from 1 --trainer.rounds 6 --trainer.precision {precision}"
+    assert run(f"fit --config reid --config {recipe} {data} {options} --trainer.accelerator cuda") == 0
+    assert summary("runs/1")["metrics"]["unseen/mAP"] > 0.8 and "differs" not in str(summary("runs/1")["unstacked"])
+
+
+@pytest.mark.parametrize(
+    ("config", "path", "score"), [("nixmas", "nixmas", "unseen/top1"), ("bdgp", "multiview/BDGP.mat", "acc")]
+)
+def test_bf16_scores_as_fp32_does_on_real_data(config, path, score, real):
+    command = f"fit --config {config} --data.path {real(path)} --trainer.accelerator cuda --trainer.precision"
+    assert run(f"{command} 32-true") == run(f"{command} bf16-mixed") == 0
+    assert summary("runs/2")["metrics"][score] == pytest.approx(summary("runs/1")["metrics"][score], abs=0.02)
+
+
 @pytest.mark.parametrize("kind", ["flow", "motion", "image", "vae"])
 def test_an_encoder_gives_the_cpus_latents(kind):
     shape = {"frames": 5, "size": (32, 16)}
     if kind == "image":
+        pytest.importorskip("transformers")
         trees.image_model("dinov2", "model")
     elif kind == "vae":
         pytest.importorskip("diffusers")

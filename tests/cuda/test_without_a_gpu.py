@@ -1,5 +1,8 @@
 """What can be checked of the CUDA path on any machine."""
 
+import ast
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -23,6 +26,23 @@ def test_no_algorithm_mixes_the_devices_tensors_with_the_hosts(case):
     with fake_gpu() as gpu:
         _, summary = train(case, stack_clients=8, run_dir="run")
     assert gpu.uploaded and not summary["unstacked"].keys() - {"gate"}
+
+
+def test_the_tests_for_a_gpu_import_no_extra():
+    root, pending, imported = Path(__file__).parents[2], ["tests.conftest", "tests.cuda.test_on_a_gpu"], set()
+    while pending:
+        for node in ast.parse((root / f"{pending.pop().replace('.', '/')}.py").read_text()).body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = {
+                    getattr(node, "module", alias.name) + end for alias in node.names for end in ("", f".{alias.name}")
+                }
+                pending += [
+                    n
+                    for n in names - imported
+                    if n.startswith("tests.") and (root / f"{n.replace('.', '/')}.py").exists()
+                ]
+                imported |= names
+    assert not [name for name in imported if name.startswith(("fedcv.deploy", "flwr", "hypothesis", "cryptography"))]
 
 
 def fit(sizes, **options):

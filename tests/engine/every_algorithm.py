@@ -104,3 +104,4 @@ if __name__ == "__main__":
         save_tree(Path(f"{case}-{os.environ['RANK']}"), ended)
     train("all", "one/checkpoints/round-00001", num_nodes=2, stack_clients=1, run_dir="resumed")
     train("all", num_nodes=2, stack_clients=8, run_dir="stacked")
+    train("frozen", num_nodes=2, stack_clients=8, participation=1.0, run_dir="summed")

@@ -70,6 +70,9 @@ def test_two_nodes_through_torchrun_equal_one_process_for_every_algorithm():
     for folder, tolerance in (("resumed", 0), ("back", 0), ("stacked", 1e-3)):
         found, expected = (load_file(f"{name}/model.safetensors") for name in (folder, "one"))
         torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, msg=folder)
+    model, result = train("frozen", stack_clients=1, participation=1.0)
+    torch.testing.assert_close(load_file("summed/model.safetensors"), dict(model.state_dict()), rtol=0, atol=1e-4)
+    assert summary("summed")["bytes_by_kind"] == result["bytes_by_kind"] and not summary("summed")["unstacked"]
 
 
 @pytest.mark.slow

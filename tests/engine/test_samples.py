@@ -13,7 +13,7 @@ from fedcv.testing.toy import ToyData
 from tests.engine.test_stacking import Net, count, replace_buffer
 from tests.helpers import assert_same_weights
 
-LIMIT = 1.2
+LIMIT = 2.0
 
 
 class Clipped(fedcv.Callback):
