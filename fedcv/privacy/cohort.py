@@ -22,14 +22,14 @@ from fedcv.engine.totals import Tally
 from fedcv.errors import require
 from fedcv.privacy import primitives
 from fedcv.privacy.primitives import KEY, PROOF, SEED, KeyPair, as_bytes, as_tensor
-from fedcv.privacy.rings import Narrow, Wide
+from fedcv.privacy.rings import Narrow, Vast, Wide
 from fedcv.privacy.secure_server import PROTOCOL
 from fedcv.privacy.secure_site import STRANGER
 
 KEYS, PEERS = (f"{PROTOCOL}/query {stage}" for stage in ("keys", "peers"))
 _OWN, _CHECKS, _LARGEST_COUNT = "cohort/", 2, 2**40
 _BOX = KEY + 16
-_WIDE, _WORDS = Wide(), Narrow(1.0)  # the second only adds, and wraps around in the words that it is given
+_WORDS = Narrow(1.0)  # it only adds, and wraps around in the words that it is given
 
 
 class Cohort:
@@ -50,7 +50,8 @@ class Cohort:
         self._number += 1
         header = {"ids": _ids(asked), "number": torch.tensor(self._number)}
         additions = {i: {PROTOCOL: header | ({"box": self._boxes[i]} if tally.sealed else {})} for i in asked}
-        sizes, ring = [like[name].numel() for name in sorted(like)], _WORDS if tally.sealed else _WIDE
+        sizes = [like[name].numel() for name in sorted(like)]
+        ring = _WORDS if tally.sealed else _ring(tensor.dtype for tensor in like.values())
         total, came = np.zeros((sum(sizes) + _CHECKS * tally.sealed, ring.words), np.uint64), 0
         masked = {kind: {"masked": torch.from_numpy(total).view(torch.int64)}}
 
@@ -148,8 +149,10 @@ def mask(client: Client, totals: Tensors, sealed: bool) -> Tensor | str:
     values = np.concatenate([totals[name].detach().to("cpu", torch.float64).numpy().ravel() for name in sorted(totals)])
     if not np.isfinite(values).all():
         return "a total is not finite"
-    if np.abs(values).max(initial=0) >= _WIDE.limit / len(ids):
-        return f"a total overflows the secure sum's {_WIDE.limit / len(ids):g}"
+    assert client.query is not None
+    ring = _ring(total.dtype for total in client.query.totals(client.model).values())
+    if np.abs(values).max(initial=0) >= ring.limit / len(ids):
+        return f"a total overflows the secure sum's {ring.limit / len(ids):g}"
     context = _context(client, number)
     pairs = zip(ids, map(as_bytes, _of_those_asked(client, "pairs")), strict=True)
     masks = {_derived(secret, context): peer < client.id for peer, secret in pairs if peer != client.id}
@@ -157,8 +160,8 @@ def mask(client: Client, totals: Tensors, sealed: bool) -> Tensor | str:
         vector = _checked(values.astype(np.uint64), common := _derived(_common_secret(client), context))
         masks |= {_derived(common, b"seal"): False} if client.id == ids[0] else {}
     else:
-        vector = _WIDE.encode(values)
-    primitives.add_masks([(_WORDS if sealed else _WIDE, vector)], masks)
+        vector = ring.encode(values)
+    primitives.add_masks([(_WORDS if sealed else ring, vector)], masks)
     return torch.from_numpy(vector).view(torch.int64)
 
 
@@ -172,6 +175,11 @@ def unseal(client: Client, sealed: Tensor) -> Tensor:
     counts = vector[:-_CHECKS, 0]
     _require(counts.max() < _LARGEST_COUNT and (_checked(counts, common) == vector).all(), "false counts")
     return torch.from_numpy(counts.astype(np.int64))
+
+
+def _ring(dtypes: Iterable[torch.dtype | None]) -> Wide:
+    """Totals in FP64 are moments of raw columns, which may be in any unit."""
+    return Vast() if torch.float64 in dtypes else Wide()
 
 
 def _context(client: Client, number: int) -> bytes:

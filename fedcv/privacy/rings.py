@@ -1,4 +1,4 @@
-"""Real numbers in fixed point, as integers modulo 2³² or 2¹²⁸. Masks are added to them, and wrap around."""
+"""Real numbers in fixed point, as integers modulo a power of two. Masks are added to them, and wrap around."""
 
 from typing import ClassVar
 
@@ -55,3 +55,25 @@ class Wide(Narrow):
         opposite = np.zeros_like(vector)
         self.add(opposite, vector, subtract=True)
         return np.where(where[:, None], opposite, vector)
+
+
+class Vast(Wide):
+    """Five words [N, 5]: the fraction, and a whole part with room for the square of nearly any FP32 number."""
+
+    words = 5
+
+    def __init__(self) -> None:
+        self.limit, self._units = 2.0**254, 2.0 ** (64 * np.arange(-1, self.words - 1))
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return self._negated(np.fmod(np.abs(values)[:, None] / self._units, 2.0**64).astype(np.uint64), values < 0)
+
+    def decode(self, vector: np.ndarray) -> np.ndarray:
+        negative = vector[:, -1] >= 2**63
+        return np.where(negative, -1.0, 1.0) * (self._negated(vector, negative) @ self._units)
+
+    def add(self, vector: np.ndarray, other: np.ndarray, subtract: bool = False) -> None:
+        carry = np.full(len(vector), subtract)
+        for own, added in zip(vector.T, (~other if subtract else other).T, strict=True):
+            own += added + carry
+            carry = (own < added) | (carry & (own == added))

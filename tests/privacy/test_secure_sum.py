@@ -12,7 +12,7 @@ import fedcv
 from callbacks import SLA, CVAlign, FedAdam, FedDyn, Scaffold, SecureSum, VSNorm
 from fedcv import Callback, FedCVError, Phase
 from fedcv.privacy import primitives
-from fedcv.privacy.rings import Narrow, Wide
+from fedcv.privacy.rings import Narrow, Vast, Wide
 from fedcv.testing import check_callback
 from tests.cli.test_command import run, summary
 from tests.engine.every_algorithm import write_data
@@ -39,7 +39,10 @@ def one_round(lost, targets=TARGETS):
     return trainer, model.w.detach()
 
 
-@pytest.mark.parametrize(("ring", "size", "step"), [(Narrow(4.0), 0.5, 2**-28), (Wide(), 1e17, 2**-64)])
+@pytest.mark.parametrize(
+    ("ring", "size", "step"),
+    [(Narrow(4.0), 0.5, 2**-28), (Wide(), 1e17, 2**-64), (Vast(), 1e17, 2**-64), (Vast(), 1e75, 1e59)],
+)
 def test_masks_cancel_in_a_ring_and_leave_the_exact_sum(ring, size, step):
     draws = np.random.default_rng(0)
     rows = draws.uniform(-1, 1, (7, 300)) * size * 10.0 ** draws.integers(-25, 1, 300)
