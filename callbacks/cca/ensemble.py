@@ -22,7 +22,7 @@ _log = logging.getLogger("fedcv")
 _SURELY_SHARED = 3.0  # in standard errors
 _WEAK, _CONFIRMED = 0.45, 0.9  # agreements
 _CHANCE, _APART = -0.1, 0.5  # separations
-_USUAL_COUNT = 10
+_USUAL_COUNT, _TESTED_COUNT = 10, 4
 
 
 class CCAEnsemble(CCAClustering):
@@ -111,12 +111,33 @@ class CCAEnsemble(CCAClustering):
         return [*shared_starts(self._forms, self.findings["count"]), *plain_starts(self._names)]
 
     def _candidates(self, holders: Holders, scale: int) -> Candidates:
-        sharing = [self.findings.get("shared", {}).get(name, 0) >= SIGNIFICANT for name in self._names]
-        return Candidates(holders, self.found, [own and self._shares for own in sharing], scale, self.steps)
+        if "shares" not in self.findings:
+            self.findings["shares"] = len(self._names) > 1 and self._test_sharing(holders)
+        sharing = [self._shares and name not in self._lonely for name in self._names]
+        return Candidates(holders, self.found, sharing, scale, self.steps)
+
+    def _test_sharing(self, holders: Holders) -> bool:
+        """Whether the views have anything in common.
+
+        Held-out directions miss that among few samples in wide views. So it also counts if the other views can predict
+        the clusters of one view alone. These are not refined, for refinement makes even noise agree.
+        """
+        if max(self.findings["shared"].values()) >= _SURELY_SHARED:
+            return True
+        count = _TESTED_COUNT if self._auto else self.findings["count"]
+        plain = Candidates(holders, self.found, [True] * len(self._names), count, steps=0)
+        alone = (plain.make(start, count) for start in plain_starts(self._names)[:-1])
+        return any(one.table.any() and one.agreement > 0.1 + 2 / max(1, plain.linked) ** 0.5 for one in alone)
 
     @property
     def _shares(self) -> bool:
-        return max(self.findings.get("shared", {}).values(), default=0) >= _SURELY_SHARED
+        return self.findings["shares"]
+
+    @property
+    def _lonely(self) -> list[str]:
+        """The views that show nothing of what the others share."""
+        scores = self.findings.get("shared", {})
+        return [name for name, z in scores.items() if z < min(SIGNIFICANT, max(scores.values()) / 3)]
 
     def _standing(self, one: Candidate) -> tuple[float, float]:
         """Where the views share something, agreement decides among candidates whose clusters are clearly apart."""
@@ -143,10 +164,13 @@ class CCAEnsemble(CCAClustering):
         found = self.findings
         if "start" not in found:  # it depends on the clusters
             return "" if self.steps else super()._warning()
-        unshared = len(self._names) > 1 and not self._shares
-        lonely = "the views share no structure that shows on held-out samples" if unshared else super()._warning()
+        lonely = ""
+        if len(self._names) > 1 and not self._shares:
+            lonely = "the views share no structure that shows on held-out samples, so none confirms another's clusters"
+        elif self._lonely:
+            lonely = f"no structure in common with the other views shows in {listing(self._lonely)}"
         if not found["chance"]:
-            return lonely + ", so no view confirms another's clusters" * unshared
+            return lonely
         chance = (
             f"these clusters are little better than chance: their separation is {found['separation']:.2f} nats, as if "
             "one cloud of samples had been cut into pieces, so they may be arbitrary"
