@@ -39,7 +39,7 @@ def measure(name: str, *options: str) -> None:
         summary = json.loads(Path(folder, "summary.json").read_text())
     seconds, grown = time.process_time() - started, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
     result = f"ACC {summary['metrics']['acc']:.1%}, {summary['bytes_per_client'] / 1e6:.0f} MB per client"
-    print(f"{name}: {seconds:.0f} CPU seconds, {grown:.0f} MB of memory, {result}", flush=True)
+    print(f"{name}: {seconds:.1f} CPU seconds, {grown:.0f} MB of memory, {result}", flush=True)
 
 
 def apart(function, *arguments) -> None:

@@ -91,7 +91,7 @@ class ViewMap(nn.Module):
 class CCAClient(ClusterClient):
     """Scores each cluster from each view alone, and adds up the scores of the views that a sample has.
 
-    Nothing in it is trained by gradients: ``CCAClustering`` solves for it. A sample's embedding is its scores, at unit
+    Nothing in it is trained by gradients: ``CCAEnsemble`` solves for it. A sample's embedding is its scores, at unit
     length, so the centres are the axes.
 
     Args:

@@ -14,7 +14,7 @@ from callbacks.cca.queries import Assign, Embed, Lloyd
 from callbacks.cca.regression import Centroids, Midway, Regression
 from callbacks.cca.search import Clustering, Search, cut, entropy, information
 from callbacks.cca.site import KERNEL, LINEAR
-from callbacks.cca.starts import WIDE, Cells, Space, Start, group, merge
+from callbacks.cca.starts import JOINED, WIDE, Cells, Space, Start, group, merge
 from fedcv import Tensors
 
 _MOST_SPARE = 20  # clusters beyond the count, before they are merged
@@ -141,24 +141,27 @@ class Candidates:
         return self._judge(best.start, solution, number)
 
     def separate(self, candidate: Candidate) -> Candidate:
-        """Measure how far apart the clusters of the last candidate are, in its own linear directions.
+        """Measure how far apart the clusters of the last candidate are, in the linear directions that suit it.
 
         The separation is ½ log(|total scatter| / |scatter within clusters|) − entropy: by how many nats a sample is
         likelier under a Gaussian for each cluster than under one for all. Halving one Gaussian cloud gives −0.19, and
         no way to cut it gives more than 0. Two equal clouds three deviations apart give about 0.
         """
-        count, space = candidate.solution.count, candidate.start.space if candidate.start.centroids else WIDE
+        spaces = [candidate.start.space] if candidate.start.centroids else [WIDE, JOINED]
+        candidate.separation = max(self._separation(space, candidate.solution.count) for space in spaces)
+        return candidate
+
+    def _separation(self, space: Space, count: int) -> float:
         parts = self._directions(LINEAR, replace(space, power=0), count)
-        width, view = parts[0].shape[1], self._placing(space)
-        total = self._holders.ask(Spread(count, width, dict(enumerate(parts)), view))
+        width = parts[0].shape[1]
+        total = self._holders.ask(Spread(count, width, dict(enumerate(parts)), self._placing(space)))
         moment, sums, counts = (total[name].double() for name in ("moment", "sums", "counts"))
         samples = float(counts.sum().clamp(min=1))
         scatter = moment - sums.sum(0).outer(sums.sum(0)) / samples
         within = moment - sums.T @ (sums / counts.clamp(min=1e-9)[:, None])
         floor = (_FLOOR * scatter.trace() / width + 1e-12) * torch.eye(width)
         gain = float((scatter + floor).slogdet().logabsdet - (within + floor).slogdet().logabsdet) / 2
-        candidate.separation = round(gain - entropy(counts) - width * (count - 1) / (2 * samples), 3)
-        return candidate
+        return round(gain - entropy(counts) - width * (count - 1) / (2 * samples), 3)
 
     def finish(self, candidate: Candidate) -> Clustering:
         """Its solution, with the clients back at its clusters, and with the sharpness of its scores."""
@@ -226,18 +229,21 @@ class Candidates:
             query = Embed(cells.form == KERNEL, directions, self.half, cells.linked_only, view, height)
             samples, self._embedded = int(self._holders.ask(query)["count"]), key
             if key not in self._anchors:
-                self._anchors[key] = self._cut(cells.form, parts[0].shape[1], samples, height is not None)
+                self._anchors[key] = self._cut(cells, parts[0].shape[1], samples, height is not None)
         return self._anchors[key]
 
-    def _cut(self, form: str, width: int, samples: int, lifted: bool) -> _Anchors:
-        fewest = max(2, 3 * self._holders.minimum // 2)
-        cells = max(self._scale, min(samples // fewest, max(96, 4 * self._scale)))
-        centres = F.normalize(torch.randn(max(self._scale, cells // 2), width), dim=1)
+    def _cut(self, cells: Cells, width: int, samples: int, lifted: bool) -> _Anchors:
+        """Under a minimum count an anchor needs that many samples with some view, or its sums are withheld."""
+        fewest = max(2, int(self._holders.minimum * (1.2 if cells.linked_only else 2)))
+        count = max(self._scale, min(samples // fewest, max(96, 4 * self._scale)))
+        centres = F.normalize(torch.randn(max(self._scale, count // 2), width), dim=1)
         if lifted:  # all angles are then small, and the wire's rounding of the centres would blur them
             centres = F.normalize(F.pad(centres, (0, 1), value=_HEIGHT), dim=1)
         sent = torch.clone if lifted else self._holders.rounded
-        sums, _ = cut(lambda centres: self._holders.ask(Lloyd(sent(centres))), centres, cells)
+        sums, _ = cut(lambda centres: self._holders.ask(Lloyd(sent(centres))), centres, count)
         centres = sent(F.normalize(sums, dim=1) if len(sums) else centres)
-        plain = Regression(self._found, form, len(self._views))
-        query = Assign(plain.kernel, len(centres), plain.widths, centres, plain.inverses)
-        return _Anchors(centres, self._holders.ask(query))
+        plain = Regression(self._found, cells.form, len(self._views))
+        total = self._holders.ask(Assign(plain.kernel, len(centres), plain.widths, centres, plain.inverses))
+        known = torch.stack([total[f"counts/{view}"] for view in self._views]).any(0)
+        known |= ~known.any()
+        return _Anchors(centres[known], {name: rows[known] for name, rows in total.items()})

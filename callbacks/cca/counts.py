@@ -12,8 +12,8 @@ SHARED_RULE = (
     "fewest clusters that come within the error of the highest evidence."
 )
 PLAIN_RULE = (
-    "No views share anything, so the evidence is how much likelier the samples are under a Gaussian for each cluster "
-    "than under one for all, less a price for each cluster."
+    "No view can confirm another's clusters, so the evidence is how much likelier the samples are under a Gaussian "
+    "for each cluster than under one for all, less a price for each cluster."
 )
 
 _COUNTS = (*range(2, 13), 14, 16, 18, 20, 25, 30, 40, 50)

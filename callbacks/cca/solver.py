@@ -41,6 +41,7 @@ class CCAClustering(Solver):
 
     Each of these is one round, and the last round of the phase does all that are left.
     Under differential privacy, a dozen noisy sums take their place, in one round.
+    ``CCAEnsemble``, which the shipped configs use, extends it to clusters of unequal size and views that share little.
 
     Args:
         steps: How often the samples are reassigned. With 0, the clusters are those of k-means, under the linear form.
