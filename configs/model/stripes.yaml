@@ -1,14 +1,23 @@
-# For re-identification: the first three stages of ResNet-18, pooled in three stripes, trained in many short rounds.
+# For re-identification: the first three stages of ResNet-18, pooled in four stripes, trained in many short rounds.
 # Tuned within Market-1501's training identities. It downloads the model, and needs the encoders extra.
 include: model/resnet18
 model:
-  init_args: {layers: [2, 3], stripes: 3, lr: 3.0e-3, temperature: 0.07, shift: 0.06, erase: 0.4, loss_weights: {triplet: 0}}
+  init_args:
+    layers: [2, 3]
+    stripes: 4
+    lr: 3.0e-3
+    temperature: 0.07
+    loss_weights: {triplet: 0}
+    shift: 0.06
+    erase: 0.4
+    relight: 0.2
+    both_sides: true
 data:
   init_args:
     batch_size: 32
     instances: 1
     encoder:
-      init_args: {size: [96, 48]}
+      init_args: {size: [128, 48]}
 trainer:
   rounds: 150
   local_epochs: null

@@ -19,12 +19,8 @@ _FOR_A_TRANSFORMER = (
     *("model.nuisance_rank", "model.correction"),
 )
 _FOR_AN_IMAGE_MODEL = (
-    "model.layers",
-    "model.stripes",
-    "model.train_from",
-    "model.last_stride",
-    "model.shift",
-    "model.erase",
+    *("model.layers", "model.stripes", "model.train_from", "model.last_stride"),
+    *("model.shift", "model.erase", "model.relight", "model.both_sides"),
 )
 
 

@@ -40,6 +40,12 @@ def mirror_and_shift(frames: Tensor, mirror: bool, shift: float) -> Tensor:
     return frames[clips, :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2, 4).contiguous()
 
 
+def relight(frames: Tensor, amount: float) -> Tensor:
+    """Scale each clip [B, T, height, width, 3] by up to this share, and each colour by up to a quarter of it."""
+    draws = 2 * torch.rand(len(frames), 1, 1, 1, 4, device=frames.device) - 1
+    return (frames * (1 + amount * (draws[..., :1] + draws[..., 1:] / 4))).clamp(max=255)
+
+
 def erase(frames: Tensor, share: float) -> Tensor:
     """Zero a random rectangle in this share of the clips [B, T, height, width, 3] (Zhong et al., 2020)."""
     chance, area, aspect, *starts = torch.rand(5, len(frames), 1, device=frames.device)

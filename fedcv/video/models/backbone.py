@@ -11,7 +11,7 @@ from fedcv.engine.message import Tensors
 from fedcv.errors import FedCVError, listing, require
 from fedcv.system.devices import memory_limit
 from fedcv.video.encoders.image_model import ImageEncoder, call_options, feature_map
-from fedcv.video.models.augment import erase, mirror_and_shift
+from fedcv.video.models.augment import erase, mirror_and_shift, relight
 
 _PICTURES_AT_ONCE = 64
 _OF_THE_CHECKPOINT = ("id2label", "label2id", "architectures", "transformers_version")
@@ -44,6 +44,8 @@ class ImageBackbone(nn.Module):
         mirror: Mirror half the training clips.
         shift: Move a training clip by up to this share of its height and width.
         erase: The share of training clips in which a rectangle is blanked.
+        relight: Brighten or darken a training clip by up to this share, and tint it a little.
+        both_sides: Outside training, a clip's features are the mean of its own and its mirror image's.
 
     Attributes:
         stages: The names of the stages that train.
@@ -63,9 +65,12 @@ class ImageBackbone(nn.Module):
         mirror: bool = False,
         shift: float = 0.0,
         erase: float = 0.0,
+        relight: float = 0.0,
+        both_sides: bool = False,
     ) -> None:
         super().__init__()
         self.size, self._mirror, self._shift, self._erase = (size[0], size[1]), mirror, shift, erase
+        self._relight, self._both_sides = relight, both_sides
         self.register_buffer("colours", torch.tensor(config["colours"]), persistent=False)
         self.network = _network(config)
         self._layers, self._stripes = sorted(layers or ()), stripes
@@ -106,6 +111,9 @@ class ImageBackbone(nn.Module):
                 frames = frames.expand(-1, 2, -1, -1, -1)
             self._check_memory(frames)
             frames = mirror_and_shift(frames, self._mirror, self._shift)
+            frames = relight(frames, self._relight) if self._relight else frames
+        elif self._both_sides:
+            frames = torch.cat([frames, frames.flip(3)], 1)
         pixels = self.colours[0] + (frames / 255) @ self.colours[1:]
         pictures = (erase(pixels, self._erase) if self.training else pixels).flatten(0, 1)
         whole = self.training or torch.compiler.is_exporting()

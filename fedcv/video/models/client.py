@@ -36,7 +36,7 @@ from fedcv.video.serving.footage import Footage, differing_settings, restore_enc
 
 _CAMERAS, _CLIENTS = "cameras.", "clients."
 _ON_LATENTS = ("transformer", "fixed")
-_FOR_PIXELS = ("layers", "stripes", "train_from", "last_stride", "shift", "erase")
+_FOR_PIXELS = ("layers", "stripes", "train_from", "last_stride", "shift", "erase", "relight", "both_sides")
 
 
 class ClipClient(ClientModule):
@@ -63,6 +63,8 @@ class ClipClient(ClientModule):
         last_stride: 1 keeps the resolution in the last stage of a ResNet.
         shift: An image model's training clips move by up to this share of their height and width.
         erase: The share of them in which a random rectangle is blanked.
+        relight: They are brightened or darkened by up to this share, and tinted a little.
+        both_sides: Outside training, an image model averages over a clip and its mirror image.
         backbone_config: The image model's architecture, as a stored model holds it. If it is given, nothing is
             downloaded, and the weights start at random.
     """
@@ -94,6 +96,8 @@ class ClipClient(ClientModule):
         last_stride: int | None = None,
         shift: float = 0.08,
         erase: float = 0.5,
+        relight: float = 0.0,
+        both_sides: bool = False,
         backbone_config: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(loss_weights)
@@ -102,7 +106,7 @@ class ClipClient(ClientModule):
         require(0 <= erase <= 1, f"model: erase must be from 0 to 1, not {erase}.")
         require_choice("model", "optimizer", optimizer, ("adamw", "sgd"))
         require_non_negative("model", lr=lr, weight_decay=weight_decay)
-        require_rate("model", momentum=momentum, label_smoothing=label_smoothing, shift=shift)
+        require_rate("model", momentum=momentum, label_smoothing=label_smoothing, shift=shift, relight=relight)
         require(optimizer == "sgd" or not momentum, "model.momentum is for model.optimizer sgd.")
         self.save_hyperparameters()
         self.embedding_dim, self.on_pixels, self.calibrates = width, backbone not in _ON_LATENTS, False
