@@ -22,7 +22,7 @@ from fedcv.data.policy import SitePolicy
 from fedcv.serving.export import export_model
 from fedcv.video import ActionClient, ClipDataModule, ImageEncoder, Pixels, ReIDClient, ReIDDataModule
 from fedcv.video.batch_statistics import measure_statistics
-from fedcv.video.models.augment import erase, mirror_and_shift
+from fedcv.video.models.augment import erase, mirror_and_shift, relight
 from fedcv.video.models.backbone import ImageBackbone, read_pretrained
 from fedcv.video.models.memory import classify, remember
 from tests.deploy.test_protocol import deploy
@@ -76,6 +76,14 @@ def test_a_share_of_the_clips_loses_one_rectangle():
     assert 80 < (areas > 0).sum() < 120 and areas.max() < 0.45 and 0.18 < areas[areas > 0].mean() < 0.24
 
 
+def test_a_clips_frames_are_relit_alike_and_within_bounds():
+    torch.manual_seed(0)
+    gains = relight(torch.full((400, 2, 2, 2, 3), 100, dtype=torch.uint8), 0.2) / 100
+    assert gains.equal(gains[:, :1, :1, :1].expand_as(gains)) and 0.2 < (gains - 1).abs().max() <= 0.25
+    assert 0.05 < (gains.amax(4) - gains.amin(4)).max() <= 0.1
+    assert relight(torch.full((9, 1, 1, 1, 3), 250), 0.2).max() == 255
+
+
 def test_a_cameras_statistics_are_those_of_its_frames_although_neighbours_are_alike():
     clips = [np.full((4, 1), value, np.float32) for value in range(64)]
     layers = nn.Sequential(nn.Flatten(), nn.Dropout(), nn.BatchNorm1d(1))
@@ -119,6 +127,10 @@ def test_stripes_are_the_mean_plus_the_maximum_and_later_stages_are_dropped(kind
         halves = places.view(3, -1, 2, height * width // 2).transpose(1, 2)
         expected.append((halves.mean(3) + halves.amax(3)).flatten(1))
     torch.testing.assert_close(backbone(clips.flatten(2)), torch.cat(expected, 1), atol=1e-4, rtol=1e-4)
+    both = ImageBackbone(config, SIZE, layers, stripes=2, both_sides=True).eval()
+    both.load_state_dict(backbone.state_dict())
+    mean = (backbone(clips.flatten(2)) + backbone(clips.flip(3).flatten(2))) / 2
+    torch.testing.assert_close(both(clips.flatten(2)), mean, atol=1e-5, rtol=1e-5)
 
 
 def test_the_memory_by_hand():
@@ -228,8 +240,12 @@ def test_a_resumed_run_is_the_unbroken_one_and_its_model_scores_alike_without_th
     assert scores["calibrated"] == ["3"]
 
 
+# These people differ by their two colours alone, so relighting would turn one into another.
+FINETUNE = "method/finetune --model.layers [1,2] --model.stripes 2 --model.relight 0 --trainer.warmup_rounds 1"
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["model/resnet18", "method/finetune --model.layers [1,2] --trainer.warmup_rounds 1"])
+@pytest.mark.parametrize("recipe", ["model/resnet18", FINETUNE], ids=["resnet18", "finetune"])
 def test_the_command_learns_and_a_new_camera_is_calibrated_searched_and_exported(people, recipe):
     options = "--model.backbone net --model.lr 0.01 --data.encoder.frames 1 --data.encoder.size [32,16]"
     options += " --data.batch_size 8 --data.unseen_cameras 3 --data.test_subjects fay,gus,hal --trainer.run_dir run"
