@@ -96,7 +96,7 @@ def test_mistakes(views, sites, message):
 def test_scikit_learns_checks():
     """They give one matrix, which is one view. With one cluster they check all but the recipe, in little time."""
     for instance, check in estimator_checks_generator(estimator(1)):
-        if check.func.__name__ != "check_array_api_input":  # it would skip this test, for want of a variable
+        if not check.keywords.keys() & {"readonly_memmap", "array_namespace"}:  # repeats, and one that only skips
             with warnings.catch_warnings(action="ignore"):
                 check(instance)
 

@@ -10,7 +10,7 @@ import scipy.sparse
 
 import fedcv
 import fedcv.report
-from callbacks import CCAClustering, SecureSum
+from callbacks import CCAEnsemble, SecureSum
 from fedclust import CCAClient, MultiViewDataModule
 from fedclust.data.profiles import describe_clusters
 from fedcv import FedCVError, Phase, SitePolicy
@@ -26,7 +26,7 @@ def model(random_features=0):
 
 
 def recipe():
-    return {"callbacks": [CCAClustering(2, 0)], "phases": PHASES}
+    return {"callbacks": [CCAEnsemble(1, 0)], "phases": PHASES}
 
 
 def simulate(module, data, **options):
@@ -64,7 +64,7 @@ def test_views_that_cannot_be_joined_are_refused():
         deploy(model, write_sites(lambda view, row: f"{view}{row}"), recipe, None, MultiViewDataModule())
     write_sites()
     with pytest.raises(FedCVError, match="Neither noise nor a secure sum"):
-        simulate(model(), MultiViewDataModule("whole", vertical=True), callbacks=[CCAClustering(), SecureSum()])
+        simulate(model(), MultiViewDataModule("whole", vertical=True), callbacks=[CCAEnsemble(), SecureSum()])
 
 
 @pytest.mark.slow
@@ -93,6 +93,7 @@ def test_under_the_default_policy_the_servers_report_names_common_columns_and_no
         assert ("a", "column 6") not in shifts
     page = fedcv.report.write_report("server").read_text()
     assert "Set apart by" in page and "b: column 1 +1.4" in page and "moves each size" in page
+    assert "Solutions that were tried" in page and "their vote" in page
 
 
 def test_a_warning_stands_at_the_top_of_the_page():
