@@ -22,7 +22,7 @@ class LocalLayers(Callback):
         exact: Whether they then travel unrounded.
     """
 
-    saved = ("trained",)
+    saved: ClassVar[tuple[str, ...]] = ("trained",)
     order = Stage.LOCAL_TENSORS  # other callbacks must know what stays local
     kind: ClassVar[str]
     exact: ClassVar[bool] = False

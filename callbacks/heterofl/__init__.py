@@ -86,8 +86,8 @@ class HeteroFL(Codec, Aggregator):
         shares = {ratio: weight / sum(shares.values()) for ratio, weight in shares.items()}
         changes = server.mean("update")
         for name, change in changes.items():
-            held = sum(share * self.widths.mask(name, ratio).to(change.device) for ratio, share in shares.items())
-            change /= torch.as_tensor(held).where(held > 0, 1)
+            held = torch.stack([share * self.widths.mask(name, ratio) for ratio, share in shares.items()]).sum(0)
+            change /= held.where(held > 0, 1).to(change.device)
         return changes | {name: change / (shares[1] or 1) for name, change in server.mean("buffers").items()}
 
     # The client half

@@ -101,9 +101,10 @@ class Simulation(Federation):
         server, site = self.server, self.sites[client_id]
         if call.exchange != TRAIN:
             return site.samples / 3 if QUERY in message else 0.0
-        work = message.get(LOCAL_WORK) or {"epochs": server.phase.local_epochs, "steps": server.phase.local_steps or 0}
+        work = {unit: int(count) for unit, count in message.get(LOCAL_WORK, {}).items()}
+        work = work or {"epochs": server.phase.local_epochs, "steps": server.phase.local_steps or 0}
         steps_an_epoch = math.ceil(len(site.train) / server.plan.accumulate_grad_batches)  # type: ignore[arg-type]
-        epochs = int(work.get("steps", 0)) / steps_an_epoch or int(work["epochs"])
+        epochs = work.get("steps", 0) / steps_an_epoch or work["epochs"]
         return epochs * site.samples * math.prod(each.relative_work(server, client_id) for each in server.callbacks)
 
     def fixed_options(self) -> dict[str, Any]:

@@ -218,6 +218,7 @@ class Rounds:
                 reports.append((aggregation.add_sum(reply), {}))
             on_reply()
 
+        message_for: Callable[[int], Message]
         exchange, message_for = TRAIN, to_train
         if self._buffering and server.phase.train:
             exchange, message_for = COLLECT, self._buffering.fill(to_train)
