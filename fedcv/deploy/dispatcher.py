@@ -13,7 +13,7 @@ from fedcv.errors import FedCVError, listing
 from fedcv.system.console import format_duration, say
 
 _log = logging.getLogger("fedcv")
-_SECONDS_BETWEEN_REMINDERS = 60.0
+_SECONDS_UNTIL_NOTICE, _SECONDS_BETWEEN_REMINDERS = 10.0, 60.0
 SECONDS_TO_TELL = 60.0
 """How long a party waits for the others, to tell them why a run cannot go on."""
 
@@ -107,7 +107,7 @@ class Dispatcher:
         waiting, answers, introduced = dict(requests), {}, set[str]()
         self.introduced, supplied = introduced, set[str]()
         started = time.monotonic()
-        reminder = started + (0 if everyone else self._timeout)
+        reminder = started + (_SECONDS_UNTIL_NOTICE if everyone else self._timeout)
         while True:
             self.watch()
             for site, answer in sorted(self._take(waiting).items()):

@@ -23,7 +23,7 @@ from fedcv.storage.run_folder import RunFolder
 from fedcv.system.console import say
 
 _log = logging.getLogger("fedcv")
-_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_REPORTS = 0.25, 1.0
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_REPORTS, _SECONDS_BETWEEN_WRITES = 0.5, 1.0, 10.0
 _SECONDS_TO_DISMISS = 5.0  # a standing site that misses this learns of the end from the next run
 
 
@@ -50,7 +50,7 @@ class Hub:
         self._active: tuple[str, Progress] | None = None
         self._warned: set[str] = set()
         self._jobs: tuple[int | None, list[Job]] = None, []
-        self._reporting = threading.Lock()
+        self._reporting, self._news = threading.Lock(), tuple[Any, ...]()
 
     def serve(self) -> NoReturn:
         """A thread reports, so that the status stays fresh while this one computes."""
@@ -88,23 +88,25 @@ class Hub:
         return False
 
     def report(self, up: bool = True) -> None:
-        """Admit the sites that have keys now, and write status.json and metrics.prom."""
+        """Admit the sites that have keys now. Write status.json and metrics.prom, if they are outdated or old."""
         with self._reporting:
             removed = self._folder.removed()
             self._link.admit({site: key for site, key in self._door.keys(self._warn).items() if site not in removed})
             presence, active, before = self._link.presence(), self._active, self._known
             self._known = {site: self._site(site, presence.get(site)) for site in self._link.sites}
-            for site in {**before, **self._known}:
+            for site in before | self._known:
                 was, now = (known.get(site, UNSEEN)["connected"] for known in (before, self._known))
                 if was != now:
-                    say(
-                        f"Site {site} {'is connected' if now else 'has gone' if site in self._known else 'is removed'}."
-                    )
+                    change = "is connected" if now else "has gone" if site in self._known else "is removed"
+                    say(f"Site {site} {change}.")
             run = {"name": active[0], "awaited": active[1].awaited, **_reached(active[1])} if active else {}
-            write_json(
-                self._folder.status, report := {"up": up, "updated": timestamp(), "sites": self._known, "run": run}
-            )
-            write_metrics(self._folder, status_of(self._folder, report, self._queued()))
+            sites = {site: known | {"last_seen": None} for site, known in self._known.items()}
+            news = up, sites, run, self._queued(), self._folder.current, time.time() // _SECONDS_BETWEEN_WRITES
+            if news != self._news:
+                report = {"up": up, "updated": timestamp(), "sites": self._known, "run": run}
+                write_json(self._folder.status, report)
+                write_metrics(self._folder, status_of(self._folder, report, self._queued()))
+                self._news = news
 
     def _site(self, site: str, seen: Presence | None) -> dict[str, Any]:
         """What a site says of itself counts only if it has the right form."""
