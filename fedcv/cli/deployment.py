@@ -19,7 +19,7 @@ from fedcv.deploy.connection import Connection, Door, keys_module
 from fedcv.deploy.host import Host
 from fedcv.deploy.hub import keep_hub
 from fedcv.deploy.joining import attend, connected
-from fedcv.deploy.queue import PENDING, HubFolder, Job
+from fedcv.deploy.queue import PENDING, HubFolder, Job, sites_in
 from fedcv.deploy.settings import for_sites, own_options, shared_settings
 from fedcv.deploy.standing import StandingSite
 from fedcv.errors import require, require_choice, require_positive, warn_unused
@@ -79,9 +79,8 @@ def submit(config: dict[str, Any], options: Namespace, words: list[str]) -> None
         warn_unused(option, "each site sets that for itself, in fedcv join")
     if "trainer.run_dir" in given:
         warn_unused("trainer.run_dir", "a hub keeps its runs in its own folder")
-    job = Job(
-        config, for_sites(config), trainer.plan.rounds, options.name or "", send_embeddings=options.send_embeddings
-    )
+    job = Job(config, for_sites(config), trainer.plan.rounds, options.name or "")
+    job.send_embeddings = options.send_embeddings
     if options.sites is not None:
         keys_module().check_names(sites := split_names(options.sites))
         job.sites = hub_folder.known_sites(folder, sites)
@@ -89,9 +88,7 @@ def submit(config: dict[str, Any], options: Namespace, words: list[str]) -> None
         job.init_from = str(Path(start).expanduser().resolve())
         parent = folder.maker_of(job.init_from)
         if not (parent and parent.state in PENDING) and (origin := find_origin(Path(job.init_from), None)):
-            job.inherited = sorted(
-                {site for run in origin.about.get("notes", {}).get("lineage", []) for site in run["sites"]}
-            )
+            job.inherited = sites_in(origin.about.get("notes", {}).get("lineage", []))
     hub_folder.queue(folder.create(), job, options.wait)
 
 

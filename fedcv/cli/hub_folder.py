@@ -67,7 +67,7 @@ def _wait(folder: HubFolder, name: str) -> None:
     require(job.state != CANCELLED, f"Run {name} was cancelled." + f" {job.reason}" * bool(job.reason))
     require(job.state == FINISHED, f"Run {name} has failed. {job.reason}")
     summary = json.loads((folder.run_dir(name) / "summary.json").read_bytes())
-    print(scores_by_group({name: value for name, value in job.scores.items() if value is not None}))
+    print(scores_by_group(job.scores))
     for topic, remark in summary["remarks"].items():
         print(f"{topic.capitalize()}: {remark}.")
     print(f"Run {name} has finished, and has learnt from {listing(job.learnt_from)}.")

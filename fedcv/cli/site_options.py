@@ -52,13 +52,13 @@ def read_allowance(words: list[str]) -> tuple[Namespace, Allowance]:
 
 
 def _given(words: list[str]) -> Iterator[tuple[str, Any]]:
-    """By dotted name. The shipped configs describe runs, and have nothing that is a site's."""
+    """By dotted name. A shipped config describes runs, and says of a site only what class its data has."""
     shipped = {path.resolve() for path in shipped_configs().values()}
     for name, value in flags(words):
         if name in ("config", "c"):
-            if (path := find_config(value)).resolve() in shipped:
-                warn_unused(f"--config {value}", "each run's config comes from the hub")
-            yield from (pair for _, options in read_configs(path, stop_at=shipped) for pair in _flat(options, ""))
+            for path, options in read_configs(find_config(value)):
+                found = _flat(options, "")
+                yield from (pair for pair in found if path.resolve() not in shipped or pair[0] == "data.class_path")
         else:
             yield f"{name}.class_path" if name in ("data", "data.encoder") else name, Typed(value)
 

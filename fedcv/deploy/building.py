@@ -27,6 +27,8 @@ from fedcv.run.trainer import Trainer
 
 SHIPPED = ("fedcv.video", "fedclust.comparison", "fedclust", "callbacks")
 """The packages whose public classes any run may name."""
+_WHERE_THEY_FIT = ".device", ".encoder.batch_size"
+"""An operator's options that are for whichever encoder a run has."""
 
 
 class Parts(NamedTuple):
@@ -138,14 +140,13 @@ class SiteBuilder(Builder):
 
     def __init__(self, classes: Collection[str], options: Mapping[str, Any]) -> None:
         self._classes, self._options = classes, options
-        self._unmet = {key for key in options if key.startswith("data.") and not key.endswith(".device")}
+        self._unmet = {key for key in options if key.startswith("data.") and not key.endswith(_WHERE_THEY_FIT)}
 
     def build(self, config: dict[str, Any], **trainer: Any) -> Parts:
         parts = super().build(config, **trainer)
         if self._unmet:
-            raise Refusal(
-                f"This site sets {listing(sorted(self._unmet))}, which the run's data lacks, or sets otherwise."
-            )
+            unmet = listing(sorted(self._unmet))
+            raise Refusal(f"This site sets {unmet}, which the run's data lacks, or sets otherwise.")
         return parts
 
     def trainer(self) -> Trainer:
@@ -166,21 +167,20 @@ class SiteBuilder(Builder):
 
     def _arguments(self, cls: type, given: Any, key: str) -> dict[str, Any]:
         kinds, own = options_of(cls), own_options(cls)
+        ours = next((options_of(base) for base in cls.__mro__ if base.__module__.startswith(SHIPPED)), {})
         for name, value in given.items() if isinstance(given, dict) else ():
             if name in own:
                 raise Refusal(f"A submitted config cannot set {key}.{name}, which is each site's own choice.")
-            if value is not None and _is_open(kinds.get(name)) and cls.__module__.startswith(SHIPPED):
-                raise Refusal(
-                    f"A submitted config cannot set {key}.{name}, which fedcv would pass to a library unread."
-                )
+            if value is not None and _is_open(ours.get(name)):
+                raise Refusal(f"A submitted config cannot set {key}.{name}, which fedcv would pass to a library.")
         arguments = super()._arguments(cls, given, key)
         if str(self._options.get(f"{key}.class_path")).rpartition(".")[2] == cls.__name__:
             self._unmet.discard(f"{key}.class_path")
         for name in (name for name in kinds if f"{key}.{name}" in self._options):
             option = f"{key}.{name}"
-            if name in own:
+            if name in own or option.endswith(_WHERE_THEY_FIT):
                 arguments[name] = self._own(option, kinds[name])
-            if name in own or (option in self._unmet and arguments.get(name) == self._own(option, kinds[name])):
+            if option in self._unmet and (name in own or arguments.get(name) == self._own(option, kinds[name])):
                 self._unmet.discard(option)
         return arguments
 

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from fedcv.deploy.building import Builder
 from fedcv.deploy.connection import Door
 from fedcv.deploy.dispatcher import Channel, Dispatcher, Presence, Progress
-from fedcv.deploy.queue import FAILED, FINISHED, PENDING, RUNNING, HubFolder, Job, timestamp, write_json
+from fedcv.deploy.queue import FAILED, FINISHED, PENDING, RUNNING, HubFolder, Job, sites_in, timestamp, write_json
 from fedcv.deploy.server import Patience, briefing, conduct, finished, reason_for_sites
 from fedcv.deploy.settings import shared_settings
 from fedcv.deploy.status import UNSEEN, read_report, status_of, write_metrics
@@ -74,14 +74,12 @@ class Hub:
     def step(self) -> bool:
         """Take the next run to its end, and say whether there was one. Otherwise greet newly connected sites."""
         try:
-            job = self._folder.next_job() if any(job.state in PENDING for job in self._queued()) else None
-        except FedCVError as error:  # a damaged file, which someone may yet mend
-            job = None
+            if any(job.state in PENDING for job in self._queued()) and (job := self._folder.next_job()):
+                self._take(job)
+                gc.collect()  # a run's modules refer to each other
+                return True
+        except (FedCVError, OSError) as error:  # a file of the queue, which someone may yet mend
             self._warn(error)
-        if job is not None:
-            self._take(job)
-            gc.collect()  # a run's modules refer to each other
-            return True
         online = {site: seen.since for site, seen in self._link.presence().items() if seen.online}
         self._dispatcher(None).greet([site for site, since in online.items() if self._greeted.get(site) != since])
         self._greeted = online
@@ -120,12 +118,11 @@ class Hub:
         return known
 
     def _take(self, job: Job) -> None:
-        dispatcher = self._dispatcher(None)
+        if (job := self._begin(job.name)).state != RUNNING:
+            return
+        dispatcher = self._dispatcher(job.members)
+        self._active = job.name, dispatcher.progress
         try:
-            if (job := self._begin(job.name)).state != RUNNING:
-                return
-            dispatcher = self._dispatcher(job.members)
-            self._active = job.name, dispatcher.progress
             summary, reason = self._conduct(job, dispatcher), ""
         except _Overtaken:
             summary, reason = None, "It was cancelled, or has lost a site."
@@ -146,7 +143,8 @@ class Hub:
         with self._folder.editing(name) as job:
             if job.state in PENDING:
                 if not RunFolder(self._folder.run_dir(name)).holds_results():
-                    job.members = self._link.sites if job.sites is None else job.sites
+                    everyone = [site for site in self._link.sites if site not in self._folder.removed()]
+                    job.members = everyone if job.sites is None else job.sites
                 job.state = RUNNING
         return job
 
@@ -163,10 +161,8 @@ class Hub:
             dispatcher.ask({site: dispatcher.briefing | {"ask": "ping"} for site in job.members}, everyone=True)
         own = {"run_dir": str(folder.path), "init_from": job.init_from, "checkpoint_every": 1, "overwrite": False}
         parts = Builder().build(job.config, **own)
-        text = yaml.safe_dump(
-            job.config | {"trainer": job.config["trainer"] | own}, sort_keys=False, allow_unicode=True
-        )
-        parts.trainer.config_text = lambda **_: text
+        record = job.config | {"trainer": job.config["trainer"] | own}
+        parts.trainer.config_text = lambda **_: yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
         settings = shared_settings(job.config, parts.data, job.send_embeddings)
         return finished(parts.trainer) or conduct(parts, settings, dispatcher)
 
@@ -184,7 +180,7 @@ class Hub:
             if summary is None:
                 job.state, job.reason = FAILED, reason
                 return
-            job.state, job.learnt_from = FINISHED, sorted({site for run in summary["lineage"] for site in run["sites"]})
+            job.state, job.learnt_from = FINISHED, sites_in(summary["lineage"])
             if job.replaces in (None, self._folder.current):
                 self._folder.make_current(name)
         say(f"Run {name} has finished. Its model is in {self._folder.run_dir(name)}.")
@@ -222,7 +218,5 @@ def keep_hub(folder: HubFolder, door: Door, patience: Patience) -> NoReturn:
 
 
 def _reached(progress: Progress) -> dict[str, Any]:
-    scores = {
-        name: value if value is not None and math.isfinite(value) else None for name, value in progress.scores.items()
-    }
+    scores = {name: value for name, value in progress.scores.items() if value is not None and math.isfinite(value)}
     return {"round": progress.round, "scores": scores}

@@ -35,6 +35,10 @@ def timestamp(seconds: float | None = None) -> str:
     return datetime.fromtimestamp(time.time() if seconds is None else seconds, UTC).isoformat(timespec="seconds")
 
 
+def sites_in(lineage: list[dict[str, Any]]) -> list[str]:
+    return sorted({site for run in lineage for site in run["sites"]})
+
+
 @dataclass
 class Job:
     """A submitted run.
@@ -63,7 +67,7 @@ class Job:
     reason: str | None = None
     members: list[str] = field(default_factory=list)
     round: int = 0
-    scores: dict[str, float | None] = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)
     inherited: list[str] = field(default_factory=list)
     learnt_from: list[str] = field(default_factory=list)
     forgotten: list[str] = field(default_factory=list)
@@ -203,22 +207,24 @@ class HubFolder:
         """
         with self._lock:
             self.revoke(site, forgotten=True)
-            marked: dict[str, Job] = {}
+            touched: dict[str, Job] = {}
             for job in self.jobs():
                 parent = self.maker_of(job.init_from)
-                inherits = site in job.inherited or (parent is not None and parent.name in marked)
-                if site in job.learnt_from or inherits or (job.state != FINISHED and site in job.members):
-                    job.forgotten, marked[job.name] = sorted({*job.forgotten, site}), job
+                inherits = site in job.inherited or (parent is not None and parent.name in touched)
+                if inherits or site in (job.learnt_from if job.state == FINISHED else job.members):
+                    touched[job.name] = job
                 elif job.state == QUEUED and job.sites:
                     job.sites = [name for name in job.sites if name != site]
                     self._save(job)
-            for job in marked.values():
+            for job in touched.values():
+                if job.state in (RUNNING, FINISHED) or any(self.run_dir(job.name).glob("checkpoints/*")):
+                    job.forgotten = sorted({*job.forgotten, site})
                 if job.state in (*PENDING, FINISHED) and job.replaced_by is None:
                     job.replaced_by = self._replace(job, site).name
                 if job.state in PENDING:
-                    job.state, job.reason = CANCELLED, f"The site {site} was forgotten."
+                    job.state, job.reason = CANCELLED, f"The site {site} was forgotten. See run {job.replaced_by}."
                 self._save(job)
-        return list(marked.values())
+        return [job for job in touched.values() if site in job.forgotten]
 
     def _replace(self, old: Job, site: str) -> Job:
         """The same run for the other sites. It starts from the successor of its first model, or from none."""
@@ -227,7 +233,7 @@ class HubFolder:
         if sites := old.members or old.sites:
             new.sites = [name for name in sites if name not in self.removed()]
         parent = self.maker_of(old.init_from)
-        while parent is not None and parent.forgotten:
+        while parent is not None and (parent.forgotten or parent.replaced_by):
             parent = self.job(parent.replaced_by) if parent.replaced_by else None
             new.init_from = parent and str(self.run_dir(parent.name))
         if parent is None and new.init_from:

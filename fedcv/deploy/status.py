@@ -80,7 +80,7 @@ def _site_row(site: dict[str, Any]) -> list[str]:
 
 
 def _run_row(run: dict[str, Any]) -> list[str]:
-    scores = [f"{name} {value:.3f}" for name, value in run["scores"].items() if value is not None]
+    scores = [f"{name} {value:.3f}" for name, value in run["scores"].items()]
     return [run["name"], run["state"], f"{run['round']}/{run['rounds']}", ", ".join(scores[:_SCORES_SHOWN])]
 
 

@@ -170,7 +170,7 @@ def test_forget_follows_a_sites_part_through_every_model_that_grew_from_it():
     )
     queued(folder, "finished", members=["b", "c"])
     queued(folder, "finished", members=["b", "c"], learnt_from=["a", "b", "c"], init_from="/elsewhere", inherited=["a"])
-    queued(folder, "failed")
+    (folder.run_dir(queued(folder, "failed").name) / "checkpoints/round-1").mkdir(parents=True)
     queued(folder, "running", init_from=start["3"])
     queued(folder, sites=["a", "b", "c"])
     assert (

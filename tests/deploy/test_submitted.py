@@ -129,7 +129,8 @@ def test_the_operators_options_are_set_or_else_are_conditions(offer):
     trainer, _, data = SiteBuilder((), options).build(changed("trainer.callbacks", [spec("callbacks.sla.SLA")]))
     assert (data.cache_dir, data.encoding, trainer.plan.stack_clients) == (Path("mine"), "1252", 3)
     assert type(trainer.callbacks[0]) is callbacks.SLA
-    assert "about" in offer(CONFIG, "--data.test_subjects s0 --data ClipDataModule")
+    assert "about" in offer(CONFIG, "--data.test_subjects s0 --config nixmas --data.encoder.batch_size 2")
+    assert "This site sets data.class_path," in offer(CONFIG, "--config reid")["refused"]
     for option in ("data.test_subjects s1", "data.skip_columns name", "data.class_path ReIDDataModule"):
         assert f"This site sets {option.split()[0]}," in offer(CONFIG, f"--{option}")["refused"]
 
