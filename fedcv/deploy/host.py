@@ -192,11 +192,12 @@ class Host:
         sites = data.sites() if data else [self._whole_site()]
         if privacy is None or not (clients := [site for site in sites if site.train is not None]):
             return sites, {}
-        apart = privacy.unit == "sample" and all(len(client.records) == client.samples for client in clients)
+        known = set(self.records) if privacy.unit == "sample" else set()
+        apart = all(sum(record in known for record in client.records) == client.samples for client in clients)
         terms = privacy.epsilon, privacy.delta, float(privacy.unit == "client")
         if not (spent := self._vault.spent(self.records if apart else [], terms, resumes)):
             return sites, {}
-        if not (data and apart and self.records):
+        if not (data and apart):
             raise Refusal(f"{self._name} {SPENT}")
         data.spent = spent
         sites, lost = data.sites(), sum(record in spent for client in clients for record in client.records)
