@@ -62,7 +62,7 @@ def measure(hub: int, sites: list[int], runs: int, idle: float) -> None:
         print("{:3} {:9.1f} {:11} {:12.1f} {:11}".format(number, *held_by(hub), *held_by(sites[0])), flush=True)
         if number < runs:
             folder.submit(Job(job.config, job.for_sites, job.rounds))
-    time.sleep(10)  # sites ask less and less often
+    time.sleep(5)
     before = np.array([cpu_seconds(pid) for pid in (hub, *sites)])
     time.sleep(idle)
     shares = (np.array([cpu_seconds(pid) for pid in (hub, *sites)]) - before) / idle

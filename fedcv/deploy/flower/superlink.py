@@ -1,11 +1,14 @@
 """Flower's SuperLink, inside the server's process."""
 
+import asyncio
 import logging
 import socket
 import ssl
 import threading
 import time
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +21,7 @@ from flwr.app.message import make_message
 from flwr.common.constant import HEARTBEAT_PATIENCE, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.server.superlink.linkstate import LinkState
-from flwr.supercore.constant import NOOP_FEDERATION_ID, NodeStatus, TaskType
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, NOOP_FEDERATION_ID, NodeStatus, TaskType
 from flwr.supercore.inflatable.inflatable_object import get_object_tree, iterate_object_tree, no_object_id_recompute
 from flwr.supercore.object_store import NoObjectInStoreError
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
@@ -33,6 +36,7 @@ from fedcv.errors import FedCVError, require
 _log = logging.getLogger("fedcv")
 _LIFETIME = 365 * 24 * 3600.0
 _LARGEST_REQUEST = 2**25
+_SECONDS_HELD = 4.0
 
 
 @dataclass
@@ -44,6 +48,36 @@ class _Request:
     reply_id: str = ""
 
 
+class _Bell:
+    """Wakes the sites that are waiting for a request. They are known by their keys, as their headers have those."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Future[None], bytes] = {}
+        self._lock, self.is_closed = threading.Lock(), False
+
+    @contextmanager
+    def listening(self, key: bytes) -> Iterator[Future[None]]:
+        rung = Future[None]()
+        with self._lock:
+            self._waiting[rung] = key
+        try:
+            yield rung
+        finally:
+            with self._lock:
+                self._waiting.pop(rung, None)
+
+    def ring(self, key: bytes) -> None:
+        with self._lock:
+            for rung in [rung for rung, own in self._waiting.items() if self.is_closed or own == b64encode(key)]:
+                del self._waiting[rung]
+                rung.set_result(None)
+
+    def close(self) -> None:
+        """Wake all, and hold none from now on."""
+        self.is_closed = True
+        self.ring(b"")
+
+
 class SuperLink:
     """A ``Channel`` to the SuperNodes whose keys it has admitted. Any thread may admit, and ask who is there."""
 
@@ -51,6 +85,7 @@ class SuperLink:
         self._state, self._objects, self._lock = state, state.object_store, threading.Lock()
         self._nodes: dict[str, tuple[int, bytes]] = {}
         self._requests: dict[str, _Request] = {}
+        self.bell = _Bell()
         self.admit(keys)
         self._start_run()
 
@@ -108,10 +143,9 @@ class SuperLink:
                 not request.message_id or request.activation != node.last_activated_at  # it has connected anew
             ):
                 self._withdraw(request)
-                request.message_id, request.activation = (
-                    self._send(node.node_id, request.sealed),
-                    node.last_activated_at,
-                )
+                request.message_id = self._send(node.node_id, request.sealed)
+                request.activation = node.last_activated_at
+                self.bell.ring(node.public_key)
         return answers
 
     def _start_run(self) -> None:
@@ -177,8 +211,9 @@ def listen(
     app = _fleet_app()
     link = SuperLink(app.state.linkstate_factory.state(), keys)
     files: dict[str, Any] = {"ssl_certfile": tls / CERTIFICATE, "ssl_keyfile": tls / SERVER_KEY} if tls else {}
+    fleet = _FleetOnly(app, link.bell)
     config = uvicorn.Config(
-        _FleetOnly(app), lifespan="off", ws="none", log_config=None, log_level="critical", proxy_headers=False, **files
+        fleet, lifespan="off", ws="none", log_config=None, log_level="critical", proxy_headers=False, **files
     )
     try:
         config.load()
@@ -202,6 +237,7 @@ def listen(
             yield link, listener.getsockname()[1]
         finally:
             server.should_exit = True
+            link.bell.close()
             thread.join(5)
 
 
@@ -219,10 +255,13 @@ def _fleet_app() -> Any:
 
 
 class _FleetOnly:
-    """Turns away requests that are too large or for another API, and logs the sites that are refused."""
+    """Turns away requests that are too large or for another API, and logs the sites that are refused.
 
-    def __init__(self, app: Any) -> None:
-        self._app = app
+    It holds back the answer that a site has no request until it has one, so that sites need not ask again and again.
+    """
+
+    def __init__(self, app: Any, bell: _Bell) -> None:
+        self._app, self._bell = app, bell
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         async def watch(event: dict[str, Any]) -> None:
@@ -230,11 +269,16 @@ class _FleetOnly:
                 _log.warning(
                     "Refused a site at %s: its key is unknown, revoked, or in use.", (scope["client"] or ["?"])[0]
                 )
+            empty = event.get("status") == 200 and dict(event["headers"]).get(b"content-length") == b"0"
+            if empty and scope["path"].endswith("/pull-messages") and not self._bell.is_closed:
+                await asyncio.wait([asyncio.wrap_future(rung)], timeout=_SECONDS_HELD)
             await send(event)
 
-        length = dict(scope["headers"]).get(b"content-length", b"")
+        headers = dict(scope["headers"])
+        length, key = headers.get(b"content-length", b""), headers.get(FLEET_HTTP_PUBLIC_KEY_HEADER.encode(), b"")
         if scope["path"].startswith("/v1/fleet/") and length.isdigit() and int(length) <= _LARGEST_REQUEST:
-            await self._app(scope, receive, watch)
+            with self._bell.listening(key) as rung:
+                await self._app(scope, receive, watch)
         else:
             await send({"type": "http.response.start", "status": 404})
             await send({"type": "http.response.body"})

@@ -108,7 +108,9 @@ class SuperNode:
             elif (request := self._pull()) is not None:
                 yield request
                 idle_since, told = time.monotonic(), False
-            time.sleep(min(0.01 + (time.monotonic() - idle_since) / 4, 2.0))
+                continue
+            # The server holds a pull until it has a request, so only a site that is not connected waits long here.
+            time.sleep(0.01 if self._node else min(0.01 + (time.monotonic() - idle_since) / 4, 2.0))
 
     def answer(self, sealed: bytes) -> None:
         asked = self._asked.metadata
