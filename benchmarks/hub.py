@@ -67,9 +67,7 @@ def measure(hub: int, sites: list[int], runs: int, idle: float) -> None:
     time.sleep(idle)
     shares = (np.array([cpu_seconds(pid) for pid in (hub, *sites)]) - before) / idle
     assert all(site["connected"] for site in status_of(folder)["sites"])
-    print(
-        f"Idle, of one core: a site {shares[1:].mean():.2%}, the busiest {shares[1:].max():.2%}, the hub {shares[0]:.2%}"
-    )
+    print(f"Idle, as shares of a core: the busiest site {shares[1:].max():.2%}, and the hub {shares[0]:.2%}")
 
 
 if __name__ == "__main__":
