@@ -86,8 +86,10 @@ class Processes:
             self._over.set()
             self._watch.join()
             dist.group.WORLD = self._world
-            for group in () if failure else (self._group, self._pulse):
-                dist.destroy_process_group(group)
+            if not failure:
+                dist.destroy_process_group(self._group)
+                dist.destroy_process_group(self._pulse)
+                del self._group, self._pulse  # which ends their threads before the interpreter ends
 
     @contextmanager
     def first(self) -> Iterator[bool]:
