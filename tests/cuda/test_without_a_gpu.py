@@ -81,7 +81,7 @@ def test_the_allocators_cache_is_freed_before_a_smaller_stack_is_tried(monkeypat
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("freed"))
     with fake_gpu():
         fit((8,) * 4, rounds=1)
-    assert events == [4, "freed", 2, 2]
+    assert events[:4] == [4, "freed", 2, 2]
 
 
 @pytest.mark.parametrize("by_backend", [False, True])

@@ -194,7 +194,7 @@ class Client:
         return self._loop.callbacks
 
     def clipped_gradients(self, rows: Iterable[int], limit: float) -> Tensors:
-        """The sum of some training samples' gradients, each from a pass of its own, and at most ``limit`` long.
+        """The sum of some training samples' gradients, each as from a pass of its own, and at most ``limit`` long.
 
         ``rows`` are places in the data set of the site's DataLoader. The loss includes the callbacks' terms, and a
         pass that fails, or whose gradient is not finite, counts as zero. No pass leaves a trace, even for the next.

@@ -1,26 +1,20 @@
 """A cohort's replies added up at once, where no hook looks at them client by client."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 
 from fedcv.engine.client.interface import Client
 from fedcv.engine.link import CallForSums, Sum
-from fedcv.engine.message import (
-    BUFFERS,
-    MASK,
-    SCORES,
-    UPDATE,
-    Tensors,
-    bytes_by_kind,
-    first_not_finite,
-    named_tensors,
-    to_wire,
-)
+from fedcv.engine.message import BUFFERS, MASK, SCORES, UPDATE, Tensors, bytes_by_kind, first_not_finite, named_tensors
 from fedcv.engine.stacked.stack import Stack
 from fedcv.engine.weights import buffer_change
+from fedcv.system.devices import exact_products
 
 
 @torch.no_grad()
+@exact_products()
 def summed_replies(call: CallForSums, clients: list[Client], stack: Stack, scores: Tensors) -> Sum | None:
     """Of what ``Resident.conclude`` would give each. None unless they started alike, keep nothing, and are finite."""
     first, base, leaves = clients[0], clients[0].global_weights, stack.leaves
@@ -31,26 +25,20 @@ def summed_replies(call: CallForSums, clients: list[Client], stack: Stack, score
     weights = [call.weights[client.id] for client in clients]
     factors = torch.tensor([weights, [1] * len(clients)] if call.plain else [weights], dtype=torch.float64)
     factors = factors.to(first.model.device, non_blocking=True)
-    sizes, narrow, found = {BUFFERS: 0, UPDATE: 0}, factors.float(), {BUFFERS: Tensors(), UPDATE: Tensors()}
+    narrow, sizes, found = factors.float(), Counter[str](), {BUFFERS: Tensors(), UPDATE: Tensors()}
     for name, leaf in leaves.items():  # one at a time, so that the changes are summed while they are in the cache
         if name in first.parameters:
-            change = to_wire({name: leaf - stack.turn(name, base[name]).contiguous()}, first.plan.wire, copy=False)[
-                name
-            ]
-            kind, total = UPDATE, stack.turn(name, _sums(narrow, change))
+            change = (leaf - stack.turn(name, base[name]).contiguous()).to(first.plan.wire)
+            found[UPDATE][name] = stack.turn(name, _sums(narrow, change))
+            sizes[UPDATE] += change.nbytes // len(clients)
         elif name in base and name not in stack.parameters:
-            change = buffer_change(leaf, base[name])
-            kind, total = BUFFERS, _sums(factors, change)
-        else:
-            continue
-        found[kind][name], sizes[kind] = total, sizes[kind] + change.nbytes // len(clients)
+            found[BUFFERS][name] = _sums(factors, change := buffer_change(leaf, base[name]))
+            sizes[BUFFERS] += change.nbytes // len(clients)
     if first_not_finite(named_tensors(found)):
         return None
-    weighted, *plain = (
-        {kind: {n: t[i] for n, t in held.items()} for kind, held in found.items()} for i in range(len(factors))
-    )
-    sizes = {kind: size for kind, size in sizes.items() if size} | bytes_by_kind({SCORES: scores})
-    return Sum(len(clients), sum(weights), sizes, weighted, plain[0] if plain else {}, scores)
+    weighted, plain = ({kind: {n: t[i] for n, t in held.items()} for kind, held in found.items()} for i in (0, -1))
+    sizes.update(bytes_by_kind({SCORES: scores}))
+    return Sum(len(clients), sum(weights), dict(+sizes), weighted, plain if call.plain else {}, scores)
 
 
 def _sums(factors: Tensor, stack: Tensor) -> Tensor:

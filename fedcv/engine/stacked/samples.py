@@ -21,27 +21,54 @@ from fedcv.engine.stacked.inputs import Members
 from fedcv.engine.stacked.obstacles import OtherDraws
 from fedcv.engine.stacked.passes import Passes
 from fedcv.engine.stacked.stack import Stack
-from fedcv.engine.stacked.trees import Unstackable, form, zip_trees
+from fedcv.engine.stacked.trees import Unstackable, Unsuited, form, reason_for, zip_trees
 from fedcv.engine.stacked.workspace import Workspace
+from fedcv.system.console import say
+from fedcv.system.devices import exact_products
 
 
 class Samples:
-    """Under ``vmap`` no row can read another's values. The module's code runs in isolation, and a replay runs none."""
+    """Under ``vmap`` no row can read another's values. The module's code runs in isolation, and a replay runs none.
 
-    def __init__(self, resident: Resident, loop: ClientLoop, workspace: Workspace) -> None:
-        self._resident, self._loop, self._workspace = resident, loop, workspace
+    Args:
+        most: Samples in one pass.
+    """
+
+    def __init__(self, resident: Resident, loop: ClientLoop, workspace: Workspace, most: int) -> None:
+        self._resident, self._loop, self._workspace, self._most = resident, loop, workspace, most
         self._stacks: dict[int, Stack] = {}
         self._held: list[Any] = []
+        self._unsaid: str | None = None
 
-    def clipped_gradients(self, client: Client, rows: list[int], limit: float, most: int) -> Tensors | None:
-        """See ``Client.clipped_gradients``. None if these rows have no one form, or a gradient is not finite."""
+    def clipped_gradients(self, client: Client, rows: list[int], limit: float) -> Tensors | None:
+        """See ``Client.clipped_gradients``. None leaves these rows to it, which knows what to do if one fails."""
+        while self._most > 1:
+            try:
+                return self._together(client, rows, limit)
+            except torch.OutOfMemoryError:
+                self._most //= 2
+            except Unsuited:
+                self._most, self._unsaid = 1, "a step writes to a frozen weight"
+            except Exception as error:
+                self._most, self._unsaid = 1, reason_for(error)
+            self._stacks = {}
+            self._workspace.release()
+        return None
+
+    def explain(self) -> None:
+        if self._unsaid:
+            say(f"Training one sample at a time, because {self._unsaid}.")
+        self._unsaid = None
+
+    def _together(self, client: Client, rows: list[int], limit: float) -> Tensors | None:
+        """None if the samples differ in form, or a gradient is not finite."""
         resident, total = self._resident, Tensors()
         self._open(client)
         random = RandomState(resident.model.device)
         try:
             with resident.recorder.aside(), torch.enable_grad():
-                for part in np.array_split(rows, -(-len(rows) // most)):
-                    if (sums := self._clipped(client, part.tolist(), limit, most)) is None:
+                for part in np.array_split(rows, -(-len(rows) // self._most)):
+                    if (sums := self._clipped(client, part.tolist(), limit)) is None:
                         return None
                     total = {name: total[name] + own for name, own in sums.items()} if total else sums
         finally:
@@ -59,12 +86,12 @@ class Samples:
         if held != self._held or len(workspace.tensors) > len(resident.parameters):  # buffers may have been replaced
             self._held, self._stacks = held, {}
 
-    def _clipped(self, client: Client, rows: list[int], limit: float, most: int) -> Tensors | None:
+    def _clipped(self, client: Client, rows: list[int], limit: float) -> Tensors | None:
         count, rows = len(rows), rows * 2 if len(rows) == 1 else rows  # a lone row could write into the weights
         streams = [Stream(client.secret_bytes(8), device=self._resident.model.device) for _ in rows]
         if (batch := self._batch(client, rows, streams)) is None:
             return None
-        stack = self._stack(len(rows), most)
+        stack = self._stack(len(rows))
         passes = Passes(self._resident, self._loop.step, stack, self._workspace, partial(self._isolated, client))
         members = Members([client] * len(rows), streams, keep=False)
         found = passes.run(members, slice(0, len(rows)), 0, 1, self._resident.to_device(batch), None).gradients
@@ -74,18 +101,18 @@ class Samples:
             return None
         factors = limit / norms.clamp(min=limit)
         factors[count:].zero_()
-        return {
-            name: (factors.to(g.dtype) @ g).view(found[name].shape[1:]) for name, g in zip(found, flat, strict=True)
-        }
+        with exact_products():
+            sums = [factors.to(gradient.dtype) @ gradient for gradient in flat]
+        return {name: total.view(found[name].shape[1:]) for name, total in zip(found, sums, strict=True)}
 
-    def _stack(self, count: int, most: int) -> Stack:
+    def _stack(self, count: int) -> Stack:
         """Rows of parameters are views of the module's. Those of buffers are copies, which a pass may change."""
         workspace = self._workspace
 
         def memory(name: str, own: Tensor, count: int) -> Tensor:
             if name in self._resident.parameters:
                 return own.detach().expand(count, *own.shape)
-            return workspace.rows(name, own, max(most, count))[:count]
+            return workspace.rows(name, own, self._most)[:count]
 
         if count not in self._stacks:
             self._stacks[count] = Stack(self._resident.model, count, memory, False, workspace.shared)

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedcv.engine.client.interface import Client
 from fedcv.engine.client.lightning_api import reads_index
 from fedcv.engine.client.loop import ClientLoop
 from fedcv.engine.client.resident import TRAINABLE, Resident
 from fedcv.engine.link import Call, Job, Outcome
-from fedcv.engine.message import LOCAL_WORK, MASK, TRAIN, Tensors
+from fedcv.engine.message import LOCAL_WORK, MASK, TRAIN
 from fedcv.engine.stacked.cohort import Cohort
 from fedcv.engine.stacked.graphs import PATHS, PLAIN, STACKED
 from fedcv.engine.stacked.obstacles import check_loaders, generators_of
 from fedcv.engine.stacked.samples import Samples
-from fedcv.engine.stacked.trees import SHARED, UNEVEN, Differs, Unstackable, Unsuited
+from fedcv.engine.stacked.trees import SHARED, UNEVEN, Differs, Unstackable, Unsuited, reason_for
 from fedcv.engine.stacked.workspace import Workspace
 from fedcv.system import devices
 from fedcv.system.console import say
@@ -45,9 +44,10 @@ class Stacker:
 
     def __init__(self, resident: Resident, loop: ClientLoop) -> None:
         self._resident, self._loop, self._workspace = resident, loop, Workspace(resident)
-        self._samples = Samples(resident, loop, self._workspace) if loop.step.sources else None
-        self.size = resident.plan.stack_clients or _suitable_size(resident, of_samples=bool(self._samples))
-        loop.stacked_samples, self._one_sample_at_a_time = self._clipped_gradients, False
+        self.size = resident.plan.stack_clients or _suitable_size(resident, of_samples=bool(loop.step.sources))
+        self._samples = Samples(resident, loop, self._workspace, self.size) if loop.step.sources else None
+        if self._samples:
+            loop.stacked_samples = self._samples.clipped_gradients
         self.graphs = self._workspace.graphs
         self.refusals: dict[str, str] = {}
         self.unsuited: dict[str, list[str]] = {}
@@ -75,7 +75,9 @@ class Stacker:
     def explain(self) -> None:
         """Once the plain step has done the jobs that were given up, say why they were."""
         if self._unsaid:
-            say(f"Training one {'sample' if self._samples else 'client'} at a time, because {self._unsaid}.")
+            say(f"Training one client at a time, because {self._unsaid}.")
+        if self._samples:
+            self._samples.explain()
         self._unsaid = None
 
     def summary(self) -> dict[str, Any]:
@@ -111,22 +113,6 @@ class Stacker:
         fastest = max(self.paths.get(phase, PLAIN), path, key=PATHS.index)
         self.paths[phase] = PLAIN if phase in self.refusals else fastest
 
-    def _clipped_gradients(self, client: Client, rows: list[int], limit: float) -> Tensors | None:
-        while self._samples and self.size > 1 and not self._one_sample_at_a_time:
-            try:
-                return self._samples.clipped_gradients(client, rows, limit, self.size)
-            except torch.OutOfMemoryError:
-                self.size = max(1, self.size // 2)
-            except Exception as error:  # the plain pass knows what to do about a sample that fails
-                self._unsaid, self._one_sample_at_a_time = _reason(error), True
-            self._samples = Samples(self._resident, self._loop, self._workspace)
-            self._free_memory()
-        return None
-
-    def _free_memory(self) -> None:
-        self._workspace.release()
-        devices.free_memory(self._resident.model.device)
-
     def _try(self, call: Call, jobs: list[Job], outcomes: dict[int, Outcome]) -> bool:
         """Whether it got through all cohorts. If not, the next try will go another way."""
         phase, cohort = self._phase(call), []
@@ -146,8 +132,8 @@ class Stacker:
             if len(cohort) == 1 and type(error) is Unstackable:  # it has lost nothing but a graph
                 self._unreplayed.add(phase)
             else:
-                self.refuse(phase, _reason(error))
-        self._free_memory()
+                self.refuse(phase, reason_for(error))
+        self._workspace.release()
         return False
 
     def _together(self, call: Call, jobs: list[Job]) -> list[Outcome]:
@@ -164,7 +150,8 @@ class Stacker:
         except Exception as error:
             for generator, state in drawn.items():  # the next try must get the same batches
                 generator.set_state(state)
-            if self._workspace.shared and not isinstance(error, Unsuited | Differs | torch.OutOfMemoryError):
+            shared = self._workspace.shared and SHARED not in unsuited
+            if shared and not isinstance(error, Unsuited | Differs | torch.OutOfMemoryError):
                 raise Unsuited(SHARED) from error  # a step may write to a frozen tensor if each client has its own
             raise
 
@@ -197,15 +184,6 @@ class Stacker:
 
     def _phase(self, call: Call) -> str:
         return self._resident.plan.locate(call.round)[0].name
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, Unsuited):
-        return "a step writes to a frozen weight"  # samples take no other short cut
-    if isinstance(error, Unstackable):
-        return str(error)
-    text = str(error).strip().partition("\n")[0].rstrip(".")
-    return f"a stacked step failed ({type(error).__name__}: {text})"
 
 
 def _orders(job: Job) -> tuple[Any, ...]:

@@ -25,6 +25,14 @@ class Unsuited(Exception):
     """The users' code would notice one of those short cuts. These clients can be stacked without it."""
 
 
+def reason_for(error: Exception) -> str:
+    """Why a stack was given up, as the end of a sentence."""
+    if isinstance(error, Unstackable):
+        return str(error)
+    text = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"a stacked step failed ({type(error).__name__}: {text})"
+
+
 def zip_trees(trees: Sequence[Any], combine: Callable[[Any], Any]) -> Any:
     """One tree from several of the same form, with ``combine`` applied to the tensors in each place."""
     first = trees[0]

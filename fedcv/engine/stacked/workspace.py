@@ -16,6 +16,7 @@ from fedcv.engine.stacked.graphs import Graphs
 from fedcv.engine.stacked.obstacles import aliases, check_module, check_tensors
 from fedcv.engine.stacked.trees import SHARED, Unstackable, Unsuited
 from fedcv.engine.stacked.view import Reads
+from fedcv.system import devices
 
 _MOST_JOINTS = 16
 
@@ -92,3 +93,4 @@ class Workspace:
     def release(self) -> None:
         self._memory.clear()
         self.graphs.clear()
+        devices.free_memory(self._resident.model.device)
