@@ -1,14 +1,17 @@
 import gc
 import os
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 
 from tests.processes import stop_all
 
 torch.set_num_threads(1)
+registry.entry_points = cache(registry.entry_points)  # or every trainer would search all installed packages
 
 
 def pytest_addoption(parser):

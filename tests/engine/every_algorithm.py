@@ -96,6 +96,13 @@ def train(case, ckpt_path=None, **more):
     return model, summary
 
 
+def train_equal_clients(**more):
+    """Each process's share makes one stack."""
+    model, _, options = frozen()
+    trainer = fedcv.Trainer(accelerator="cpu", seed=0, wire="fp32", enable_progress_bar=False, **options, **more)
+    return model, trainer.fit(model, ToyData((16,) * 8, batch_size=8))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for case in CASES:
@@ -104,4 +111,4 @@ if __name__ == "__main__":
         save_tree(Path(f"{case}-{os.environ['RANK']}"), ended)
     train("all", "one/checkpoints/round-00001", num_nodes=2, stack_clients=1, run_dir="resumed")
     train("all", num_nodes=2, stack_clients=8, run_dir="stacked")
-    train("frozen", num_nodes=2, stack_clients=8, participation=1.0, run_dir="summed")
+    train_equal_clients(num_nodes=2, stack_clients=8, run_dir="summed")

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from fedcv.engine.processes.ranks import balance
 from fedcv.storage.tensors import load_tree
 from tests.cli.test_command import run, summary
-from tests.engine.every_algorithm import CASES, train, write_data
+from tests.engine.every_algorithm import CASES, train, train_equal_clients, write_data
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 
@@ -70,9 +70,10 @@ def test_two_nodes_through_torchrun_equal_one_process_for_every_algorithm():
     for folder, tolerance in (("resumed", 0), ("back", 0), ("stacked", 1e-3)):
         found, expected = (load_file(f"{name}/model.safetensors") for name in (folder, "one"))
         torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, msg=folder)
-    model, result = train("frozen", stack_clients=1, participation=1.0)
+    model, result = train_equal_clients(stack_clients=1)
     torch.testing.assert_close(load_file("summed/model.safetensors"), dict(model.state_dict()), rtol=0, atol=1e-4)
-    assert summary("summed")["bytes_by_kind"] == result["bytes_by_kind"] and not summary("summed")["unstacked"]
+    assert summary("summed")["bytes_by_kind"] == result["bytes_by_kind"]
+    assert summary("summed")["paths"] == {"train": "replayed"}
 
 
 @pytest.mark.slow
