@@ -1,8 +1,8 @@
-# FedDMVC, with one client for each view. It is smaller and shorter than its release.
+# FedDMVC, with one client for each view. It has its release's network, and a shorter schedule.
 model:
   class_path: fedclust.comparison.FedDMVCClient
   prior_init_args: keep
-  init_args: {hidden: [256, 128]}
+  init_args: {hidden: [500, 500, 2000]}
 data:
   init_args: {batch_size: 256}
 trainer:
