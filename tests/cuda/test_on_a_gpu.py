@@ -70,7 +70,7 @@ def test_replayed_stacks_end_as_single_clients_do(case):
     assert_same_weights(stacked, model, 2e-2 if case in ("Quantize", "all", "h2") else 1e-4)
     assert found["bytes_by_kind"] == expected["bytes_by_kind"]
     assert not found["unstacked"].keys() - {"gate"}
-    assert case not in ("action", "reid") or found["paths"] == {"train": "graphed"}
+    assert case not in ("action", "reid") or not found["cuda_graphs"]["obstacle"]
     assert "PyTorch says" not in str(found["cuda_graphs"]["obstacle"])
 
 
@@ -202,7 +202,7 @@ def test_every_shipped_method_trains_in_bf16_and_predicts_on_both_devices(method
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("recipe", ["model/resnet18", "method/finetune"])
+@pytest.mark.parametrize("recipe", ["model/resnet18", "method/finetune --model.layers [1,2]"])
 def test_a_backbone_learns_from_pixels(recipe, precision):
     pytest.importorskip("transformers")
     trees.image_model("resnet", "net")

@@ -26,6 +26,7 @@ def test_no_algorithm_mixes_the_devices_tensors_with_the_hosts(case):
     with fake_gpu() as gpu:
         _, summary = train(case, stack_clients=8, run_dir="run")
     assert gpu.uploaded and not summary["unstacked"].keys() - {"gate"}
+    assert case not in ("action", "reid") or not summary["cuda_graphs"]["obstacle"]
 
 
 def test_the_tests_for_a_gpu_import_no_extra():

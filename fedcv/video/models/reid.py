@@ -151,22 +151,19 @@ class ReIDClient(ClipClient):
     def embed(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         return self._trained(batch[0]) if self.on_pixels else self(batch[0]), batch[1]
 
-    def _cosines(self, embedding: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """To the identities in the softmax, and each label's place among those."""
+    def _cross_entropy(self, embedding: Tensor, labels: Tensor) -> Tensor:
+        temperature, smoothing = self.hparams["temperature"], self.hparams["label_smoothing"]
         if self.on_pixels:
-            found = classify(self.identities, embedding, labels)
+            cosines, targets = classify(self.identities, embedding, labels)
             remember(self.identities, embedding, labels)
-            return found
-        identities = self.identities
-        if self.hparams["batch_softmax"]:
-            present, labels = labels.unique(return_inverse=True)
-            identities = identities[present]
-        return embedding @ F.normalize(identities, dim=1).T, labels
+            return losses.cross_entropy(cosines / temperature, targets, smoothing)
+        in_batch = self.hparams["batch_softmax"]
+        identities = F.embedding(labels, self.identities) if in_batch else self.identities
+        logits = embedding @ F.normalize(identities, dim=1).T / temperature
+        return (losses.cross_entropy_in_batch if in_batch else losses.cross_entropy)(logits, labels, smoothing)
 
     def loss_terms(self, batch: Any, embedding: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        cosines, targets = self._cosines(embedding, labels)
-        logits = cosines / self.hparams["temperature"]
-        terms = {"cross_entropy": losses.cross_entropy(logits, targets, self.hparams["label_smoothing"])}
+        terms = {"cross_entropy": self._cross_entropy(embedding, labels)}
         if self.loss_weights.get("triplet", 1):
             terms["triplet"] = losses.triplet(embedding, labels, self.hparams["margin"])
         if self.nuisance is not None:
