@@ -202,7 +202,9 @@ def test_every_shipped_method_trains_in_bf16_and_predicts_on_both_devices(method
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("recipe", ["model/resnet18", "method/finetune --model.layers [1,2]"])
+@pytest.mark.parametrize(
+    "recipe", ["model/resnet18", "method/finetune --model.layers [1,2] --model.relight 0 --trainer.warmup_rounds 1"]
+)
 def test_a_backbone_learns_from_pixels(recipe, precision):
     pytest.importorskip("transformers")
     trees.image_model("resnet", "net")
