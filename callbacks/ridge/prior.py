@@ -19,6 +19,7 @@ def read_prior(server: Server) -> Tensors:
         return {"prior": torch.zeros_like(weights.T)}
     means, counts = server.model.class_means or (torch.zeros_like(weights), torch.zeros_like(biases))
     found = {"prior_offsets": biases / sharpness, "prior_sharpness": sharpness, "prior": weights.T / sharpness}
+    found |= {} if server.model.unknown_rule is None else {"prior_rule": server.model.unknown_rule}
     return found | {"prior_means": means.to(weights), "prior_counts": counts.to(weights)}
 
 

@@ -159,7 +159,7 @@ def _encoded(client: Client, mean: Tensor, gain: Tensor) -> tuple[Tensor, Tensor
     client.state.pop("ridge features", None)
     if "ridge/scaling" not in kept or not torch.equal(kept["ridge/scaling"], scaling):
         kernel = action_model(client).kernel
-        kernel.load_state_dict({"mean": mean, "gain": gain})
+        kernel.load_state_dict({"mean": mean, "gain": gain}, strict=False)
         features, labels = zip(*((kernel(latents), labels) for latents, labels in each_clip(client)), strict=True)
         kept |= {"ridge/scaling": scaling, "ridge/features": torch.cat(features), "ridge/labels": torch.cat(labels)}
     return kept["ridge/features"], kept["ridge/labels"]

@@ -10,7 +10,9 @@ from fedcv import Client, Query, Summands, Total
 from fedcv.stats.moments import Moments
 from fedcv.video import ActionClient
 from fedcv.video.data.batches import each_clip
+from fedcv.video.models.unknown import familiarity
 
+PENALTIES = (0.03, 0.2, 1.5, 10.0)
 SHARPNESSES = 2 ** torch.arange(0, 10.1, 0.25)
 """The factors that are tried between the regression's outputs and the logits."""
 
@@ -32,10 +34,13 @@ class Encode(Query):
 
     mean: Tensor
     gain: Tensor
+    factors: Tensor | None
 
     def summands(self, client: Client) -> tuple[()]:
         model, features, labels, held = action_model(client), [], [], []
-        model.kernel.load_state_dict({"mean": self.mean, "gain": self.gain})
+        model.kernel.load_state_dict({"mean": self.mean, "gain": self.gain}, strict=False)
+        if self.factors is not None:
+            model.kernel.factors.copy_(self.factors)
         for latents, batch_labels in each_clip(client):
             features.append(model.kernel(model.camera_norm(latents)))
             labels.append(batch_labels)
@@ -65,7 +70,7 @@ class ClassSums(Query):
         return {"sums": Total((model.embedding_dim,), model.num_classes), "counts": Total((), model.num_classes)}
 
     def summands(self, client: Client) -> Parts:
-        kept, features = client.state["ridge"], _features(client)
+        kept, features = client.state["ridge"], kept_features(client)
         sure = kept["margins"] >= self.least_margins[kept["guesses"]]
         kept["used"] = torch.where(kept["labels"] < 0, sure, ~(kept["held"] & self.hold_out))
         classes = _classes(client)
@@ -81,7 +86,7 @@ class Gram(Query):
         return {"gram": Total((len(self.mean),) * 2, model.num_classes, pooled=True, symmetric=True)}
 
     def summands(self, client: Client) -> Parts:
-        centred = _features(client) - self.mean
+        centred = kept_features(client) - self.mean
         yield {"gram": Summands(centred, centred, _classes(client))}
 
 
@@ -95,7 +100,7 @@ class Products(Query):
         return {"products": Total(self.directions.shape, model.num_classes, pooled=True, dtype=None)}
 
     def summands(self, client: Client) -> Parts:
-        features = _features(client)
+        features = kept_features(client)
         yield {"products": Summands(features, features @ self.directions - self.offsets, _classes(client))}
 
 
@@ -110,12 +115,33 @@ class HeldOutLosses(Query):
 
     def summands(self, client: Client) -> Parts:
         labels, held = (client.read_state("ridge")[name] for name in ("labels", "held"))
-        outputs = (_features(client)[held] @ self.weights + self.offsets[:, None]).double()  # [candidates, clips, K]
+        outputs = (
+            kept_features(client)[held] @ self.weights + self.offsets[:, None]
+        ).double()  # [candidates, clips, K]
         aims = torch.stack([outputs[:, torch.arange(outputs.shape[1]), labels[held]], outputs.mean(2)])
         losses = outputs.new_zeros(len(held), 2, len(outputs), len(SHARPNESSES), dtype=torch.float32)
         for number, factor in enumerate(SHARPNESSES.tolist()):
             losses[held, ..., number] = ((factor * outputs).logsumexp(2) - factor * aims).permute(2, 0, 1).float()
         yield {"losses": Summands(losses, group=held), "count": Summands(held, group=held)}
+
+
+class HeldOutFamiliarity(Query):
+    """Of the held-out clips: their count, the familiarity of their likeliest class, its square, and their second's."""
+
+    weights: Tensor
+    offsets: Tensor
+    means: Tensor
+
+    def totals(self, model: ActionClient) -> dict[str, Total]:
+        return {"moments": Total((4,))}
+
+    def summands(self, client: Client) -> Parts:
+        features = kept_features(client)
+        outputs = features @ self.weights + self.offsets
+        classes = outputs.topk(2).indices
+        first, second = familiarity(features, outputs, self.means).gather(1, classes).unbind(1)
+        counted = client.read_state("ridge")["held"] & self.means.any(1)[classes[:, 0]]
+        yield {"moments": Summands(torch.stack([torch.ones_like(first), first, first**2, second], 1), group=counted)}
 
 
 class Margins(Query):
@@ -129,7 +155,7 @@ class Margins(Query):
 
     def summands(self, client: Client) -> Parts:
         kept = client.state["ridge"]
-        best, classes = (_features(client) @ self.weights + self.offsets).topk(2)
+        best, classes = (kept_features(client) @ self.weights + self.offsets).topk(2)
         kept["guesses"] = classes[:, 0]
         kept["margins"] = ((best[:, 0] - best[:, 1]) * MARGIN_BINS).long().clamp(max=MARGIN_BINS - 1)
         reaching = kept["margins"][:, None] >= torch.arange(MARGIN_BINS, device=classes.device)
@@ -141,7 +167,7 @@ def action_model(client: Client) -> ActionClient:
     return client.model
 
 
-def _features(client: Client) -> Tensor:
+def kept_features(client: Client) -> Tensor:
     return client.read_state("ridge features")["values"]
 
 

@@ -9,14 +9,16 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from callbacks.discriminant import Discriminant
-from callbacks.ridge import private
+from callbacks.ridge import groups, private
 from callbacks.ridge.prior import read_prior, stand_ins
 from callbacks.ridge.queries import (
     MARGIN_BINS,
+    PENALTIES,
     SHARPNESSES,
     ClassSums,
     Encode,
     Gram,
+    HeldOutFamiliarity,
     HeldOutLosses,
     LatentMoments,
     Margins,
@@ -28,8 +30,8 @@ from fedcv.errors import listing, require, require_choice, require_positive
 from fedcv.stats.least_squares import ConjugateGradients, solve_directly
 from fedcv.stats.moments import standardisation
 from fedcv.video import ActionClient, ReIDClient
+from fedcv.video.models.unknown import FEWEST, threshold_from
 
-_PENALTIES = (0.03, 0.2, 1.5, 10.0)
 _USUAL_PENALTY, _USUAL_SHARPNESS = 0.1, 10.0
 _SHARES = (0.4, 0.6, 0.8, 1.0)
 
@@ -41,6 +43,8 @@ class Ridge(Solver):
     without a fifth of the clips. On those it chooses λ, and the factor that turns outputs into logits. Then it solves
     with all. Each later round takes one more step, and if some clips have no label, adds those that it is surest of
     under their predicted labels: 40, 60, 80 and then 100% of each class.
+
+    If the encoder gives groups of features, the first round begins by weighing them, on one camera at a time.
 
     A run that starts from a stored model keeps that one's standardisation, and pulls W to its weights W₀, not to zero:
     it solves (ΦᵀΦ + λI) W = ΦᵀY + λW₀. What the new clips say nothing about stays as it was. The model holds each
@@ -55,13 +59,15 @@ class Ridge(Solver):
         penalty: λ, where features have a length near 1; for re-identification, the shrinkage. By default it is chosen.
         steps: How many steps of conjugate gradients follow each change of the problem.
         private_steps: How many gradient steps share the budget, under differential privacy.
+        unknown: Have an action model answer unknown for a clip that is far from all classes. The threshold comes from
+            the held-out fifth, so a private model has none.
     """
 
     saved = ("clients", "chosen", "problem", "shares_added")
     fixed = ("solver",)
     queries = (
-        *(LatentMoments, Encode, ClassSums, Gram, Products, HeldOutLosses, Margins),
-        *(*private.QUERIES, *Discriminant.queries),
+        *(LatentMoments, Encode, ClassSums, Gram, Products, HeldOutLosses, HeldOutFamiliarity, Margins),
+        *(*groups.QUERIES, *private.QUERIES, *Discriminant.queries),
     )
     warm_starts = True
 
@@ -71,10 +77,12 @@ class Ridge(Solver):
         penalty: float | None = None,
         steps: int = 5,
         private_steps: int = 12,
+        unknown: bool = False,
     ) -> None:
         require_choice("Ridge", "solver", solver, ("gradients", "direct"))
         require_positive("Ridge", penalty=penalty, steps=steps, private_steps=private_steps)
         self.solver, self.penalty, self.steps, self.private_steps = solver, penalty, steps, private_steps
+        self.unknown = unknown
 
     def setup(self, model: LightningModule) -> None:
         fixed = isinstance(model, ActionClient | ReIDClient) and model.hparams["backbone"] == "fixed"
@@ -140,11 +148,11 @@ class Ridge(Solver):
             server.log(f"ridge/{name}", value)
 
     def on_global_model(self, server: Server, weights: Tensors) -> None:
-        """A model gets passed on, so it holds no mean of a few clips."""
         if not self._discriminant and "class_counts" in self.problem:
-            counts = self.problem["class_counts"].where(self.problem["class_counts"] >= MINIMUM, 0).float()
-            means = self.problem["class_means"].float() * (counts[:, None] > 0)
-            weights |= dict(zip(ActionClient.CLASS_MEANS, (means, counts), strict=True))
+            weights |= dict(zip(ActionClient.CLASS_MEANS, self._class_means(), strict=True))
+            if "unknown_below" in self.chosen and not server.plan.trains:
+                rule = [self.chosen[name] for name in ("unknown_below", "unknown_step", "sharpness")]
+                weights[ActionClient.UNKNOWN_RULE] = torch.tensor(rule)
 
     def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
         if self._discriminant or "shares" not in self.problem or server.plan.policy is None:
@@ -161,11 +169,18 @@ class Ridge(Solver):
         )
         if not server.plan.inherits:
             same_unit = bool(self._data["encoder"]["encoder"]) and "parts" not in self._data
-            mean, gain = standardisation(server.ask(LatentMoments(self._data["latent_shape"][1])), same_unit)
+            moments = server.ask(LatentMoments(self._data["latent_shape"][1]))
+            mean, gain = standardisation(moments, same_unit)
             server.put({"backbone.mean": mean, "backbone.gain": gain})
         elif "prior" not in self.problem:
             self.problem |= read_prior(server)
-        server.ask(Encode(server.weights["backbone.mean"], server.weights["backbone.gain"]))
+        mean, gain = server.weights["backbone.mean"], server.weights["backbone.gain"]
+        factors = server.weights.get("backbone.factors")
+        if factors is None or server.plan.inherits:
+            server.ask(Encode(mean, gain, factors))
+        else:
+            server.ask(Encode(mean, gain, torch.ones_like(factors)))
+            groups.weigh_groups(server)
 
     def _choose(self, server: Server) -> None:
         """The penalty and sharpness with the least cross-entropy on held-out clips.
@@ -177,8 +192,10 @@ class Ridge(Solver):
         lacks_old_clips = self.problem.pop("lacks_old_clips", None)
         if solution and lacks_old_clips:  # then the held-out ones say nothing of old classes
             chosen["sharpness"] = float(self.problem["prior_sharpness"])
+            if self.unknown and "prior_rule" in self.problem:
+                chosen["unknown_below"], chosen["unknown_step"], _ = self.problem["prior_rule"].tolist()
         elif solution:
-            penalties = [self.penalty] if self.penalty else _PENALTIES
+            penalties = [self.penalty] if self.penalty else PENALTIES
             weights = torch.stack([solution(penalty) for penalty in penalties]).to(server.plan.wire)
             held = server.ask(HeldOutLosses(weights, self._offsets(weights).float()))
             if held["count"]:
@@ -186,7 +203,26 @@ class Ridge(Solver):
                 best, factor = divmod(int(losses.argmin()), len(SHARPNESSES))
                 chosen = {"penalty": penalties[best], "sharpness": float(SHARPNESSES[factor])}
                 self.problem["weights"] = solution(penalties[best])
-        self.chosen = chosen
+                chosen |= self._threshold(server, weights[best]) if self.unknown else {}
+        factors = server.weights.get("backbone.factors", ())
+        self.chosen = chosen | {f"group_{number}": float(factor) ** 2 for number, factor in enumerate(factors, 1)}
+
+    def _threshold(self, server: Server, weights: Tensor) -> dict[str, float]:
+        """For unknown clips, from how familiar the held-out ones are to a solution without them."""
+        means = self._class_means()[0].to(server.plan.wire)
+        count, *sums = server.ask(HeldOutFamiliarity(weights, self._offsets(weights).float(), means))[
+            "moments"
+        ].tolist()
+        if round(count) < FEWEST:
+            return {}
+        mean, square, second = (total / count for total in sums)
+        below, step = threshold_from(mean, max(0, square - mean**2) ** 0.5, second)
+        return {"unknown_below": below, "unknown_step": step}
+
+    def _class_means(self) -> tuple[Tensor, Tensor]:
+        """The means [K, D] and counts [K]. They get passed on, so both are zero for a class of a few clips."""
+        counts = self.problem["class_counts"].where(self.problem["class_counts"] >= MINIMUM, 0).float()
+        return self.problem["class_means"].float() * (counts[:, None] > 0), counts
 
     def _guess(self, server: Server, share: float) -> None:
         """Find for each class the margin that this share of its predicted clips reach."""

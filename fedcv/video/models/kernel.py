@@ -36,6 +36,11 @@ class KernelFeatures(nn.Module):
         crop: Crops have about this share of a clip's length. With 1, there are none.
         mirror_order: The encoder's, if mirror images count.
         parts: The widths of joined encoders. Each is standardised by itself, and counts as much as any other.
+        groups: In place of parts, the widths of groups. Only the first is treated as above. Each other one adds its
+            mean over time to the features. A group's features are multiplied by its entry in ``factors``.
+
+    Attributes:
+        widths: How many features each group has.
     """
 
     mean: Tensor
@@ -44,17 +49,29 @@ class KernelFeatures(nn.Module):
     rows: Tensor
     columns: Tensor
     crops: Tensor
+    factors: Tensor
 
     def __init__(
-        self, shape: Sequence[int], count: int, crop: float, mirror_order: list[int] | None, parts: list[int] | None
+        self,
+        shape: Sequence[int],
+        count: int,
+        crop: float,
+        mirror_order: list[int] | None,
+        parts: list[int] | None,
+        groups: list[int] | None = None,
     ) -> None:
         super().__init__()
         tokens, dimensions = shape
-        self._frequencies, self._order, self._parts = count // 2, mirror_order, parts or [dimensions]
+        self._frequencies, self._order, self._groups = count // 2, mirror_order, groups or [dimensions]
+        first, *others = self._groups
+        self._parts = parts if parts and not groups else [first]
+        self.widths = [count + first if count else tokens * first, *others]
         self.register_buffer("mean", torch.zeros(dimensions))
         self.register_buffer("gain", torch.ones(dimensions))
+        if groups:
+            self.register_buffer("factors", torch.tensor([1.0, *[_LINEAR_SHARE**0.5] * len(others)]))
 
-        bits = max(8, math.ceil(math.log2(tokens * dimensions)))
+        bits = max(8, math.ceil(math.log2(tokens * first)))
         signs = np.random.RandomState(0).randint(0, 2, (3, math.ceil(self._frequencies / 2**bits), 2**bits)) * 2 - 1
         fixed = {"signs": torch.tensor(signs)}
         for name, size in (("rows", 2 ** (bits // 2)), ("columns", 2 ** (bits - bits // 2))):
@@ -77,6 +94,13 @@ class KernelFeatures(nn.Module):
 
     def _features(self, latents: Tensor) -> Tensor:
         clips = ((self.mirrored(latents) - self.mean) * self.gain).clamp(-_OUTLIER, _OUTLIER)
+        if len(self._groups) == 1:
+            return self._of_first(clips)
+        first, *others = clips.split(self._groups, -1)
+        features = [self._of_first(first), *(group.mean((1, 2)) / group.shape[-1] ** 0.5 for group in others)]
+        return torch.cat([part * self.factors[number] for number, part in enumerate(features)], 1)
+
+    def _of_first(self, clips: Tensor) -> Tensor:
         if not self._frequencies:
             return self._balanced(clips.mean(1)).flatten(1) / clips.shape[2] ** 0.5
         place, length = self.crops[:, :, None].unbind(1)
