@@ -3,11 +3,11 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import av
 import numpy as np
@@ -27,8 +27,18 @@ _MAX_HELD_FRAMES, _MAX_HELD_BYTES = 512, 1e8
 _log = logging.getLogger("fedcv")
 
 Size = tuple[int, int]
-Picture = Callable[[Size | None, float | None], np.ndarray]
-"""A decoded frame. It gives RGB bytes from a size and a centre; without a size, at the one for finding motion."""
+_Frame = TypeVar("_Frame")
+
+
+class Picture(NamedTuple):
+    """A decoded frame. It gives RGB bytes from a size and a centre; without a size, at the one for finding motion."""
+
+    read: Callable[[Size | None, float | None], np.ndarray]
+    full_size: Callable[[], Size]
+    """The height and width that a player shows."""
+
+    def __call__(self, size: Size | None, centre: float | None) -> np.ndarray:
+        return self.read(size, centre)
 
 
 def is_features(clip: Clip) -> bool:
@@ -89,7 +99,8 @@ def each_frame(clip: Clip, frame_rate: float | None) -> Iterator[tuple[float, Pi
             require(frame_rate, "it is a folder of frames, which have no times. Give --frame_rate")
             stills, own = Stills(frame_files(clip)), list[Size]()
             for index in range(len(stills.files))[_segment(clip, len(stills.files))]:
-                yield index / float(frame_rate or 1), partial(_read_image, own, stills, index)
+                picture = Picture(partial(_read_image, own, stills, index), lambda: stills.read(0).size[::-1])
+                yield index / float(frame_rate or 1), picture
             stills.report(clip)
             return
         yield from _pictures(clip)
@@ -102,6 +113,13 @@ def stated_shape(clip: Clip) -> tuple[float, float] | None:
             height, width = Orientation.of(frame).size(*_with_square_pixels(frame, pixel_aspect(stream)))
             return max(0.0, (clip.end or rough_seconds(stream)) - (clip.start or 0)), width / height
     return None
+
+
+def expected_shape(clip: Clip, frame_rate: float | None) -> tuple[float, float]:
+    """The same of any recording, with 0 for what is not known before it is read."""
+    if is_frames(clip) and frame_rate:
+        return len(frame_files(clip)) / frame_rate, 0.0
+    return (None if is_features(clip) else stated_shape(clip)) or (0.0, 0.0)
 
 
 @contextmanager
@@ -184,21 +202,25 @@ def _read_video(clip: Clip, count: int, size: Size | None, centre: float | None)
     return pick_frames(times, frames, count)
 
 
-def pick_frames(times: Sequence[float], frames: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
+def pick_frames(times: Sequence[float], frames: Sequence[_Frame], count: int) -> list[_Frame]:
     """Those that are nearest to ``count`` times, spread evenly from the first to the last."""
     wanted = np.linspace(times[0], times[-1], count) if count > 1 else [(times[0] + times[-1]) / 2]
     return [frames[i] for i in np.interp(wanted, times, range(len(times))).round(6).round().astype(int)]
 
 
 def _pictures(clip: Clip) -> Iterator[tuple[float, Picture]]:
-    scalers: dict[Size, Any] = defaultdict(av.video.reformatter.VideoReformatter)
-    own = way = None
     with opened(clip.path) as stream:
-        aspect = pixel_aspect(stream)
-        for time, frame in timed_frames(stream, clip):
-            way = way or Orientation.of(frame)
-            own = own or working_size(*way.size(*_with_square_pixels(frame, aspect)))
-            yield time, partial(_upright, scalers, frame, way, aspect, own)
+        yield from as_pictures(timed_frames(stream, clip), pixel_aspect(stream))
+
+
+def as_pictures(frames: Iterable[tuple[float, av.VideoFrame]], aspect: float) -> Iterator[tuple[float, Picture]]:
+    """All are shown as the first is. ``aspect`` is a pixel's width over its height."""
+    scalers: dict[Size, Any] = defaultdict(av.video.reformatter.VideoReformatter)
+    full = way = None
+    for time, frame in frames:
+        way = way or Orientation.of(frame)
+        full = full or way.size(*_with_square_pixels(frame, aspect))
+        yield time, Picture(partial(_upright, scalers, frame, way, aspect, working_size(*full)), partial(tuple, full))
 
 
 def _with_square_pixels(frame: av.VideoFrame, aspect: float) -> Size:

@@ -66,6 +66,7 @@ class Watcher:
     def __init__(self) -> None:
         self._grey: np.ndarray | None = None
         self._near: np.ndarray | None = None
+        self._moving: np.ndarray | None = None
 
     def moved_at_last(self, frame: np.ndarray) -> bool:
         """Take the next frame, and answer for the one before."""
@@ -74,7 +75,12 @@ class Watcher:
             return False
         mask, earlier = changed(before, self._grey), self._near
         self._near = near(mask) if np.count_nonzero(mask) >= _FEWEST_PIXELS else None
-        return earlier is not None and int(np.count_nonzero(mask & earlier)) >= _FEWEST_PIXELS
+        self._moving = None if earlier is None else mask & earlier
+        return self.moved_in(np.s_[:, :])
+
+    def moved_in(self, part: tuple[slice, slice]) -> bool:
+        """The last answer, for these rows and columns alone."""
+        return self._moving is not None and int(np.count_nonzero(self._moving[part])) >= _FEWEST_PIXELS
 
 
 def is_flat(frame: np.ndarray) -> bool:
@@ -90,13 +96,16 @@ def moves_as_a_whole(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(np.median(np.abs(coarse - np.median(coarse))) > max(_LEAST_SHIFT, 1.2 * noise))
 
 
-def where_it_moves(frames: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]] | None:
+def where_it_moves(
+    frames: list[np.ndarray], within: np.ndarray | None = None
+) -> tuple[np.ndarray, list[np.ndarray]] | None:
     """How often each pixel moves [H, W], and for each step the pixels near a change; or ``None`` if nothing moves.
 
     A change counts only near one in the step before or after, so cuts and a ticking clock do not. Repeated frames make
-    no step.
+    no step. Only changes ``within`` a mask [H, W] count.
     """
     masks = [changed(*pair) for pair in pairwise(map(blurred, compress(frames, _are_new(frames))))]
+    masks = masks if within is None else [mask & within for mask in masks]
     grown, counts = list(map(near, masks)), np.zeros(frames[0].shape[:2], np.uint16)
     for step, mask in enumerate(masks if len(masks) > 1 else ()):
         before, after = (
@@ -106,13 +115,15 @@ def where_it_moves(frames: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarra
     return (counts, grown) if np.count_nonzero(counts) >= _FEWEST_PIXELS else None
 
 
-def crop_to_motion(frames: list[np.ndarray], size: tuple[int, int]) -> np.ndarray | None:
+def crop_to_motion(
+    frames: list[np.ndarray], size: tuple[int, int], within: np.ndarray | None = None
+) -> np.ndarray | None:
     """RGB bytes [frames, height, width, 3] of one box around what moves, or ``None`` if nothing does.
 
     The box has the shape of ``size``, and may reach beyond the picture, whose edge then stands still. Inside it, a
     pixel keeps its value until it moves. That takes out the noise, which an encoder of motion would see everywhere.
     """
-    if (found := where_it_moves(frames)) is None:
+    if (found := where_it_moves(frames, within)) is None:
         return None
     (counts, grown), new = found, _are_new(frames)
     frames = list(compress(frames, new))
@@ -131,6 +142,13 @@ def crop_to_motion(frames: list[np.ndarray], size: tuple[int, int]) -> np.ndarra
 
 def resized(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def cut_out(frame: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """The box (left, top, right, bottom) at that size. Beyond the picture, its edge is drawn out."""
+    left, top, right, bottom = box[:4].round().astype(int).tolist()
+    rows = np.arange(top, max(bottom, top + 1)).clip(0, frame.shape[0] - 1)
+    return resized(frame[rows][:, np.arange(left, max(right, left + 1)).clip(0, frame.shape[1] - 1)], size)
 
 
 def _are_new(frames: list[np.ndarray]) -> np.ndarray:

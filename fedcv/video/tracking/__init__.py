@@ -1,0 +1,1 @@
+"""Finding people in footage, and following them from frame to frame."""
