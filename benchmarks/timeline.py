@@ -1,10 +1,12 @@
 """A timeline's event F1 on recordings that are joined from NIXMAS clips, and its time and memory, on one thread.
 
     python benchmarks/timeline.py accuracy RUN DATA/nixmas [--subjects rk,tola]
+    python benchmarks/timeline.py tracks RUN DATA/nixmas [--subjects rk,tola]
     python benchmarks/timeline.py cost RUN DATA/nixmas
 
 RUN is a model that trained with --data.crop motion, and without those subjects. An event is right if it has a true
-one's label, and overlaps it with a temporal IoU of 0.3. The rival labels each burst of motion as a whole.
+one's label, and overlaps it with a temporal IoU of 0.3. The rival labels each burst of motion as a whole. With several
+actors, an event must also lie in the right one's strip of the frame, and the rival is the timeline without tracks.
 """
 
 import argparse
@@ -19,7 +21,7 @@ from pathlib import Path
 import av
 import numpy as np
 import torch
-from recordings import Event, Scene, join, matches, noisy, write
+from recordings import Event, Scene, join, matches, noisy, side_by_side, write
 
 import fedcv
 from fedcv.video.io.decode import each_frame
@@ -67,6 +69,25 @@ def accuracy(run: str, clips: list[Clip], folder: Path) -> None:
     print(f"Events in 30 s each of noise alone, with deviations from 2 to 40: {count}")
 
 
+def tracks(run: str, clips: list[Clip], folder: Path) -> None:
+    model, scene = fedcv.load_model(run), Scene(size=(96, 80))
+    print("| Actors | By track | Without tracks, at any place |")
+    for count in (2, 3):
+        tallies = np.zeros((2, 2))
+        for camera in sorted({clip.camera for clip in clips}):
+            own = random.Random(camera).sample([(c.path, c.label) for c in clips if c.camera == camera], 5 * count)
+            true = side_by_side(path := folder / "all.mp4", [own[n::count] for n in range(count)], scene, int(camera))
+            apart = model.timeline(path, by_track=True, detector="motion").recordings[0].events
+            whole = model.timeline(path).recordings[0].events
+            for strip, events in enumerate(true):
+                inside = [e for e in apart if (e.box[0] + e.box[2] / 2) // scene.size[1] == strip]
+                tallies[0, 0] += 2 * matches([(*e[:2], model.answers[e.label]) for e in inside], events)
+            everyone = [event for events in true for event in events]
+            tallies[1, 0] += 2 * matches([(*e[:2], model.answers[e.label]) for e in whole], everyone)
+            tallies[:, 1] += len(apart) + len(everyone), len(whole) + len(everyone)
+        print(f"| {count} |", " | ".join(f"{hits / total:.2f}" for hits, total in tallies), "|", flush=True)
+
+
 def repeat(source: Path, target: Path, seconds: float) -> None:
     """The same packets again and again."""
     with av.open(str(target), "w") as output:
@@ -105,7 +126,7 @@ def cost(run: str, clips: list[Clip], folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("accuracy", "cost"))
+    parser.add_argument("what", choices=("accuracy", "tracks", "cost"))
     parser.add_argument("run")
     parser.add_argument("data", type=Path)
     parser.add_argument("--subjects", default="rk,tola")
@@ -114,4 +135,4 @@ if __name__ == "__main__":
     chosen = [clip for clip in read_clips(options.data)[1] if clip.subject in options.subjects.split(",")]
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FEDCV_CACHE"] = scratch
-        {"accuracy": accuracy, "cost": cost}[options.what](options.run, chosen, Path(scratch))
+        {"accuracy": accuracy, "tracks": tracks, "cost": cost}[options.what](options.run, chosen, Path(scratch))

@@ -4,6 +4,9 @@ model:
   init_args: {width: 96, depth: 2, lr: 4.0e-3}
 data:
   class_path: fedcv.video.ClipDataModule
+  init_args:
+    encoder:
+      class_path: fedcv.video.FlowSummaryEncoder
 trainer:
   rounds: 30
   local_epochs: 5

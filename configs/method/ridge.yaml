@@ -8,3 +8,4 @@ trainer:
   evaluate_every: 5
   callbacks+:
     - class_path: callbacks.ridge.Ridge
+      init_args: {unknown: true}

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fedcv import video
-from fedcv.cli import comparison, deployment, evaluation, export, inspection, prediction
+from fedcv.cli import comparison, deployment, evaluation, export, inspection, prediction, tracking
 from fedcv.cli.options import (
     NO_MODEL,
     OWN_OPTIONS,
@@ -37,6 +37,7 @@ from fedcv.system.console import format_bytes, say, scores_by_group
 _PLAIN_COMMANDS = {
     "predict": prediction.run,
     "calibrate": prediction.calibrate,
+    "track": tracking.run,
     "evaluate": evaluation.run,
     "export": export.run,
     "inspect": inspection.run,

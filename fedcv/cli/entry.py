@@ -14,6 +14,7 @@ from fedcv.cli.options import FOLDER_COMMANDS
 from fedcv.cli.usage import screen
 from fedcv.cli.user_code import working_folder_imports
 from fedcv.errors import FedCVError
+from fedcv.video.io.addresses import hide_secrets
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -38,7 +39,7 @@ def main(arguments: list[str] | None = None) -> int:
     except (FedCVError, OSError, MemoryError, RuntimeError) as error:
         if os.environ.get("FEDCV_DEBUG") or not (message := _explain(error)):
             raise
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {hide_secrets(message, arguments)}", file=sys.stderr, flush=True)
         return 2 if isinstance(error, FedCVError) else 1
     except KeyboardInterrupt as stop:
         return 128 + (stop.args[0] if stop.args else signal.SIGINT)

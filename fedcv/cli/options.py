@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from fedcv.cli.plain import PlainParser
+from fedcv.cli.video_options import BY_TRACK, RECORDING_OPTIONS, TIMELINE_OPTIONS, UNKNOWN_OPTION, track_parser
 from fedcv.errors import listing
 from fedcv.run.configs import shipped_configs
 from fedcv.system.version import __version__
@@ -82,14 +83,7 @@ CLIP_OPTIONS: dict[str, tuple[Any, str]] = {
 ANSWER_OPTIONS: dict[str, tuple[Any, str]] = {
     "gallery": (str | None, "For re-identification: the clips to search. By default, the new clips themselves."),
     "top": (int | None, "Rows for each clip. By default 1 label, or 10 matches."),
-}
-TIMELINE_OPTIONS: dict[str, tuple[Any, str]] = {
-    "windows": (
-        list[float] | float | str | None,
-        "Window lengths in seconds, as in 1.5,3. By default the training clips'.",
-    ),
-    "threshold": (float | None, "The least confidence of an event. By default it comes from the validation clips."),
-    "frame_rate": (float | None, "Frames a second, for a recording that is a folder of frames."),
+    **UNKNOWN_OPTION,
 }
 SCORING_OPTIONS: dict[str, tuple[Any, str]] = {
     "split": (str | None, "train, val, test or all. By default test, if the data marks any clip so."),
@@ -102,6 +96,7 @@ EXPORT_OPTIONS: dict[str, tuple[Any, str]] = {
         bool | None,
         "Whether the input is frames, not latents. By default, if the encoder has no weights.",
     ),
+    **UNKNOWN_OPTION,
 }
 _CLIENT = "Use this client's own model, and not the global one. Give its name or its id."
 _RUN, _DEVICE = "A finished run's folder, or a model's file.", "Where the model runs: cpu, cuda, or auto."
@@ -126,13 +121,16 @@ def calibrate_parser() -> PlainParser:
 
 
 def predict_parser() -> PlainParser:
-    output = "The CSV to write. By default, standard output."
+    output = "The CSV to write, or for a stream the lines of JSON. By default, standard output."
     parser = _model_parser("Apply a trained model to new data, and write CSV.", output, ANSWER_OPTIONS | CLIP_OPTIONS)
     parser.add_argument("--device", type=str, default="auto", help=_DEVICE)
     parser.add_argument("--client", type=str | None, help=_CLIENT)
-    parser.add_argument("--timeline", action="store_true", help="Find the events in untrimmed recordings.")
+    parser.add_argument(
+        "--timeline", action="store_true", help="Find the events in untrimmed recordings, a stream or a device."
+    )
+    parser.add_argument("--by_track", action="store_true", help=BY_TRACK)
     parser.add_argument("--picture", type=str | None, help="Also draw the timeline, as .png, .svg or .pdf.")
-    add_options(parser, "A timeline", TIMELINE_OPTIONS)
+    add_options(parser, "Recordings and streams", TIMELINE_OPTIONS | RECORDING_OPTIONS)
     add_options(parser, "Multi-view data", LAYOUT_OPTIONS)
     return parser
 
@@ -338,6 +336,7 @@ OWN_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
 """Those of the training commands that belong to no class."""
 PLAIN_COMMANDS = {
     "predict": predict_parser,
+    "track": track_parser,
     "evaluate": evaluate_parser,
     "export": export_parser,
     "calibrate": calibrate_parser,

@@ -1,13 +1,17 @@
 """Checking where a command is to write, before its work starts, so that none is wasted and no input is lost."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from jsonargparse import Namespace
 
+from fedcv.data.tables import print_table, write_table
 from fedcv.errors import FedCVError, require
 from fedcv.storage.run_folder import RunFolder
+from fedcv.system.console import say
+from fedcv.video.io.addresses import is_live
 from fedcv.video.io.decode import frame_files
 from fedcv.video.io.layouts import read_clips
 
@@ -27,15 +31,23 @@ def check_output(name: str, options: Namespace, flag: str = "--output") -> Path:
     return output
 
 
+def write_rows(header: Sequence[str], rows: Iterable[Sequence[object]], output: Path | None) -> None:
+    if output is None:
+        print_table(sys.stdout, header, rows)
+    else:
+        write_table(output, header, rows := list(rows))
+        say(f"Wrote {len(rows)} rows to {output}.")
+
+
 def _inputs(options: Namespace) -> Iterator[Path]:
-    run = Path(options.run).expanduser()
-    folder = RunFolder(run if run.is_dir() else run.parent)
-    yield run
-    if folder.model.exists():
-        yield from (folder.model, folder.config, folder.summary, folder.metrics, folder.details, folder.origin)
-        yield folder.client_models
-        yield from folder.checkpoints.rglob("*")
-    for path in (Path(name).expanduser() for name in (options.get("path"), options.get("gallery")) if name):
+    if options.get("run"):
+        yield (run := Path(options.run).expanduser())
+        if (folder := RunFolder(run if run.is_dir() else run.parent)).model.exists():
+            yield from (folder.model, folder.config, folder.summary, folder.metrics, folder.details, folder.origin)
+            yield folder.client_models
+            yield from folder.checkpoints.rglob("*")
+    names = (options.get("path"), options.get("gallery"))
+    for path in (Path(name).expanduser() for name in names if name and not is_live(name)):
         yield path
         yield from (entry for entry in (path.iterdir() if path.is_dir() else ()) if entry.suffix.lower() in _DATA)
         with suppress(FedCVError, OSError):  # it is not clips, or the command will say what is wrong with them

@@ -1,9 +1,11 @@
 """``fedcv predict`` and ``fedcv calibrate``: putting a trained model to use."""
 
 import inspect
+import json
 import shlex
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +17,21 @@ from fedcv.cli.options import (
     CALIBRATED,
     CLIP_OPTIONS,
     LAYOUT_OPTIONS,
-    TIMELINE_OPTIONS,
     predict_parser,
 )
-from fedcv.cli.outputs import check_output
-from fedcv.data.tables import print_table, read_number, write_table
+from fedcv.cli.outputs import check_output, write_rows
+from fedcv.cli.video_options import RECORDING_OPTIONS, TIMELINE_OPTIONS
+from fedcv.data.tables import read_number
 from fedcv.errors import require
+from fedcv.module import ClientModule
 from fedcv.serving.loading import load_model, save_model
 from fedcv.system.console import say
 from fedcv.system.devices import choose_device
+from fedcv.video.io.addresses import is_live
 from fedcv.video.models.action import ActionClient
 from fedcv.video.models.client import ClipClient
+from fedcv.video.models.reid import ReIDClient
+from fedcv.video.serving.sightings import find_sightings
 from fedcv.video.serving.timeline.picture import check_suffix
 
 parser = predict_parser
@@ -45,27 +51,32 @@ def calibrate(options: Namespace) -> None:
 
 def run(options: Namespace) -> None:
     output = None if options.output is None else check_output(options.output, options)
+    live = is_live(options.path)
+    require(options.timeline or not live, "A stream or a device needs --timeline.")
     for name in () if options.timeline else given_options(options, [*TIMELINE_OPTIONS, "picture"]):
         require(False, f"--{name} needs --timeline.")
+    for name in given_options(options, ("picture", "frame_rate") if live else ("seconds",)):
+        require(False, f"--{name} is {'not ' * live}for a stream or a device.")
     picture = None if options.picture is None else check_output(options.picture, options, "--picture")
     if picture:
         check_suffix(picture)
         require(not output or picture.resolve() != output.resolve(), "--picture and --output are the same file.")
     model = load_model(options.run, client=options.client).to(choose_device(options.device, "--device"))
-    path = Path(options.path).expanduser()
     if not options.timeline:
-        given = options_for(model, model.predict, options, LAYOUT_OPTIONS | ANSWER_OPTIONS | CLIP_OPTIONS)
-        _write(model.predict(path, **given), output)
+        _write(_answers(model, options), output)
         return
 
     require(isinstance(model, ActionClient), f"--timeline is for actions, and the model is a {type(model).__name__}.")
     assert isinstance(model, ActionClient)
-    for name in given_options(options, LAYOUT_OPTIONS | ANSWER_OPTIONS):
+    for name in given_options(options, [*LAYOUT_OPTIONS, "gallery", "top"]):
         require(False, f"--{name} does not apply to a timeline.")
-    given = given_options(options, [*TIMELINE_OPTIONS, "camera"])
+    given = given_options(options, [*TIMELINE_OPTIONS, *RECORDING_OPTIONS, "camera", "unknown"])
     if "windows" in given:
         given["windows"] = _seconds(given["windows"])
-    timeline = model.timeline(path, **given)
+    if live:
+        _write_as_they_come(model.watch(options.path, by_track=options.by_track, **given), output)
+        return
+    timeline = model.timeline(options.path, by_track=options.by_track, **given)
     read = [found for found in timeline.recordings if found.end > found.start]
     if read:
         _write(timeline.columns(), output)
@@ -92,10 +103,28 @@ def _seconds(given: list[float] | float | str) -> list[float]:
     return [read_number(str(part).strip(), "--windows") for part in parts]
 
 
+def _answers(model: ClientModule, options: Namespace) -> dict[str, list[Any]]:
+    path, names = Path(options.path).expanduser(), LAYOUT_OPTIONS | ANSWER_OPTIONS | CLIP_OPTIONS
+    if options.by_track:
+        searches = isinstance(model, ReIDClient) and options.gallery
+        require(searches, "--by_track needs --timeline; or a model for re-identification, and recordings as --gallery.")
+        assert isinstance(model, ReIDClient)
+        return find_sightings(model, path, **options_for(model, find_sightings, options, names | RECORDING_OPTIONS))
+    for name in given_options(options, RECORDING_OPTIONS):
+        require(False, f"--{name} needs {'--by_track' if name == 'detector' else '--timeline'}.")
+    return model.predict(path, **options_for(model, model.predict, options, names))
+
+
 def _write(columns: dict[str, list[Any]], output: Path | None) -> None:
-    rows = list(zip(*columns.values(), strict=True))
-    if output is None:
-        print_table(sys.stdout, list(columns), rows)
-    else:
-        write_table(output, list(columns), rows)
-        say(f"Wrote {len(rows)} rows to {output}.")
+    write_rows(list(columns), zip(*columns.values(), strict=True), output)
+
+
+def _write_as_they_come(records: Iterable[dict[str, Any]], output: Path | None) -> None:
+    """An old file stays as it is if the camera cannot be reached."""
+    with ExitStack() as opened:
+        file = None if output else sys.stdout
+        for record in records:
+            file = file or opened.enter_context(Path(output or "").open("w", encoding="utf-8"))
+            print(json.dumps(record), file=file, flush=True)
+        if output and not file:
+            output.write_bytes(b"")

@@ -91,6 +91,9 @@ def _check(function: Exportable, runtime: Any, content: bytes) -> None:
         theirs = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
         for name, got, wanted in zip(function.outputs, theirs, function.module(*inputs.values()), strict=True):
             error = np.abs(got - wanted.numpy()).max() if got.shape == wanted.shape else np.inf
+            if function.about.get("says_unknown") and error <= _TOLERANCE:  # as it will of all these inputs
+                shares = [part[:, :-1] / part[:, :-1].sum(1, keepdims=True) for part in (got, wanted.numpy())]
+                error = np.abs(shares[0] - shares[1]).max()
             require(error <= _TOLERANCE, f"Under onnxruntime the {name} differ by {error:.2g}, so nothing was written.")
 
 

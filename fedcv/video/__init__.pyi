@@ -5,10 +5,12 @@ from .encoders.base import Encoder as Encoder
 from .encoders.base import JoinedEncoder as JoinedEncoder
 from .encoders.image_model import ImageEncoder as ImageEncoder
 from .encoders.motion import FlowEncoder as FlowEncoder
+from .encoders.motion import FlowSummaryEncoder as FlowSummaryEncoder
 from .encoders.motion import MotionEncoder as MotionEncoder
 from .encoders.pixels import Pixels as Pixels
 from .encoders.vae import VideoVAE as VideoVAE
 from .encoders.video_model import VideoEncoder as VideoEncoder
+from .encoders.video_model import ZoomEncoder as ZoomEncoder
 from .io.decode import sample_frames as sample_frames
 from .models.action import ActionClient as ActionClient
 from .models.reid import ReIDClient as ReIDClient

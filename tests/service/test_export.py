@@ -79,7 +79,7 @@ def test_the_guide_from_footage_to_a_timeline_and_an_exported_model(trained, cap
     true, page = record("monday.mp4"), "docs/service.md"
     for block in blocks(page, "sh"):
         for line in re.findall(r"(?m)^fedcv (.*)", block.replace("\\\n", " ")):
-            assert "nixmas" in line or main(shlex.split(line, comments=True)) == 0, line
+            assert "$CAMERA" in line or main(shlex.split(line, comments=True)) == 0, line
     assert_same_events(events("monday.csv"), true)
     assert "does not know the labels up (6)" in capsys.readouterr().out
     assert Image.open("monday.png").width > 500 and fedcv.load_model("runs/april").predict("new.mp4")["label"] == ["up"]

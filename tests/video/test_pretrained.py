@@ -9,7 +9,7 @@ from PIL import Image
 
 from fedcv import FedCVError, load_model
 from fedcv.cli import main
-from fedcv.video import ImageEncoder, VideoEncoder, VideoVAE
+from fedcv.video import ImageEncoder, VideoEncoder, VideoVAE, ZoomEncoder
 from fedcv.video.data.synthetic import write_video
 from fedcv.video.io.decode import read_frames
 from fedcv.video.io.manifest import Clip
@@ -95,6 +95,9 @@ def test_a_video_model_gets_its_own_preprocessing(kind, centre):
         expected = model.get_vision_features(pixels).view(2, 2, 4, 24).mean(2)
     encoder = VideoEncoder("model", 4, (16, 16), device="cpu")
     torch.testing.assert_close(encoder.encode(clips), expected)
+    still = torch.nn.functional.pad(torch.full((1, 4, 32, 32, 3), 200, dtype=torch.uint8), (0, 0, 16, 16))
+    zoom = ZoomEncoder("model", 4, (32, 64), device="cpu")
+    torch.testing.assert_close(zoom.encode(still), encoder.encode(still[:, :, :16, 24:40]), atol=1e-4, rtol=0)
     assert encoder.centre_crop() == centre and VideoEncoder("model", stretch=True).centre_crop() is None
     for frames, size, cause in ((3, (16, 16), "frames, not 3"), (4, (32, 16), "the size")):
         with pytest.raises(FedCVError, match=cause):

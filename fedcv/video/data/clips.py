@@ -24,7 +24,7 @@ from fedcv.video.data.batches import RowBatches, Rows, as_is
 from fedcv.video.data.details import Observed, action_details, make_up
 from fedcv.video.data.notices import say_split, say_unused
 from fedcv.video.data.splits import Split, deal_clients, gather_lots, hide_labels, refuse_copies, split_clips
-from fedcv.video.encoders.base import Encoder, mirror_order_of
+from fedcv.video.encoders.base import Encoder, groups_of, mirror_order_of
 from fedcv.video.encoders.latents import Latents, load_latents
 from fedcv.video.encoders.motion import FlowEncoder
 from fedcv.video.encoders.outliers import find_outliers, size_of
@@ -186,11 +186,14 @@ class ClipDataModule(FederatedDataModule):
             found["mirror_order"] = order
         if any(not clip.label for clip in self.split.train):
             found["unlabelled"] = True
-        if self.calibration is None:
-            return found
-        pooled = getattr(self.trainer, "pooled", False)
-        cameras = [] if pooled else [camera for camera, shares in self._clients.items() for _ in shares]
-        return {**found, "camera_norm": True, "client_cameras": cameras}
+        if self._latents.settings["encoder"] and (groups := groups_of(self.encoder, widths)):
+            found["groups"] = groups
+        if self.calibration:
+            found["camera_norm"] = True
+        if self.calibration or "groups" in found:
+            cameras = [camera for camera, shares in self._clients.items() for _ in shares]
+            found["client_cameras"] = [] if getattr(self.trainer, "pooled", False) else cameras
+        return found
 
     def inherit(self, description: dict[str, Any]) -> None:
         self._known_classes = description.get("classes", [])

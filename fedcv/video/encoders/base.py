@@ -35,6 +35,10 @@ class Encoder:
         """The order in which a token's dimensions are those of the mirrored clip, if there is one."""
         return None
 
+    def groups(self) -> list[int] | None:
+        """The widths of a token's groups of dimensions, if ridge regression is to weigh those."""
+        return None
+
     def centre_crop(self) -> float | None:
         """The share of a frame's middle that it takes, at the frame's own aspect ratio. None stretches the whole."""
         return None
@@ -65,6 +69,13 @@ class JoinedEncoder(Encoder):
         return {"frames": self.frames, "parts": [encoder_settings(part) for part in self.parts]}
 
 
+def leaves_of(encoder: Encoder) -> list[Encoder]:
+    """The encoders that read frames themselves."""
+    if isinstance(encoder, JoinedEncoder):
+        return [leaf for part in encoder.parts for leaf in leaves_of(part)]
+    return [encoder]
+
+
 def mirror_order_of(encoder: Encoder, widths: tuple[int, ...]) -> list[int] | None:
     """Among joined encoders of these widths, one without an order stands for its own mirror image."""
     if not isinstance(encoder, JoinedEncoder):
@@ -73,6 +84,14 @@ def mirror_order_of(encoder: Encoder, widths: tuple[int, ...]) -> list[int] | No
     for order, width in zip(orders, widths, strict=True):
         joined += [len(joined) + place for place in order or range(width)]
     return joined if any(orders) else None
+
+
+def groups_of(encoder: Encoder, widths: tuple[int, ...]) -> list[int] | None:
+    """Among joined encoders of these widths, one without groups is a group, if any other has some."""
+    if not isinstance(encoder, JoinedEncoder):
+        return encoder.groups()
+    groups = [part.groups() for part in encoder.parts]
+    return [size for own, width in zip(groups, widths, strict=True) for size in own or [width]] if any(groups) else None
 
 
 def encoder_settings(encoder: Encoder) -> dict[str, Any]:

@@ -44,10 +44,12 @@ class Pretrained(Encoder):
                 digest.update(hashlib.file_digest(file, "blake2b").digest())
         return {**super().settings(), "contents": digest.hexdigest()}
 
-    def _load(self, transformers: Any, processor: str) -> tuple[Any, dict[str, Any]]:
+    def _load(
+        self, transformers: Any, processor: str, kind: str = "AutoModel", **options: Any
+    ) -> tuple[Any, dict[str, Any]]:
         """A model, and its processor's settings. Those are read as JSON, because its class needs torchvision."""
-        options = {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
-        model = transformers.AutoModel.from_pretrained(self.name, **options)
+        options |= {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
+        model = getattr(transformers, kind).from_pretrained(self.name, **options)
         find = partial(transformers.utils.cached_file, self.name, _raise_exceptions_for_missing_entries=False)
         if own := find(processor):
             return model, json.loads(Path(own).read_bytes())

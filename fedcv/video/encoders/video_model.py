@@ -3,9 +3,11 @@
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedcv.errors import listing, require
+from fedcv.video.encoders.focus import zoomed
 from fedcv.video.encoders.pretrained import Pretrained, normalised
 
 _PROCESSORS = {"xclip": "preprocessor_config.json", "vjepa2": "video_preprocessor_config.json"}
@@ -53,9 +55,13 @@ class VideoEncoder(Pretrained):
             else:
                 side, step = config.crop_size, config.tubelet_size
                 require(self.frames % step == 0, f"{where} takes a multiple of {step} frames, not {self.frames}.")
-            require(tuple(self.size) == (side, side), f"{where} takes the size [{side}, {side}], not {self.size}.")
+            self._check_size(side)
             model, settings = self._load(transformers, _PROCESSORS[kind])
         return getattr(model, "vision_model", model).eval().to(self._device), settings
+
+    def _check_size(self, side: int) -> None:
+        wanted = f"data.encoder: {self.name} takes the size [{side}, {side}]"
+        require(tuple(self.size) == (side, side), f"{wanted}, not {self.size}.")
 
     def centre_crop(self) -> float | None:
         if self.stretch:
@@ -70,3 +76,34 @@ class VideoEncoder(Pretrained):
             patches = model(pixels, skip_predictor=True).last_hidden_state
             return patches.unflatten(1, (self.frames // model.config.tubelet_size, -1)).mean(2)
         return model(pixels.flatten(0, 1)).pooler_output.unflatten(0, clips.shape[:2])
+
+
+class ZoomEncoder(VideoEncoder):
+    """A video model on the square of a scene in which most moves. People are small in a whole frame.
+
+    Args:
+        name: A name on the Hugging Face hub, or a folder.
+        frames: Frames taken from a clip. X-CLIP takes as many as it was trained on, and V-JEPA 2 any even number.
+        size: The height and width that whole frames are resized to, before the square is cut out.
+        batch_size: Clips encoded at once.
+        device: By default CUDA if there is one, or else the CPU.
+    """
+
+    def __init__(
+        self,
+        name: str = "microsoft/xclip-base-patch32",
+        frames: int = 8,
+        size: tuple[int, int] = (360, 576),
+        batch_size: int = 4,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(name, frames, size, True, batch_size, device)
+        require(min(size) >= 32, f"ZoomEncoder: size must be at least 32, not {size}.")
+
+    def _check_size(self, side: int) -> None:
+        """The square is resized to it, so any will do."""
+
+    def encode(self, clips: Tensor) -> Tensor:
+        config = self._model[0].config
+        side = config.crop_size if config.model_type == "vjepa2" else config.image_size
+        return super().encode(torch.stack([zoomed(clip, side) for clip in clips.to(self._device)]))

@@ -1,7 +1,7 @@
 """The action recognition client."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,17 @@ from fedcv import limits, losses
 from fedcv.engine.seeds import derive_seed
 from fedcv.errors import require, require_positive, require_rate
 from fedcv.module import Exportable
+from fedcv.video.io.addresses import is_live
+from fedcv.video.io.live import Camera
 from fedcv.video.models.augment import crop_in_time, mirror_half
 from fedcv.video.models.client import ClipClient
 from fedcv.video.models.kernel import KernelFeatures
+from fedcv.video.models.unknown import UNKNOWN, with_unknown
 from fedcv.video.serving.evaluation import Scoring, action_scores
 from fedcv.video.serving.exported import exportable
 from fedcv.video.serving.timeline.recordings import Timeline, find_events
+from fedcv.video.serving.timeline.stream import Labeller
+from fedcv.video.serving.timeline.watch import watch
 
 Batch = tuple[Tensor, Tensor]
 
@@ -46,6 +51,9 @@ class ActionClient(ClipClient):
     class_rows = ("head.weight", "head.bias", *CLASS_MEANS)
     class_means: tuple[Tensor, ...] = ()
     """If ridge regression made the model: each class's mean features [K, D], and how many clips it had [K]."""
+    UNKNOWN_RULE = "unknown.rule"
+    unknown_rule: Tensor | None = None
+    """If the model can answer unknown, the ``rule`` of ``with_unknown``."""
     prototypes: Tensor
     mirror_order: Tensor
 
@@ -85,22 +93,25 @@ class ActionClient(ClipClient):
 
     def _fix_backbone(self, data: dict[str, Any]) -> None:
         count, (tokens, dimensions) = self.hparams["random_features"], data["latent_shape"]
-        self.embedding_dim = count + dimensions if count else tokens * dimensions
         what = "model.random_features and the latents' width, times the classes"
-        limits.HEAD_WEIGHTS.check(what, self.embedding_dim * self.num_classes)
+        limits.HEAD_WEIGHTS.check(what, (count + dimensions if count else tokens * dimensions) * self.num_classes)
         order = data["mirror_order"] if self.hparams["mirror"] else None
-        self.backbone = KernelFeatures(data["latent_shape"], count, self.hparams["crop"], order, data.get("parts"))
+        how = count, self.hparams["crop"], order, data.get("parts"), data.get("groups")
+        self.backbone = KernelFeatures(data["latent_shape"], *how)
+        self.embedding_dim = sum(self.backbone.widths)
 
     def architecture(self) -> tuple[str, ...]:
         fixed = ("random_features", "crop", "mirror") if self.hparams["backbone"] == "fixed" else ()
         return (*super().architecture(), *fixed)
 
     def extras(self) -> dict[str, Tensor]:
-        return super().extras() | dict(zip(self.CLASS_MEANS, self.class_means, strict=False))
+        rule = {} if self.unknown_rule is None else {self.UNKNOWN_RULE: self.unknown_rule}
+        return super().extras() | dict(zip(self.CLASS_MEANS, self.class_means, strict=False)) | rule
 
     def load_extras(self, tensors: dict[str, Tensor]) -> None:
         super().load_extras(tensors)
         self.class_means = tuple(tensors[name] for name in self.CLASS_MEANS if name in tensors)
+        self.unknown_rule = tensors.get(self.UNKNOWN_RULE)
 
     def new_rows(self, name: str, known: Tensor) -> Tensor:
         """In a regression, zero. Otherwise the known classes' mean, moved in a direction that follows from its name.
@@ -123,6 +134,23 @@ class ActionClient(ClipClient):
     def forward(self, latents: Tensor) -> Tensor:
         """Logits [B, classes]."""
         return self.head(self.backbone(self.camera_norm(latents)))
+
+    @property
+    def answers(self) -> list[str]:
+        """The classes, and then unknown if the model can say so."""
+        return self.classes + [UNKNOWN] * (self.unknown_rule is not None)
+
+    def answer(self, latents: Tensor) -> Tensor:
+        """Logits [B, answers]."""
+        if self.unknown_rule is None:
+            return self(latents)
+        features = self.backbone(self.camera_norm(latents))
+        logits, stored = (
+            self.head(features).float(),
+            (part.to(features) for part in (*self.class_means, self.unknown_rule)),
+        )
+        with torch.autocast(features.device.type, enabled=False):
+            return with_unknown(features, logits, *stored)
 
     def embed(self, batch: Batch) -> Batch:
         return self.backbone(self.camera_norm(batch[0])), batch[1]
@@ -176,17 +204,24 @@ class ActionClient(ClipClient):
         return {"embedding": embedding, "predicted": self.head(embedding).argmax(1), "labels": labels}
 
     def predict(
-        self, path: str | os.PathLike, top: int = 1, camera: str | None = None, skip_unreadable: bool | None = None
+        self,
+        path: str | os.PathLike,
+        top: int = 1,
+        camera: str | None = None,
+        skip_unreadable: bool | None = None,
+        unknown: bool = True,
     ) -> dict[str, list[Any]]:
         """Each clip's ``top`` likeliest labels, a row for each, with their shares of the softmax.
 
-        A blank or motionless clip gets the empty label, with the confidence 0.
+        A blank or motionless clip gets the empty label, with the confidence 0. Without ``unknown``, a clip that is far
+        from all classes still gets the likeliest of them.
         """
         require_positive("predict", top=top)
         footage, top = self.read(path, camera, skip_unreadable, tolerated=1), min(top, self.num_classes)
-        confidence, chosen = self.apply_to(footage, self).softmax(1).topk(top)
-        empty = list(footage.unanswered([self.classes[number] for number in chosen[:, 0].tolist()]))
-        confidence[empty], chosen[empty], names = 0, self.num_classes, [*self.classes, ""]
+        confidence, chosen = self.apply_to(footage, self.answer if unknown else self).softmax(1).topk(top)
+        names = [*self.answers, ""]
+        empty = list(footage.unanswered([names[number] for number in chosen[:, 0].tolist()]))
+        confidence[empty], chosen[empty] = 0, len(self.answers)
         return {
             **footage.columns([row for row in range(len(chosen)) for _ in range(top)]),
             "rank": list(range(1, top + 1)) * len(chosen),
@@ -201,6 +236,7 @@ class ActionClient(ClipClient):
         threshold: float | None = None,
         camera: str | None = None,
         frame_rate: float | None = None,
+        **options: Any,
     ) -> Timeline:
         """The events in untrimmed recordings. A file that cannot be read is named in the result's ``faults``.
 
@@ -210,8 +246,22 @@ class ActionClient(ClipClient):
             threshold: The least confidence of a window. By default it comes from the validation clips.
             camera: The camera of all the recordings, for a calibrated model.
             frame_rate: Frames a second, for folders of frames.
+            options: ``unknown``, ``by_track`` and ``detector``, as for ``fedcv predict``.
         """
-        return find_events(self, Path(path).expanduser(), windows, threshold, camera, frame_rate)
+        require(not is_live(path), "timeline is for recordings. For a stream or a device, use watch.")
+        return find_events(Labeller(self, windows, threshold, **options), Path(path).expanduser(), camera, frame_rate)
+
+    def watch(
+        self, address: str, seconds: float | None = None, camera: str | None = None, **options: Any
+    ) -> Iterator[dict[str, Any]]:
+        """The events of a stream or a device as they end, with its gaps and dropped frames, as JSON values.
+
+        It stops after ``seconds``, if those are given. The other arguments are those of ``timeline``.
+        """
+        require_positive("predict", seconds=seconds)
+        source, labeller = Camera(address), Labeller(self, **options)
+        with self.at_camera(str(camera or "")):
+            yield from watch(labeller, source, seconds)
 
     def evaluate(
         self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None, **options: Any
@@ -219,5 +269,7 @@ class ActionClient(ClipClient):
         """The scores on labelled clips. The options are those of ``Scoring``."""
         return action_scores(Scoring(self, path, run_dir, **options))
 
-    def exportable(self, camera: str | None = None, with_encoder: bool | None = None) -> Exportable:
-        return exportable(self, "probabilities", camera, with_encoder)
+    def exportable(
+        self, camera: str | None = None, with_encoder: bool | None = None, unknown: bool = True
+    ) -> Exportable:
+        return exportable(self, self.answers if unknown else self.classes, camera, with_encoder)

@@ -228,4 +228,4 @@ class ReIDClient(ClipClient):
         return reid_scores(Scoring(self, path, run_dir, **options), self.scores.average)
 
     def exportable(self, camera: str | None = None, with_encoder: bool | None = None) -> Exportable:
-        return exportable(self, "embedding", camera, with_encoder)
+        return exportable(self, None, camera, with_encoder)

@@ -42,7 +42,7 @@ class Scoring:
         calibrate: Fit a norm to the clips of each camera that has none. By default, if the run did so.
 
     Attributes:
-        outputs: [clips, classes or embedding].
+        outputs: [clips, answers or embedding].
         uncalibrated: The same without the norms that were fitted to these clips, if any were.
         seen: The cameras that trained, if the run is at hand.
         facts: What was left out, and which models were used.
@@ -60,7 +60,7 @@ class Scoring:
         calibrate: bool | None = None,
     ) -> None:
         self._run = run = None if run_dir is None else FinishedRun.of(run_dir)
-        self.model, self.facts = model, dict[str, Any]()
+        self.model, self.facts, self.as_in_run = model, dict[str, Any](), run is not None
         layout, clips = read_and_say(path := Path(path).expanduser(), labelled=False)
         if layout == "loose clips" and all(clip.path.parents[1] == path.absolute() for clip in clips):
             clips = [replace(clip, label=clip.path.parent.name) for clip in clips]
@@ -124,13 +124,14 @@ class Scoring:
     def _apply(self, quiet: bool) -> Tensor:
         """As in the run, a training camera's clips are dealt among its clients."""
         model, outputs, order = self.model, [], []
+        function = getattr(model, "answer", model)
         for camera, rows in self.footage.by_camera.items():
             clients: list[str | None] = [*self._clients_of(camera)] or [None]
             with model.at_camera(camera, quiet or self._has_norm(camera)):
                 for number, client in enumerate(clients):
                     with as_scored(model, self._run, client) as personal:
                         batches = self.footage.batches(share := rows[number :: len(clients)])
-                        outputs += [model(batch.to(model.device)).float().cpu() for batch in batches]
+                        outputs += [function(batch.to(model.device)).float().cpu() for batch in batches]
                     order += share
                     if personal and camera not in self.facts.setdefault("own_models", []):
                         self.facts["own_models"].append(camera)
@@ -155,7 +156,10 @@ class Scoring:
 
 
 def action_scores(scoring: Scoring) -> dict[str, Any]:
-    """A clip whose label the model does not know counts as wrong, and so does one that is too empty for an answer."""
+    """A clip whose label the model does not know counts as wrong, and so does one that is too empty for an answer.
+
+    A run scores each clip's likeliest class. Without a run, the answer unknown counts as wrong too.
+    """
     classes, labels = scoring.model.classes, [clip.label for clip in scoring.clips]
     places = {spelling_key(name): row for row, name in enumerate(classes)} | {n: row for row, n in enumerate(classes)}
     targets = torch.tensor([places.get(label, places.get(spelling_key(label), -1)) for label in labels])
@@ -168,14 +172,19 @@ def action_scores(scoring: Scoring) -> dict[str, Any]:
         f"The model knows none of the labels {listing(distinct(unknown))}. Its classes are {listing(classes)}.",
     )
 
-    empty = sorted(scoring.footage.unanswered([classes[number] for number in scoring.outputs.argmax(1).tolist()]))
+    likeliest = scoring.outputs[:, : len(classes)].argmax(1).tolist()
+    empty = sorted(scoring.footage.unanswered([classes[number] for number in likeliest]))
     answered = targets.index_fill(0, torch.tensor(empty, dtype=torch.long), -1)
 
     def scores(logits: Tensor, chosen: Tensor, targets: Tensor = answered) -> dict[str, float]:
-        logits, targets = logits[chosen], targets[chosen]
+        logits, targets, doubts = logits[chosen], targets[chosen], {}
+        if logits.shape[1] > len(classes):
+            doubts["called_unknown"] = float((logits.argmax(1) == len(classes)).double().mean())
+            logits = logits[:, : len(classes)] if scoring.as_in_run else logits
         first = logits.argmax(1) == targets  # BF16 logits often tie, and topk may then put another one first
         among = (logits.topk(min(5, len(classes))).indices == targets[:, None]).any(1)
-        return {"top1": float(first.double().mean()), "top5": float(among.double().mean()), "clips": len(targets)}
+        right = {"top1": float(first.double().mean()), "top5": float(among.double().mean())}
+        return right | doubts | {"clips": len(targets)}
 
     known = {f"known/{name}": value for name, value in scores(scoring.outputs, targets >= 0).items()} if unknown else {}
     found = scoring.groups(scores, partial(scores, targets=targets)) | known

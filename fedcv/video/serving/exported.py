@@ -9,29 +9,33 @@ from torch import Tensor, nn
 from fedcv.errors import listing, require
 from fedcv.module import Exportable
 from fedcv.storage.names import stored_name
-from fedcv.video.encoders.motion import FlowEncoder, MotionEncoder
+from fedcv.video.encoders.motion import FlowEncoder, FlowSummaryEncoder, MotionEncoder
 from fedcv.video.encoders.pixels import Pixels
 from fedcv.video.models.client import ClipClient
 from fedcv.video.serving.footage import crop_of
 
-_INSIDE = [stored_name(cls) for cls in (FlowEncoder, MotionEncoder, Pixels)]
+_INSIDE = [stored_name(cls) for cls in (FlowEncoder, FlowSummaryEncoder, MotionEncoder, Pixels)]
 
 
 class _Function(nn.Module):
-    def __init__(self, model: ClipClient, with_encoder: bool, softmax: bool) -> None:
+    def __init__(self, model: ClipClient, with_encoder: bool, labels: list[str] | None) -> None:
         super().__init__()
-        self.model, self._encoder, self._softmax = model, model.encoder if with_encoder else None, softmax
+        self.model, self._encoder, self._labels = model, model.encoder if with_encoder else None, labels
 
     def forward(self, clips: Tensor) -> tuple[Tensor]:
-        output = self.model(self._encoder.encode(clips) if self._encoder else clips)
-        return (output.softmax(1) if self._softmax else output,)
+        model: Any = self.model
+        latents = self._encoder.encode(clips) if self._encoder else clips
+        return (model.answer(latents)[:, : len(self._labels)].softmax(1) if self._labels else model(latents),)
 
 
-def exportable(model: ClipClient, output: str, camera: str | None, with_encoder: bool | None) -> Exportable:
+def exportable(
+    model: ClipClient, labels: list[str] | None, camera: str | None, with_encoder: bool | None
+) -> Exportable:
+    """Its output is the probabilities of the ``labels``, or without any the embedding."""
     model, data, notices = copy.deepcopy(model).cpu().eval(), model.description, []
     settings, (tokens, dimensions) = data["encoder"], data["latent_shape"]
     fits = settings["encoder"] in _INSIDE
-    require(fits or not with_encoder, "--with_encoder: only FlowEncoder and MotionEncoder can go inside the file.")
+    require(fits or not with_encoder, "--with_encoder: only an encoder without weights can go inside the file.")
     require(not model.on_pixels or with_encoder is not False, "--with_encoder: a backbone's input is always frames.")
     inside = fits and with_encoder is not False
     if camera is not None:
@@ -41,8 +45,8 @@ def exportable(model: ClipClient, output: str, camera: str | None, with_encoder:
     elif model.calibrates:
         notices.append(f"It has the cameras' joint norm. For one camera's, add --camera: {listing(model.cameras)}.")
 
-    about: dict[str, Any] = {"task": "actions", "classes": model.classes}
-    about = about if output == "probabilities" else {"task": "re-identification", "similarity": "dot product"}
+    about: dict[str, Any] = {"task": "actions", "classes": labels, "says_unknown": labels != model.classes}
+    about = about if labels else {"task": "re-identification", "similarity": "dot product"}
     about |= {"encoder": settings, "encoder_inside": inside, "camera": camera}
     if inside:
         about["sampling"] = {"frames": settings["frames"], "size": settings["size"], "crop": crop_of(data)}
@@ -70,4 +74,5 @@ def exportable(model: ClipClient, output: str, camera: str | None, with_encoder:
             latents = latents * (1 / weights["backbone.gain"]).nan_to_num(posinf=0) + weights["backbone.mean"]
         return {"latents": latents * weights.get("camera_norm.scale", 1) + weights.get("camera_norm.mean", 0)}
 
-    return Exportable(_Function(model, inside, output == "probabilities"), examples, [output], about, notices)
+    output = "probabilities" if labels else "embedding"
+    return Exportable(_Function(model, inside, labels), examples, [output], about, notices)

@@ -17,16 +17,20 @@ from fedcv.system.console import progress
 from fedcv.video.encoders.base import Encoder, JoinedEncoder
 from fedcv.video.encoders.image_model import ImageEncoder
 from fedcv.video.encoders.latents import CROP, latent_settings, load_latents
-from fedcv.video.encoders.motion import FlowEncoder, MotionEncoder
+from fedcv.video.encoders.motion import FlowEncoder, FlowSummaryEncoder, MotionEncoder
 from fedcv.video.encoders.outliers import find_outliers
 from fedcv.video.encoders.pixels import Pixels
 from fedcv.video.encoders.vae import VideoVAE
-from fedcv.video.encoders.video_model import VideoEncoder
+from fedcv.video.encoders.video_model import VideoEncoder, ZoomEncoder
 from fedcv.video.io.cache import default_cache_dir
 from fedcv.video.io.decode import is_features
 from fedcv.video.io.manifest import Clip
 from fedcv.video.serving.empty import BLANK, STILL, emptiness, is_blank
 
+_OURS = (
+    *(FlowEncoder, FlowSummaryEncoder, MotionEncoder, JoinedEncoder, Pixels),
+    *(ImageEncoder, VideoEncoder, ZoomEncoder, VideoVAE),
+)
 _BATCH = 128
 _log = logging.getLogger("fedcv")
 
@@ -34,8 +38,7 @@ _log = logging.getLogger("fedcv")
 def restore_encoder(settings: dict[str, Any]) -> Encoder:
     """One of our encoders, from its stored settings. A file is never trusted to name other code."""
     require(settings["encoder"], "This model trained on features, so it needs .npy files, not footage.")
-    classes = (FlowEncoder, MotionEncoder, JoinedEncoder, ImageEncoder, VideoEncoder, VideoVAE, Pixels)
-    ours = {stored_name(cls): cls for cls in classes}
+    ours = {stored_name(cls): cls for cls in _OURS}
     require(
         settings["encoder"] in ours,
         f"This model was trained with the encoder {settings['encoder']}, which is not fedcv's. From Python, open it "

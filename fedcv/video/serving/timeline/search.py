@@ -13,6 +13,8 @@ _BREAK = 0.35  # seconds of stillness that end a burst
 _PAUSE = 1.0  # the longest stillness inside a window, over the middle window's length
 _TOLL = 0.15  # what an event costs, over the middle window's length
 _LEAST = 0.4  # the least motion in an event, over the shortest window's length
+_LAG = 2.3  # seconds after its end at which an event is settled, unless the shortest window needs more
+_DOUBT = 0.25  # what an unknown window is worth, over a known one
 
 Classify = Callable[[list[tuple[float, float]]], list[tuple[int, float]]]
 """From windows, as their first and last second, to each one's likeliest class and its probability."""
@@ -23,14 +25,17 @@ class Event(NamedTuple):
     end: float
     label: int
     confidence: float
+    track: int | None = None
+    box: tuple[float, ...] = ()
+    """Around the track during the event: x, y, width and height."""
 
 
 class _Chain(NamedTuple):
-    """The best choice of windows up to some time, as a linked list."""
+    """The best choice of windows up to some time: the events that are not settled, and its worth up to each."""
 
     worth: float
-    last: Event | None = None
-    before: "_Chain | None" = None
+    events: tuple[Event, ...] = ()
+    worths: tuple[float, ...] = ()
 
 
 class _Mark(NamedTuple):
@@ -46,14 +51,16 @@ class Search:
     """Chooses windows that do not overlap, by dynamic programming as the frames come.
 
     A window is worth its seconds of motion times its confidence, less a toll, so that one action is not told in pieces.
-    Windows start and end in motion, and span no long pause. Those below ``threshold`` are never chosen.
+    Windows start and end in motion, and span no long pause. Those below ``threshold`` are never chosen. One
+    with the label ``unknown`` is worth little, since a window that cuts a known action badly often has that label too.
     """
 
-    def __init__(self, windows: Sequence[float], threshold: float, classify: Classify) -> None:
+    def __init__(self, windows: Sequence[float], threshold: float, classify: Classify, unknown: int = -1) -> None:
         self._windows, self._threshold, self._classify = sorted(windows), threshold, classify
         middle = self._windows[len(windows) // 2]
         self._step, self._pause, self._toll = min(windows) / _STEPS, max(_BREAK, _PAUSE * middle), _TOLL * middle
-        self._longest = _STRETCH * max(windows)
+        self._longest, self._lag = _STRETCH * max(windows), max(_LAG, min(windows) + self._step)
+        self._unknown = unknown
         self._marks: deque[_Mark] = deque()
         self._best, self._moved, self._last, self._in_burst = _Chain(0.0), 0.0, -math.inf, False
 
@@ -84,19 +91,27 @@ class Search:
             self._try_windows(closes=True)
         self._in_burst = False
 
+    def settled(self, now: float) -> list[Event]:
+        """The events that ended a moment ago, and have not been given yet. No later window can replace them."""
+        events = self._best.events
+        done = [event for event in events if event.end <= now - self._lag]
+        if not done:
+            return []
+        worth, marks = self._best.worths[len(done) - 1], self._marks
+
+        def after(chain: _Chain) -> _Chain:
+            if chain.events[: len(done)] != events[: len(done)]:
+                return _Chain(worth)
+            return _Chain(chain.worth, chain.events[len(done) :], chain.worths[len(done) :])
+
+        self._marks = deque(mark._replace(best=after(mark.best)) for mark in marks if mark.time >= done[-1].end)
+        self._best = after(self._best)
+        return done
+
     def events(self) -> list[Event]:
-        """The chosen windows in order. Neighbours with one label are joined, with their mean confidence over time."""
+        """At the end: all that have not been given yet."""
         self.end_burst()
-        found: list[Event] = []
-        chain: _Chain | None = self._best
-        while chain and (event := chain.last):
-            if found and (later := found[-1]).label == event.label and later.start - event.end <= 1.5 * self._step:
-                lengths = [event.end - event.start, later.end - later.start]
-                confidence = float(np.average([event.confidence, later.confidence], weights=lengths))
-                event = Event(event.start, found.pop().end, event.label, confidence)
-            found.append(event)
-            chain = chain.before
-        return found[::-1]
+        return self.settled(math.inf)
 
     def _try_windows(self, closes: bool) -> None:
         """Those that end at the last moving frame."""
@@ -111,7 +126,18 @@ class Search:
                 starts[mark.time] = mark
         answers = self._classify([(start, end) for start in starts]) if starts else []
         for mark, (label, confidence) in zip(starts.values(), answers, strict=True):
-            seconds = self._moved - mark.moved
-            worth = mark.best.worth + seconds * confidence - min(self._toll, seconds * confidence / 2)
+            value = (seconds := self._moved - mark.moved) * confidence
+            if label == self._unknown:  # a mere twitch is no action of any kind
+                value *= _DOUBT * (seconds >= 2 * _LEAST * self._windows[0])
+            worth = mark.best.worth + value - min(self._toll, value / 2)
             if confidence >= self._threshold and worth > self._best.worth:
-                self._best = _Chain(worth, Event(mark.time, end, label, confidence), mark.best)
+                self._best = self._extended(mark.best, Event(mark.time, end, label, confidence), worth)
+
+    def _extended(self, chain: _Chain, event: Event, worth: float) -> _Chain:
+        """Neighbours with one label are joined, with their mean confidence over time."""
+        events, worths = chain.events, chain.worths
+        if events and (last := events[-1]).label == event.label and event.start - last.end <= 1.5 * self._step:
+            lengths = [last.end - last.start, event.end - event.start]
+            confidence = float(np.average([last.confidence, event.confidence], weights=lengths))
+            event, events, worths = Event(last.start, event.end, event.label, confidence), events[:-1], worths[:-1]
+        return _Chain(worth, (*events, event), (*worths, worth))

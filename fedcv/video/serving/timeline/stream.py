@@ -1,120 +1,223 @@
-"""One pass over a recording, which holds only the frames that a window may still need."""
+"""From frames to events in one pass, which holds only the frames that a window may still need."""
 
 import math
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
-from fedcv.errors import FedCVError, require
-from fedcv.video.encoders.base import Encoder, JoinedEncoder
-from fedcv.video.io.decode import Size, each_frame, is_features, pick_frames
-from fedcv.video.io.manifest import Clip
-from fedcv.video.io.motion import TICK, Watcher, crop_to_motion, resized
-from fedcv.video.models.client import ClipClient
-from fedcv.video.serving.footage import crop_of
+from fedcv.errors import require
+from fedcv.video.encoders.base import Encoder, leaves_of
+from fedcv.video.io.decode import Picture, Size, pick_frames
+from fedcv.video.io.motion import TICK, Watcher, crop_to_motion, cut_out, resized
+from fedcv.video.serving.footage import crop_of, require_same_encoder
 from fedcv.video.serving.timeline.search import Event, Search
+from fedcv.video.serving.timeline.settings import choose
+from fedcv.video.tracking.follower import Follower, Step, choose_detector
+from fedcv.video.tracking.people import around, grown, pixels_of, sides
+from fedcv.video.tracking.tracks import steady_view
 
 _SLACK = 1e-3  # seconds, for the rounding of time stamps
+_LENIENCE = 2.0  # logits off unknown, since a window is cut less well than the clips that set its threshold
+_MARGIN = 0.25  # around a person's boxes, over their longer side
+
+
+class Labeller:
+    """An action model, and how its timeline is made.
+
+    Args:
+        windows: The windows' lengths in seconds. By default, the usual lengths of the training clips.
+        threshold: The least confidence of a window. By default it comes from the validation clips.
+        unknown: Whether motion that is far from all classes gets the label unknown, if the model can tell.
+        by_track: Follow each person, and label each apart.
+        detector: For that: an object detector of transformers, or motion.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        windows: Sequence[float] | None = None,
+        threshold: float | None = None,
+        unknown: bool = True,
+        by_track: bool = False,
+        detector: str | None = None,
+    ) -> None:
+        require_same_encoder(model.description, model.encoder)
+        require(by_track or not detector, "--detector needs --by_track.")
+        self.model, self.unknown = model, unknown
+        self.windows, self.threshold = choose(
+            model.run_notes.get("timeline", {}), model.num_classes, windows, threshold
+        )
+        self.detector = choose_detector(detector, str(model.device)) if by_track else None
+
+    def scanner(self) -> "Scanner":
+        return TrackScanner(self) if self.detector else Scanner(self)
+
+    def search(self, sampled: Callable[[int, float, float], np.ndarray]) -> Search:
+        """``sampled`` gives the frames of a window for the encoder of that number."""
+        return Search(self.windows, self.threshold, partial(self._classify, sampled), self.model.num_classes)
+
+    @torch.no_grad()
+    def _classify(self, sampled: Any, windows: list[tuple[float, float]]) -> list[tuple[int, float]]:
+        latents = [
+            encoder.encode(torch.from_numpy(np.stack([sampled(number, *window) for window in windows])))
+            for number, encoder in enumerate(leaves_of(self.model.encoder))
+        ]
+        joined = torch.cat([part.float().to(self.model.device) for part in latents], 2)
+        logits = (self.model.answer if self.unknown else self.model)(joined).float()
+        logits[:, self.model.num_classes :] -= _LENIENCE
+        confidence, labels = logits.softmax(1).max(1)
+        return list(zip(labels.tolist(), confidence.tolist(), strict=True))
+
+
+class Scanner:
+    """Takes the frames of one unbroken recording, and gives each event once it is settled."""
+
+    def __init__(self, labeller: Labeller) -> None:
+        self._labeller, self._encoders = labeller, leaves_of(labeller.model.encoder)
+        self._crops = crop_of(labeller.model.description) == "motion"
+        self._spacing = min(labeller.windows) / (2 * max(encoder.frames for encoder in self._encoders))
+        self._shapes: list[tuple[Size | None, float | None]] = [(e.size, e.centre_crop()) for e in self._encoders]
+        if self._crops or labeller.detector:
+            self._shapes = [(None, None)]
+        self._times: deque[float] = deque()
+        self._frames: deque[list[np.ndarray]] = deque()
+        self._watcher, self._search = Watcher(), labeller.search(self._sampled)
+        self._watched = self._last = -math.inf
+
+    def add(self, time: float, picture: Picture) -> list[Event]:
+        if (watched := self._hold(time, picture)) is None:
+            return []
+        self._search.add(watched, self._watcher.moved_at_last(self._frames[-1][0]))
+        self._forget_before(self._search.earliest(time))
+        return self.settled(time)
+
+    def settled(self, now: float) -> list[Event]:
+        return self._search.settled(now)
+
+    def finish(self) -> list[Event]:
+        return self._search.events()
+
+    def _hold(self, time: float, picture: Picture) -> float | None:
+        """If this frame is one to look for motion in, the second of the last such.
+
+        Frames that come much faster than the shortest window samples them are passed over.
+        """
+        period, self._last = time - self._last, time
+        ticks = time - self._watched >= TICK - min(period, TICK) / 2 - _SLACK
+        if ticks or time - self._times[-1] >= self._spacing - _SLACK:
+            self._times.append(time)
+            self._frames.append([picture(*shape) for shape in self._shapes])
+        if not ticks:
+            return None
+        watched, self._watched = self._watched, time
+        return watched
+
+    def _forget_before(self, time: float) -> None:
+        while self._times[0] < time:
+            self._times.popleft()
+            self._frames.popleft()
+
+    def _picked(self, encoder: Encoder, start: float, end: float) -> list[int]:
+        times = list(self._times)
+        span = slice(bisect_left(times, start), bisect_right(times, end))
+        return pick_frames(times[span], range(len(times))[span], encoder.frames)
+
+    def _sampled(self, number: int, start: float, end: float) -> np.ndarray:
+        encoder = self._encoders[number]
+        frames = [self._frames[row][0 if self._crops else number] for row in self._picked(encoder, start, end)]
+        return _cropped(frames, encoder.size) if self._crops else np.stack(frames)
 
 
 @dataclass
-class Recording:
-    """What was found in one recording, from ``start`` to ``end``. After a ``fault``, that is as far as it was read."""
+class _Lane:
+    """One track's search; and its latest seconds and boxes, in the pixels of the frames that are held."""
 
-    clip: Clip
-    start: float = 0.0
-    end: float = 0.0
-    events: list[Event] = field(default_factory=list)
-    fault: str | None = None
+    search: Search
+    times: deque[float] = field(default_factory=deque)
+    boxes: deque[np.ndarray] = field(default_factory=deque)
 
-
-def scan(
-    model: ClipClient,
-    clip: Clip,
-    windows: Sequence[float],
-    threshold: float,
-    frame_rate: float | None,
-    on_second: Callable[[], None],
-) -> Recording:
-    held = _Held(model, min(windows))
-    search, watcher, found = Search(windows, threshold, held.classify), Watcher(), Recording(clip)
-    watched, period = -math.inf, 0.0
-    try:
-        require(not is_features(clip), "it holds features, and a timeline needs footage, to see when something moves")
-        for number, (time, picture) in enumerate(each_frame(clip, frame_rate)):
-            if not number:
-                found.start = found.end = time
-            for _ in range(int(time - found.start) - int(found.end - found.start)):
-                on_second()
-            period, found.end = time - found.end, time
-            ticks = time - watched >= TICK - period / 2 - _SLACK
-            if ticks or held.wants(time):
-                held.add(time, [picture(*shape) for shape in held.shapes])
-            if ticks:
-                search.add(watched, watcher.moved_at_last(held.frames[0][-1]))
-                held.forget_before(search.earliest(time))
-                watched = time
-        require(held.times, "it has no frames")
-    except FedCVError as error:
-        found.fault = str(error)
-    found.end += period
-    found.events = search.events()
-    return found
+    def between(self, start: float, end: float) -> list[np.ndarray]:
+        """At least one box."""
+        first = max(0, bisect_right(self.times, start) - 1)
+        return list(islice(self.boxes, first, max(first + 1, bisect_right(self.times, end))))
 
 
-class _Held:
-    """The latest frames, in the shape that each of the model's encoders takes, and the model's answers for them."""
+class TrackScanner(Scanner):
+    """A search for each track, which sees only what moves around that person."""
 
-    def __init__(self, model: ClipClient, shortest: float) -> None:
-        self._model, self._encoders = model, _leaves(model.encoder)
-        self._crops = crop_of(model.description) == "motion"
-        self._spacing = shortest / (2 * max(encoder.frames for encoder in self._encoders))
-        self.shapes: list[tuple[Size | None, float | None]] = [(e.size, e.centre_crop()) for e in self._encoders]
-        if self._crops:
-            self.shapes = [(None, None)]
-        self.times: deque[float] = deque()
-        self.frames: list[deque[np.ndarray]] = [deque() for _ in self.shapes]
+    def __init__(self, labeller: Labeller) -> None:
+        super().__init__(labeller)
+        assert labeller.detector is not None
+        self._follower, self._lanes = Follower(labeller.detector), dict[int, _Lane]()
+        self._memory = 4 * max(labeller.windows) + 10  # seconds of a track's boxes
 
-    def wants(self, time: float) -> bool:
-        """Frames that come much faster than the shortest window samples them are passed over."""
-        return time - self.times[-1] >= self._spacing - _SLACK
+    def add(self, time: float, picture: Picture) -> list[Event]:
+        return [event for step in self._follower.add(time, picture) for event in self._step(step)]
 
-    def add(self, time: float, frames: list[np.ndarray]) -> None:
-        self.times.append(time)
-        for held, frame in zip(self.frames, frames, strict=True):
-            held.append(frame)
+    def settled(self, now: float) -> list[Event]:
+        return [self._placed(n, event) for n, lane in self._lanes.items() for event in lane.search.settled(now)]
 
-    def forget_before(self, time: float) -> None:
-        while self.times[0] < time:
-            self.times.popleft()
-            for held in self.frames:
-                held.popleft()
+    def finish(self) -> list[Event]:
+        found = [event for step in self._follower.flush() for event in self._step(step)]
+        return found + [self._placed(n, event) for n, lane in self._lanes.items() for event in lane.search.events()]
 
-    @torch.no_grad()
-    def classify(self, windows: list[tuple[float, float]]) -> list[tuple[int, float]]:
-        latents = [
-            encoder.encode(torch.from_numpy(np.stack([self._sampled(number, *window) for window in windows])))
-            for number, encoder in enumerate(self._encoders)
-        ]
-        joined = torch.cat([part.float().to(self._model.device) for part in latents], 2)
-        confidence, labels = self._model(joined).float().softmax(1).max(1)
-        return list(zip(labels.tolist(), confidence.tolist(), strict=True))
+    def _step(self, step: Step) -> Iterator[Event]:
+        watched = self._hold(step.time, step.picture)
+        frame = self._frames[-1][0]
+        if step.seen and not self._lanes:
+            self._zoom = np.divide(step.picture.full_size(), frame.shape[:2])[::-1]
+        for number, box in (step.seen or {}).items():
+            if number not in self._lanes:
+                self._lanes[number] = _Lane(self._labeller.search(partial(self._sampled_of, number)))
+            lane = self._lanes[number]
+            lane.times.append(step.time)
+            lane.boxes.append(box[:4] * np.tile(frame.shape[1::-1], 2))
+            while lane.times[0] < step.time - self._memory:
+                lane.times.popleft()
+                lane.boxes.popleft()
+        if watched is None:
+            return
+        self._watcher.moved_at_last(frame)
+        for number, lane in list(self._lanes.items()):
+            region = around(lane.between(step.time - 3 * TICK, step.time))
+            lane.search.add(watched, self._watcher.moved_in(pixels_of(region, frame.shape)))
+            events = lane.search.settled(step.time) if number in step.alive else lane.search.events()
+            yield from (self._placed(number, event) for event in events)
+            if number not in step.alive:
+                del self._lanes[number]
+        self._forget_before(min([step.time, *(lane.search.earliest(step.time) for lane in self._lanes.values())]))
 
-    def _sampled(self, number: int, start: float, end: float) -> np.ndarray:
-        encoder, times = self._encoders[number], list(self.times)
-        span = slice(bisect_left(times, start), bisect_right(times, end))
-        frames = pick_frames(times[span], list(self.frames[0 if self._crops else number])[span], encoder.frames)
-        if not self._crops:
-            return np.stack(frames)
-        moving = crop_to_motion(frames, encoder.size)
-        return np.stack([resized(frame, encoder.size) for frame in frames]) if moving is None else moving
+    def _placed(self, number: int, event: Event) -> Event:
+        box = around(self._lanes[number].between(event.start, event.end)) * np.tile(self._zoom, 2)
+        return event._replace(track=number + 1, box=tuple(np.round([*box[:2], *sides(box)], 1).tolist()))
+
+    def _sampled_of(self, track: int, number: int, start: float, end: float) -> np.ndarray:
+        encoder, lane = self._encoders[number], self._lanes[track]
+        rows = self._picked(encoder, start, end)
+        if not self._crops:  # as in the clips that fedcv track cuts
+            view, views = None, []
+            for row in rows:
+                box = lane.between(self._times[row], self._times[row])[0]
+                views.append(view := steady_view(view, box, encoder.size[1] / encoder.size[0]))
+            return np.stack([cut_out(self._frames[r][0], v, encoder.size) for r, v in zip(rows, views, strict=True)])
+        first, own = self._frames[rows[0]][0], around(lane.between(start, end))
+        margin, live = _MARGIN * sides(own).max(), np.zeros(first.shape[:2], bool)
+        live[pixels_of(grown(own, margin, margin), first.shape)] = True
+        for other in self._lanes.values():
+            live[pixels_of(around(other.between(start, end)), first.shape)] = False
+        live[pixels_of(own, first.shape)] = True
+        reach = 4 * margin + min(encoder.size) / 2
+        part = pixels_of(grown(own, reach, reach), first.shape)
+        return _cropped([self._frames[row][0][part] for row in rows], encoder.size, live[part])
 
 
-def _leaves(encoder: Encoder) -> list[Encoder]:
-    if isinstance(encoder, JoinedEncoder):
-        return [leaf for part in encoder.parts for leaf in _leaves(part)]
-    return [encoder]
+def _cropped(frames: list[np.ndarray], size: Size, within: np.ndarray | None = None) -> np.ndarray:
+    moving = crop_to_motion(frames, size, within)
+    return np.stack([resized(frame, size) for frame in frames]) if moving is None else moving
