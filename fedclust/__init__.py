@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-import lazy_loader
+import lazy_loader  # type: ignore[import-untyped]
 
 from fedclust.cca import CCAClient
 from fedclust.data.digits import Digits

@@ -23,7 +23,7 @@ class ClusterColumns(Moments):
     view: int
     count: int
 
-    def totals(self, model: CCAClient) -> dict[str, Total]:
+    def totals(self, model: Any) -> dict[str, Total]:
         totals = super().totals(model)
         by_cluster = {name: replace(totals[name], groups=self.count) for name in ("count", "sum", "sparse")}
         squares = replace(totals["squares"], groups=self.count, pooled=True)
