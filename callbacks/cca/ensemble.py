@@ -53,10 +53,8 @@ class CCAEnsemble(CCAClustering):
         for view, copies in find_copies(holders, model).items():
             features.leave_out(view, list(copies))
             for column, (other, first) in copies.items():
-                pair = (other, first), (view, column)
-                self.findings["copies"].append(
-                    [n for v, c in pair for n in (self._names[v], column_names(model, v)[c])]
-                )
+                original = self._names[other], column_names(model, other)[first]
+                self.findings["copies"].append([*original, self._names[view], column_names(model, view)[column]])
         super()._kernelise(holders, features, search)
 
     def _choose_count(self, holders: Holders, search: Search, samples: int) -> None:

@@ -15,7 +15,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import rbf_kernel
 
 import fedcv
-from callbacks import CCAClustering
+from callbacks import CCAClustering, CCAEnsemble
 from callbacks.cca.directions import SharedDirections
 from fedclust import CCAClient, MultiViewDataModule
 from fedclust.cca import ViewMap
@@ -124,7 +124,7 @@ def test_the_kernel_is_chosen_where_no_line_parts_the_classes():
     ],
 )
 def test_scenarios(npz, scenario):
-    run = solve(npz, **scenario)
+    run = solve(npz, model(random_features=0), CCAEnsemble(2, 1), **scenario)
     assert run.acc > 0.98 and min(run.summary["clustering"]["stability"]) > 0.9 and "warning" not in run.remarks
 
 
@@ -166,9 +166,10 @@ def test_a_view_with_far_fewer_useful_columns_than_components(blobs):
 
 
 def test_many_clusters_of_a_few_samples_each():
-    rng, labels = np.random.default_rng(0), np.arange(960) % 120
-    a, b = (rng.normal(size=(120, 40))[labels] + 0.3 * rng.normal(size=(960, 40)) for _ in "ab")
-    assert solve(save(labels, a=a, b=b), model(random_features=0), num_clients=6, multi_view_fraction=1).acc > 0.9
+    rng, labels = np.random.default_rng(0), np.arange(960) % 160
+    a, b = (rng.normal(size=(160, 40))[labels] + 0.3 * rng.normal(size=(960, 40)) for _ in "ab")
+    run = solve(save(labels, a=a, b=b), model(random_features=0), CCAEnsemble(3, 0), multi_view_fraction=1)
+    assert run.acc > 0.9
 
 
 @pytest.mark.slow
@@ -177,14 +178,14 @@ def test_a_class_that_no_sample_with_both_views_has_is_found():
     a, b = (3 * np.eye(4, 8)[labels] + 0.4 * rng.normal(size=(900, 8)) for _ in "ab")
     sites = np.where(labels == 3, rng.integers(1, 3, 900), rng.integers(0, 3, 900))
     a[sites == 2], b[sites == 1] = np.nan, np.nan
-    run = solve(save(labels, a=a, b=b, site=sites), model(random_features=0))
+    run = solve(save(labels, a=a, b=b, site=sites), model(random_features=0), CCAEnsemble(2, 1))
     assert run.acc > 0.98 and "reweighed" in run.remarks["skew"]
 
 
 @pytest.mark.slow
 def test_check_callback(npz):
     data, phases = MultiViewDataModule(npz, num_clients=2), [Phase(rounds=4, train=False)]
-    check_callback(CCAClustering(1, 1), model=model(), datamodule=data, phases=phases, participation=1)
+    check_callback(CCAEnsemble(1, 1), model=model(random_features=0), datamodule=data, phases=phases, participation=1)
 
 
 @pytest.mark.slow
