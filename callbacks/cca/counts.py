@@ -1,6 +1,7 @@
 """Choosing the number of clusters, from the best candidate at each count."""
 
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,8 @@ PLAIN_RULE = (
 
 _COUNTS = (*range(2, 13), 14, 16, 18, 20, 25, 30, 40, 50)
 _SAMPLES_A_CLUSTER, _PATIENCE, _ALWAYS = 6, 4, 12
-_MOST_DOUBT, _CHANCE, _ENTROPY, _DISCOUNT = 0.2, 2.0, 0.4, 0.07
-_CLEAR = 0.9
+_MOST_DOUBT, _CHANCE, _ENTROPY, _DISCOUNT = 0.2, 2.0, 0.4, 0.085
+_FAIR, _CLEAR = 0.7, 0.9  # agreements
 _PRICE = 0.04
 
 
@@ -35,21 +36,27 @@ def choose_count(best_of: Callable[[int], Candidate], samples: int) -> tuple[int
     if tried[best].agreement > _CLEAR or tried[best].separation is not None:  # then one more or fewer can be told
         between = range(counts[max(0, place - 1)], counts[min(len(counts) - 1, place + 1)])
         tried |= {count: best_of(count) for count in between if count not in tried}
-    return _fewest(tried, samples), [_measures(tried[count], samples) for count in sorted(tried)]
+    values = evidence(tried, samples)
+    return _fewest(tried, samples), [_measures(tried[count], values[count]) for count in sorted(tried)]
 
 
-def evidence(found: Candidate, samples: int) -> float:
-    """(I − 2 d K (K − 1) / N) / H^0.4 × exp(−0.07 d K), where d = min(1 − κ, 0.2).
+def evidence(tried: dict[int, Candidate], samples: int) -> dict[int, float]:
+    """For each count K, (I − 2 d K (K − 1) / N) / H^0.4 × exp(−0.085 d K), where d = min(1 − κ, 0.2).
 
     A true cluster adds as much to the information I as to the entropy H, however small it is. Cutting one adds only to
-    H. But real classes have parts on which the views half agree, and so I goes on rising: hence the last factor.
+    H. But real classes have parts on which the views half agree, and so I goes on rising: hence the last factor. Where
+    the views agree poorly at all counts, even a true cluster adds little, and H's power is lowered in proportion.
     """
-    count = found.solution.count
-    if found.separation is not None:
-        return found.separation - _PRICE * count
-    doubt = _doubt(found)
-    beyond_chance = max(0.0, found.information - _CHANCE * doubt * count * (count - 1) / samples)
-    return beyond_chance / max(found.entropy, 1e-3) ** _ENTROPY * math.exp(-_DISCOUNT * doubt * count)
+    usual = statistics.fmean(found.agreement for count, found in tried.items() if count <= _ALWAYS)
+    power, values = _ENTROPY * min(1, max(0, usual) / _FAIR), {}
+    for count, found in tried.items():
+        if found.separation is not None:
+            values[count] = found.separation - _PRICE * count
+            continue
+        doubt = _doubt(found)
+        beyond_chance = max(0.0, found.information - _CHANCE * doubt * count * (count - 1) / samples)
+        values[count] = beyond_chance / max(found.entropy, 1e-3) ** power * math.exp(-_DISCOUNT * doubt * count)
+    return values
 
 
 def _doubt(found: Candidate) -> float:
@@ -57,12 +64,13 @@ def _doubt(found: Candidate) -> float:
 
 
 def _fewest(tried: dict[int, Candidate], samples: int) -> int:
-    best = max(tried.values(), key=lambda found: evidence(found, samples))
-    highest, error = evidence(best, samples), 0.003 + 0.5 * (_doubt(best) / samples) ** 0.5
-    return min(count for count, found in tried.items() if evidence(found, samples) >= highest - error * abs(highest))
+    values = evidence(tried, samples)
+    best = max(values, key=values.__getitem__)
+    error = 0.003 + 0.5 * (_doubt(tried[best]) / samples) ** 0.5
+    return min(count for count, value in values.items() if value >= values[best] - error * abs(values[best]))
 
 
-def _measures(found: Candidate, samples: int) -> dict[str, Any]:
+def _measures(found: Candidate, value: float) -> dict[str, Any]:
     names = ("information", "agreement", "entropy") if found.separation is None else ("separation", "explained")
-    measures = {"evidence": evidence(found, samples)} | {name: getattr(found, name) for name in names}
-    return {"count": found.solution.count} | {name: round(value, 3) for name, value in measures.items()}
+    measures = {name: round(getattr(found, name), 3) for name in names}
+    return {"count": found.solution.count, "evidence": round(value, 3)} | measures
