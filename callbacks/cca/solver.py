@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -15,7 +15,7 @@ from callbacks.cca.search import Clustering, Search
 from callbacks.cca.site import KERNEL, LINEAR, survey
 from fedclust import CCAClient
 from fedclust.data.scenarios import MIN_GROUP
-from fedcv import Client, Server, Solver, Tensors
+from fedcv import Client, Query, Server, Solver, Tensors
 from fedcv.errors import listing, require, require_non_negative
 
 _log = logging.getLogger("fedcv")
@@ -51,7 +51,12 @@ class CCAClustering(Solver):
     saved = ("clients", "stages_done", "held", "found", "findings")
     provides = ("cluster scores",)
     single_replies = ("views",)
-    queries = (*codes.QUERIES, *queries.QUERIES, *private.QUERIES, profiles.ClusterColumns)
+    queries: ClassVar[tuple[type[Query], ...]] = (
+        *codes.QUERIES,
+        *queries.QUERIES,
+        *private.QUERIES,
+        profiles.ClusterColumns,
+    )
 
     def __init__(self, steps: int = 8, repeats: int = 2) -> None:
         require_non_negative("CCAClustering", steps=steps, repeats=repeats)
