@@ -24,7 +24,7 @@ class SampleDP(DifferentialPrivacy):
 
     A network trains by DP-SGD at each client. A step takes each sample with chance q, clips each one's gradient to C,
     and uses (Σ gradients + N(0, z²C²)) / (q n). z follows from the budget and the client's steps in the whole run.
-    No batch is ever loaded, and whatever a sample's pass changes in the module is put back before the next.
+    The module sees one sample at a time, even where they are stacked, and whatever its pass changes is put back.
     Under a secure sum, with one local step of plain SGD a round, each client adds only its share of the variance.
 
     Args:

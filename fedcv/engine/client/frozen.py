@@ -13,9 +13,13 @@ def shared(tensor: Tensor) -> Tensor:
     return torch._lazy_clone(tensor.detach())
 
 
+def is_shared(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
 def address(tensor: Tensor) -> int:
     """Where its values are. Unlike ``data_ptr``, this copies nothing."""
-    return torch._C._data_address(tensor)
+    return torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 
 def fills_its_memory(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from fedcv.data.sites import Site
-from fedcv.engine.client.frozen import shared
+from fedcv.engine.client.frozen import is_shared, shared
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.snapshot import LIBRARIES, Snapshot, names_in
 from fedcv.errors import require
@@ -130,7 +130,7 @@ class _State(Snapshot):
         if tensor.is_inference():
             return
         if isinstance(tensor, nn.Parameter):
-            held = shared(tensor) if torch._C._is_cow_tensor(tensor) else tensor.data.clone()
+            held = shared(tensor) if is_shared(tensor) else tensor.data.clone()
             self._values.append((name, tensor, tensor._version, tensor.data, held))
             self._record_variables([(f"the requires_grad of {name}", tensor, "requires_grad")])
             hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks

@@ -144,7 +144,7 @@ class Resident:
         device, shares = self.model.device, self.unwatched(call.exchange)
         self._untouched = self._untouched if QUERY in job.message else None
         about = job.site_id, call.round, call.exchange, self.sites[job.site_id], self.model, self.plan
-        client, message = Client(*about, state := Draft(job.state, device), _loop=loop), dict(job.message)
+        client, message = Client(*about, Draft(job.state, device), _loop=loop), dict(job.message)
         if self.codec is not None:
             message = {kind: dict(tensors) for kind, tensors in message.items()}
             self.codec.decode_request(client, message)
@@ -163,7 +163,7 @@ class Resident:
             client.parameters = {n: self.parameters[n] for n in names if n in self.parameters and n not in frozen}
         client.start_weights = {**self._initial, **own, **arrived}
         if self._scores_personal(client):
-            client.start_weights |= state.peek(PERSONAL)
+            client.start_weights |= client.read_state(PERSONAL)
         return client
 
     def receive_all(self, call: Call, jobs: list[Job], loop: Loop) -> list[Client]:

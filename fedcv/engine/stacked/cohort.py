@@ -95,7 +95,8 @@ class Cohort:
         hooked = having("on_train_end", resident.callbacks) or having("on_update_sent", resident.callbacks)
         total: Any = None
         if isinstance(self._call, CallForSums) and not (hooked or resident.codec or resident.senders):
-            total = summed_replies(self._call, self.clients, self._stack, self._logs.together())
+            scores = self._logs.together()
+            total = None if scores is None else summed_replies(self._call, self.clients, self._stack, scores)
         outcomes = [Outcome(total, {})] * len(self.clients) if total else self._conclude_each(bool(hooked))
         self._draws.check()
         return outcomes

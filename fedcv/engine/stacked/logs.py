@@ -39,6 +39,8 @@ class Logs:
             if self._weights[name][number]
         }
 
-    def together(self) -> Tensors:
-        """All clients' added up."""
+    def together(self) -> Tensors | None:
+        """All clients' added up, if they have all logged the same."""
+        if not all(weights.all() for weights in self._weights.values()):
+            return None
         return {value_key(n): pair(sums.sum(), float(self._weights[n].sum())) for n, sums in self._sums.items()}
