@@ -47,16 +47,11 @@ def status_of(folder: HubFolder, report: dict[str, Any] | None = None, jobs: lis
 
 
 def describe(status: Status) -> Iterator[str]:
-    hub = status["hub"]
-    yield (
-        "The hub is up."
-        if hub["up"]
-        else "The hub is down." + f" It last wrote at {hub['updated']}." * bool(hub["updated"])
-    )
+    up, updated = status["hub"]["up"], status["hub"]["updated"]
+    yield "The hub is up." if up else "The hub is down." + f" It last wrote at {updated}." * bool(updated)
     if status["sites"]:
-        yield "\n" + text_table(
-            ["site", "connected", "last seen", "version", "samples", "budget left"], map(_site_row, status["sites"])
-        )
+        header = "site", "connected", "last seen", "version", "samples", "budget left"
+        yield "\n" + text_table(header, map(_site_row, status["sites"]))
     for site in status["removed"]:
         yield f"{site['name']} is {'forgotten' if site['forgotten'] else 'revoked'}."
     if status["runs"]:
@@ -107,17 +102,11 @@ def write_metrics(folder: HubFolder, status: Status) -> None:
     seen = [(name, when and _seconds(when)) for name, when in by_site("last_seen")]
     gauge("site_last_seen_seconds", "When a site was last heard from.", ["site"], seen)
     gauge("site_samples", "A site's training samples in its last run.", ["site"], by_site("samples"))
-    gauge(
-        "site_budget_left", "The mean share of privacy budget that its records have.", ["site"], by_site("budget_left")
-    )
+    gauge("site_budget_left", "The mean share of budget that its records have.", ["site"], by_site("budget_left"))
     gauge("runs", "Runs in each state.", ["state"], [(s, sum(run["state"] == s for run in runs)) for s in STATES])
     live = [run for run in runs if run["state"] == RUNNING or run["name"] == status["current"]]
-    gauge(
-        "run_round",
-        "The round of the running run, and of the current one.",
-        ["run"],
-        [(r["name"], r["round"]) for r in live],
-    )
+    rounds = [(run["name"], run["round"]) for run in live]
+    gauge("run_round", "The round of the running run, and of the current one.", ["run"], rounds)
     scores = [(run["name"], *score) for run in live for score in run["scores"].items()]
     gauge("run_score", "Their latest scores.", ["run", "score"], scores)
     awaited = [(run["name"], site, 1) for run in live for site in run["awaited"]]

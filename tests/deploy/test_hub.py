@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -153,6 +154,27 @@ def test_new_clips_alone_are_encoded_and_have_their_own_budget(monkeypatch):
     federation.start("b", Budget(16, 1e-4))
     again(federation, "1")
     assert "each record at a, c has spent" in federation.run()["reason"]
+
+
+@pytest.mark.slow
+def test_new_rows_have_their_own_budget_wherever_they_stand():
+    def write(site, numbers):
+        Path(site, "data").mkdir(parents=True, exist_ok=True)
+        for view in "xy":
+            values = {n: np.eye(2)[n % 2] + np.random.default_rng([n, ord(view), ord(site)]).random(2) for n in numbers}
+            rows = [f"{site}{n},{p:.3f},{q:.3f}" for n, (p, q) in values.items()]
+            Path(site, f"data/{view}.csv").write_text("\n".join([f"id,{view}1,{view}2", *rows]))
+
+    for site in "ab":
+        write(site, range(20))
+    federation = Standing("a b")
+    options = "--config multiview --model.num_clusters 2 --model.random_features 0 --trainer.rounds 1"
+    assert federation.run(f"{options} --config method/dp_sample")["state"] == "finished"
+    for site in "ab":
+        write(site, range(32)[::-1])
+    again(federation, "1")
+    assert "at each of a, b, 20 of 32 have no" in summary(federation.run())["remarks"]["spent records"]
+    assert [(site["samples"], site["budget_left"]) for site in federation.status()["sites"]] == [(12, 0)] * 2
 
 
 def queued(folder, state="queued", **fields):
