@@ -1,6 +1,7 @@
 """What each command takes. Nothing here imports PyTorch, so that help comes at once."""
 
 import difflib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -334,7 +335,7 @@ OWN_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
     "submit": SITE_OPTIONS["submit"],
 }
 """Those of the training commands that belong to no class."""
-PLAIN_COMMANDS = {
+PLAIN_COMMANDS: dict[str, Callable[[], PlainParser]] = {
     "predict": predict_parser,
     "track": track_parser,
     "evaluate": evaluate_parser,

@@ -111,10 +111,12 @@ class Hub:
         known = UNSEEN | self._known.get(site, {}) | {"connected": bool(seen and seen.online)}
         if seen and seen.online:
             known["last_seen"] = timestamp(seen.last_seen)
-        match about := self._about.get(site):
-            case {"version": str(version), "samples": int() | None, "budget_left": float(left)} if 0 <= left <= 1:
+        match self._about.get(site):
+            case {"version": str(version), "samples": int() | None as samples, "budget_left": float(left)} if (
+                0 <= left <= 1
+            ):
                 known |= {"version": "".join(filter(str.isprintable, version[:40])), "budget_left": left}
-                known |= {} if about["samples"] is None else {"samples": min(max(about["samples"], 0), 2**53)}
+                known |= {} if samples is None else {"samples": min(max(samples, 0), 2**53)}
         return known
 
     def _take(self, job: Job) -> None:

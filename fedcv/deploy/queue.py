@@ -103,9 +103,9 @@ class HubFolder:
         if not (path := self._queue / f"{name}.json").is_file():
             names = [path.stem for path in self._queue.glob("*.json")]
             raise FedCVError(f"{self.path} has no run {name}.{suggestion(name, names)} fedcv status lists its runs.")
-        stored = read_json(path, FORMAT_VERSION)
+        stored = read_json(path, FORMAT_VERSION) | {"name": name}
         try:
-            return Job(**{key: value for key, value in stored.items() if key != "format_version"} | {"name": name})
+            return Job(**{key: value for key, value in stored.items() if key != "format_version"})
         except TypeError as error:
             raise FedCVError(f"{path} is damaged, or was not written by fedcv.") from error
 
@@ -235,7 +235,7 @@ class HubFolder:
         parent = self.maker_of(old.init_from)
         while parent is not None and (parent.forgotten or parent.replaced_by):
             parent = self.job(parent.replaced_by) if parent.replaced_by else None
-            new.init_from = parent and str(self.run_dir(parent.name))
+            new.init_from = str(self.run_dir(parent.name)) if parent else None
         if parent is None and new.init_from:
             new.init_from = None if site in old.inherited else new.init_from
             new.inherited = old.inherited if new.init_from else []

@@ -18,7 +18,7 @@ _SCORES_SHOWN = 3
 
 def read_report(folder: HubFolder) -> dict[str, Any]:
     """What the hub has last written: whether it is ``up``, when that was, its ``sites`` by name, and its ``run``."""
-    never = {"up": False, "updated": None, "sites": {}, "run": {}}
+    never: dict[str, Any] = {"up": False, "updated": None, "sites": {}, "run": {}}
     return read_json(folder.status, FORMAT_VERSION) if folder.status.exists() else never
 
 

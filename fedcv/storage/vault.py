@@ -110,6 +110,8 @@ class SiteVault(Vault):
         self._lock: FileLock | None = None
         self._present: list[str] = []
         self._pool: str | None = None
+        self._open: dict[str, Any] = {}
+        self._closed: list[dict[str, Any]] = []
 
     def spent(self, records: list[str], terms: Sequence[float], resumes: bool) -> set[str]:
         """Before a private run: which records it cannot use. Data that does not name them is the one record "".
