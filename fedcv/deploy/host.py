@@ -174,7 +174,8 @@ class Host:
             setup.set_up(setup.model)
             setup.build()
             self._built_for = digest(agreement)
-        sites, remarks = self._affordable_sites(resumes="known" in request)
+        trains = any(Holding(*row).samples for row in request.get("known", {}).get("holdings", ()))
+        sites, remarks = self._affordable_sites(resumes=trains)
         sites, self.samples = setup.checked(sites), sum(site.samples for site in sites if site.train is not None)
         self._unsalted = [list(Holding.of(site)) for site in sites]
         salt = self._premises.salt()  # a plain hash would let the server test any guess at the data

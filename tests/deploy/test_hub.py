@@ -165,16 +165,18 @@ def test_new_rows_have_their_own_budget_wherever_they_stand():
             rows = [f"{site}{n},{p:.3f},{q:.3f}" for n, (p, q) in values.items()]
             Path(site, f"data/{view}.csv").write_text("\n".join([f"id,{view}1,{view}2", *rows]))
 
-    for site in "ab":
+    for site in "abc":
         write(site, range(20))
-    federation = Standing("a b")
+    federation = Standing("a b c")
     options = "--config multiview --model.num_clusters 2 --model.random_features 0 --trainer.rounds 1"
     assert federation.run(f"{options} --config method/dp_sample")["state"] == "finished"
+    again(federation, "1")
+    assert "each record at a, b, c has spent" in federation.run()["reason"]
     for site in "ab":
         write(site, range(32)[::-1])
     again(federation, "1")
     assert "at each of a, b, 20 of 32 have no" in summary(federation.run())["remarks"]["spent records"]
-    assert [(site["samples"], site["budget_left"]) for site in federation.status()["sites"]] == [(12, 0)] * 2
+    assert [site["samples"] for site in federation.status()["sites"]] == [12, 12, 0]
 
 
 def queued(folder, state="queued", **fields):
