@@ -359,7 +359,7 @@ def test_the_budget_sets_the_bytes_even_if_every_block_could_be_weak(budget):
     run = fit(*agreeing(12), rounds=6, callbacks=[shipped(budget=budget)], wire="fp32")
     blocks = (run.summary["bytes_by_kind"]["up/update"] - 6 * run.model.w.nbytes) / 8
     allowed = budget * (12 + run.model.w.nbytes / 8)
-    assert 5 * allowed + 4 - 1 < blocks <= 6 * allowed  # round 1 has no signatures, and so no weak blocks
+    assert 6 * allowed - 1 <= blocks <= 6 * allowed
     assert all(row[:2] == row[-2:] == [1, 1] for row in weights(run))
 
 
