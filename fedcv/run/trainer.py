@@ -55,7 +55,7 @@ class Trainer(Driver):
         devices: How many processes share the clients on each machine, or a list of GPUs with a process for each.
         num_nodes: How many machines.
         stack_clients: The most clients that a process trains at once, as stacked tensors. 1 trains them one at a time.
-            auto chooses from the model's shapes, and config.yaml records the choice.
+            auto chooses from the model's shapes, and config.yaml records the choice. Under DP-SGD it counts samples.
         precision: The precision of training and scoring. auto is bf16-mixed where the hardware has BF16, else 32-true.
         run_dir: The run folder. The command picks a new one under runs/; from Python, none means nothing is written.
         overwrite: Replace the run that run_dir holds. That is kept until the new one has finished.
