@@ -216,11 +216,12 @@ def _pictures(clip: Clip) -> Iterator[tuple[float, Picture]]:
 def as_pictures(frames: Iterable[tuple[float, av.VideoFrame]], aspect: float) -> Iterator[tuple[float, Picture]]:
     """All are shown as the first is. ``aspect`` is a pixel's width over its height."""
     scalers: dict[Size, Any] = defaultdict(av.video.reformatter.VideoReformatter)
-    full = way = None
+    way = None
     for time, frame in frames:
-        way = way or Orientation.of(frame)
-        full = full or way.size(*_with_square_pixels(frame, aspect))
-        yield time, Picture(partial(_upright, scalers, frame, way, aspect, working_size(*full)), partial(tuple, full))
+        if way is None:
+            way = Orientation.of(frame)
+            full_size = partial(way.size, *_with_square_pixels(frame, aspect))
+        yield time, Picture(partial(_upright, scalers, frame, way, aspect, working_size(*full_size())), full_size)
 
 
 def _with_square_pixels(frame: av.VideoFrame, aspect: float) -> Size:

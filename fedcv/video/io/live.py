@@ -155,7 +155,8 @@ class Camera:
 
     def _timed(self, stream: Any, start: float, unstamped: bool) -> Iterator[tuple[float, av.VideoFrame]]:
         """Seconds follow the frames' own stamps, and their arrival where those are missing or leap."""
-        stamp, arrived = None, None
+        stamp: float | None = None
+        arrived: float | None = None
         for frame, waited in self._decoded(stream):
             before, stamp, now = stamp, None if unstamped else frame.time, time.monotonic()
             if arrived is None:
