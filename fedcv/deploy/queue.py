@@ -103,7 +103,7 @@ class HubFolder:
         if not (path := self._queue / f"{name}.json").is_file():
             names = [path.stem for path in self._queue.glob("*.json")]
             raise FedCVError(f"{self.path} has no run {name}.{suggestion(name, names)} fedcv status lists its runs.")
-        stored = read_json(path, FORMAT_VERSION) | {"name": name}
+        stored: dict[str, Any] = read_json(path, FORMAT_VERSION) | {"name": name}
         try:
             return Job(**{key: value for key, value in stored.items() if key != "format_version"})
         except TypeError as error:
