@@ -15,6 +15,7 @@ from fedcv.video.io.decode import each_frame
 from fedcv.video.io.layouts import read_clips
 from fedcv.video.io.manifest import Clip
 from fedcv.video.serving.sightings import find_sightings
+from fedcv.video.tracking.blobs import _gathered
 from fedcv.video.tracking.pretrained import _FROM_TIMM, PretrainedDetector
 from fedcv.video.tracking.tracks import steady_view
 from tests.service.footage import RATE, picture
@@ -129,6 +130,12 @@ def test_timms_names_lead_to_those_of_transformers():
         "model.embedder.embedder.convolution.weight",
         "model.encoder.stages.0.layers.0.shortcut.convolution.weight",
     ]
+
+
+def test_limbs_are_gathered_but_people_near_one_another_are_not():
+    limbs, people = [[40, 40, 47, 52, 0.9], [55, 40, 62, 52, 0.9]], [[x, 200, x + 25, 270, 0.9] for x in (0, 60, 120)]
+    assert np.array(_gathered(list(np.array(limbs)), 96)).tolist() == [[40, 40, 62, 52, 0.9]]
+    assert np.array(_gathered(list(np.array(people)), 480)).tolist() == people
 
 
 def test_a_view_stays_while_the_person_fits_it():

@@ -28,6 +28,7 @@ _SPECK, _SMALLEST = 8e-5, 5e-4  # shares of the frame: a part of a person, and a
 _SHORTEST, _PART = 0.6, 0.8  # a new person's height over the usual one; and a blob's, over its person's
 _SLIM, _LARGEST = np.array([0.45, 1.12]), np.array([0.8, 1.3])  # one person's width and height, over the usual height
 _FEWEST_WALKERS, _MOST_WALKERS = 30, 1000  # boxes
+_FIGURE = 24  # pixels from which an upright blob may be a whole person
 _UPHEAVAL = 0.6  # if this share of the frame changes, it is the light or the camera
 _GHOST = 1.4  # how much sharper the background must be than the frame, along a blob's outline
 _REST, _SLOW = 10.0, 0.25  # for how many seconds someone may be still, and below how many heights a second
@@ -215,7 +216,9 @@ def _gathered(found: list[np.ndarray], frame_height: int) -> list[np.ndarray]:
         for other in whole:
             gap = np.maximum(box[:2] - other[2:4], other[:2] - box[2:4]).max()
             lengths = sides(box).max(), sides(other).max()
-            if gap < min(1.2 * max(lengths), 0.25 * frame_height) * (min(lengths) < 0.3 * frame_height):
+            reach = min(1.2 * max(lengths), 0.25 * frame_height) * (min(lengths) < 0.3 * frame_height)
+            figures = all(sides(each)[1] > max(_FIGURE, 1.3 * sides(each)[0]) for each in (box, other))
+            if gap < (0 if figures else reach) and (gap < 0 or sides(around([box, other])).max() < 4 * lengths[0]):
                 other[:4] = around([box, other]) if box[4] > RESTING else other[:4]
                 break
         else:
