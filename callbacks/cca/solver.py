@@ -63,7 +63,8 @@ class CCAClustering(Solver):
         self.steps, self.repeats = steps, repeats
 
     def setup(self, model: LightningModule) -> None:
-        require(isinstance(model, CCAClient), "CCAClustering needs fedclust.CCAClient: use --config multiview.")
+        name = type(self).__name__
+        require(isinstance(model, CCAClient), f"{name} needs fedclust.CCAClient: use --config multiview.")
         assert isinstance(model, CCAClient)
         self._names = [view["name"] for view in model.description["views"]]
         self._forms = (LINEAR, KERNEL) if model.hparams["random_features"] and self.steps else (LINEAR,)

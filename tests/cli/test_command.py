@@ -10,7 +10,7 @@ from fedcv.run.configs import read_config, shipped_configs
 CLUSTERING = [name for name in shipped_configs() if name.startswith(("method/h2", "method/fmcsc"))]
 FROM_SUMS = ["method/ridge", "method/cca", "method/linear_cca", "method/kmeans"]  # they have tests of their own
 COMPARISON = "feddmvc fcuif hfmvc dsimvc proimp hcp_imsc energy_dimc"  # so have these
-APART = [*CLUSTERING, *FROM_SUMS, *(f"method/{name}" for name in COMPARISON.split())]
+APART = [*CLUSTERING, *FROM_SUMS, "method/finetune", *(f"method/{name}" for name in COMPARISON.split())]
 METHODS = [name for name in shipped_configs() if name.startswith("method/") and name not in APART]
 
 

@@ -120,7 +120,7 @@ def test_nothing_about_a_single_sample_leaves_a_client(recipe, npz):
 
 @pytest.mark.slow
 def test_scaling_equals_that_of_the_pooled_data(blobs):
-    values = blobs[0][0] * [1, 10, 100, 0, 1, 1] + 1e4
+    values = blobs[0][0] * [1, 2, 4, 0, 1, 1] + 1e4  # in one unit; test_units has a column in another
     np.savez("offset.npz", a=values, b=blobs[0][1])
 
     def recipe(equalise):

@@ -20,6 +20,7 @@ from fedcv import FedCVError, Phase
 from fedcv.cli import main
 from fedcv.data.policy import SitePolicy
 from fedcv.serving.export import export_model
+from fedcv.testing import check_callback
 from fedcv.video import ActionClient, ClipDataModule, ImageEncoder, Pixels, ReIDClient, ReIDDataModule
 from fedcv.video.batch_statistics import measure_statistics
 from fedcv.video.models.augment import erase, mirror_and_shift, relight
@@ -141,6 +142,11 @@ def test_the_memory_by_hand():
     assert targets.tolist() == [0, -1, -1]
     remember(memory, embeddings, labels)
     torch.testing.assert_close(memory, torch.tensor([[0, 0], [0.18, 1.64], [0, 0], [0.255, 0.255]]))
+
+
+@pytest.mark.slow
+def test_linking_passes_the_common_checks():
+    check_callback(LinkIdentities(every=2))
 
 
 def finetune(rounds=2):
