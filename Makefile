@@ -10,13 +10,16 @@ QUICK := -m "not slow"
 # The test dependencies are installed without bytecode, so each process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demos test quick versions oldest newest test-cuda benchmark-cuda lint
+.PHONY: demo demos test test-long quick versions oldest newest test-cuda benchmark-cuda lint
 
 demo: .venv/installed
 	$(BIN)/fedcv fit --config demo --config method/fedcvu
 
 test: .venv/installed-dev
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) -m "not long"
+
+test-long: .venv/installed-dev
+	$(BIN)/$(PYTEST) -m long
 
 quick: .venv/installed-dev
 	$(BIN)/$(PYTEST) $(QUICK)

@@ -167,6 +167,7 @@ def test_the_clustering_pages_python():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_runs_from_a_wheel():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:

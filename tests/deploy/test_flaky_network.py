@@ -51,6 +51,7 @@ def flaky_proxy(target):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_ends_with_the_same_weights_when_one_request_in_five_fails():
     deployed = Deployed("scaffold", "--trainer.rounds=2")
     options = ["--insecure", *deployed.options]

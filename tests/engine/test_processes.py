@@ -39,6 +39,7 @@ def test_jobs_are_balanced_by_size():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_nodes_through_torchrun_equal_one_process_for_every_algorithm():
     write_data()
     train("all", run_dir="one", keep_checkpoints=9)

@@ -143,6 +143,7 @@ def test_what_does_not_fit_is_refused_by_name_and_the_old_run_is_safe(manifest, 
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_resumes_without_the_old_run_and_is_the_same_in_two_processes(manifest):
     method = "--config=method/vs_norm", "--trainer.lr_schedule=constant", "--trainer.stack_clients=1"
     assert run("old", part(manifest, "old", lambda row: ",sit," not in row and ",3," not in row), *method) == 0

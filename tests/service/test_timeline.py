@@ -217,6 +217,7 @@ def test_no_output_replaces_an_input(trained, capsys):
     assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+@pytest.mark.long
 def test_held_out_people_off_centre_in_a_noisy_recording(nixmas):
     options = "--config nixmas --config method/ridge --data.crop motion --data.only_cameras 2 --data.num_clients 1"
     assert main(["fit", *options.split(), "--data.unseen_cameras=[]", f"--data.path={nixmas}"]) == 0
