@@ -14,15 +14,9 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fedcv import video
 from fedcv.cli import comparison, deployment, evaluation, export, inspection, prediction, tracking
-from fedcv.cli.options import (
-    NO_MODEL,
-    OWN_OPTIONS,
-    PLAIN_COMMANDS,
-    PROGRAM,
-    SITE_OPTIONS,
-    TRAINING_COMMANDS,
-    split_fit_options,
-)
+from fedcv.cli.options import NO_MODEL, OWN_OPTIONS, PLAIN_COMMANDS, PROGRAM, TRAINING_COMMANDS
+from fedcv.cli.options.sites import SITE_OPTIONS
+from fedcv.cli.options.studies import split_fit_options
 from fedcv.cli.parser import Parser, add_run_options, as_mistake
 from fedcv.cli.unused import warn_of_unused
 from fedcv.data.tables import text_encoding

@@ -9,7 +9,7 @@ from typing import Any
 from jsonargparse import Namespace
 
 from fedcv.cli.inspector import ParserInspector
-from fedcv.cli.options import MOST_JOBS
+from fedcv.cli.options.studies import MOST_JOBS
 from fedcv.errors import FedCVError, require, require_positive
 from fedcv.report.build import CONVERGED_WITHIN, build_report
 from fedcv.report.formats import as_text

@@ -8,7 +8,7 @@ from typing import Any
 from jsonargparse import Namespace
 
 from fedcv.cli import hub_folder
-from fedcv.cli.options import OPERATORS_OWN
+from fedcv.cli.options.sites import OPERATORS_OWN
 from fedcv.cli.parser import as_mistake
 from fedcv.cli.site_options import read_allowance, split_names
 from fedcv.cli.unused import warn_of_unused

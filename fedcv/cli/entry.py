@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fedcv.cli.options import FOLDER_COMMANDS
+from fedcv.cli.options.sites import FOLDER_COMMANDS
 from fedcv.cli.usage import screen
 from fedcv.cli.user_code import working_folder_imports
 from fedcv.errors import FedCVError

@@ -6,7 +6,7 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from fedcv.cli.options import CLIP_OPTIONS, LAYOUT_OPTIONS, SCORING_OPTIONS
+from fedcv.cli.options.serving import CLIP_OPTIONS, LAYOUT_OPTIONS, SCORING_OPTIONS
 from fedcv.cli.prediction import options_for
 from fedcv.errors import listing
 from fedcv.serving.loading import load_model

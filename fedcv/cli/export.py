@@ -2,7 +2,7 @@
 
 from jsonargparse import Namespace
 
-from fedcv.cli.options import EXPORT_OPTIONS
+from fedcv.cli.options.serving import EXPORT_OPTIONS
 from fedcv.cli.outputs import check_output
 from fedcv.cli.prediction import options_for
 from fedcv.serving.export import export_model

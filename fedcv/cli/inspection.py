@@ -10,7 +10,7 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from fedcv.cli.options import LAYOUT_OPTIONS
+from fedcv.cli.options.serving import LAYOUT_OPTIONS
 from fedcv.data.tables import HEADER_WITHIN, find_tables, read_text
 from fedcv.deploy import audit
 from fedcv.errors import listing, require

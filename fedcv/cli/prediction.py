@@ -12,15 +12,9 @@ from typing import Any
 from jsonargparse import Namespace
 
 from fedcv.cli.inspection import given_options
-from fedcv.cli.options import (
-    ANSWER_OPTIONS,
-    CALIBRATED,
-    CLIP_OPTIONS,
-    LAYOUT_OPTIONS,
-    predict_parser,
-)
+from fedcv.cli.options.serving import ANSWER_OPTIONS, CALIBRATED, CLIP_OPTIONS, LAYOUT_OPTIONS, predict_parser
+from fedcv.cli.options.video import RECORDING_OPTIONS, TIMELINE_OPTIONS
 from fedcv.cli.outputs import check_output, write_rows
-from fedcv.cli.video_options import RECORDING_OPTIONS, TIMELINE_OPTIONS
 from fedcv.data.tables import read_number
 from fedcv.errors import require
 from fedcv.module import ClientModule

@@ -10,7 +10,9 @@ from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule
 
 from fedcv.cli.inspection import is_multi_view
-from fedcv.cli.options import SITE_OPTIONS, no_such_option, split_fit_options
+from fedcv.cli.options import no_such_option
+from fedcv.cli.options.sites import SITE_OPTIONS
+from fedcv.cli.options.studies import split_fit_options
 from fedcv.cli.plain import PlainParser
 from fedcv.data.policy import Refusal
 from fedcv.data.tables import text_encoding

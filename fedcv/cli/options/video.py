@@ -1,4 +1,4 @@
-"""The options of timelines and tracks. Nothing here imports PyTorch."""
+"""The options of timelines and tracks."""
 
 from typing import Any
 
