@@ -10,6 +10,7 @@ from pathlib import Path
 import docstring_parser
 
 from fedcv.cli import options
+from fedcv.cli.options.sites import HUB_FOLDER
 
 _ROOT = Path(__file__).parents[2]
 TRAINER = {"fedcv.Trainer": ["fedcv/run/trainer.py"]}
@@ -31,7 +32,7 @@ def parser(command: str) -> argparse.ArgumentParser:
     text = options.TRAINING_COMMANDS[command]
     parser = argparse.ArgumentParser(f"fedcv {command}", conflict_handler="resolve", **text)  # type: ignore[arg-type]
     if command == "submit":
-        parser.add_argument("folder", help=options.HUB_FOLDER)
+        parser.add_argument("folder", help=HUB_FOLDER)
     parser.add_argument("-c", "--config", help=options.config_help())
     parser.add_argument("--print_config", action="store_true", help="Print the result of all configs and options.")
     parser.add_argument("--seed_everything", metavar="SEED", help="By default 0. With true, a random one.")

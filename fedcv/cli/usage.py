@@ -3,6 +3,7 @@
 import re
 
 from fedcv.cli import options, outline
+from fedcv.cli.options.studies import split_fit_options
 from fedcv.cli.plain import PlainParser
 from fedcv.errors import FedCVError, require
 from fedcv.run.configs import find_config
@@ -17,7 +18,7 @@ def screen(arguments: list[str]) -> None:
         parsers = {name: PlainParser(**text) for name, text in options.TRAINING_COMMANDS.items()}
         for name, each in (parsers | {name: make() for name, make in options.PLAIN_COMMANDS.items()}).items():
             commands.add_subcommand(name, each, help=each.description)
-        parser.parse_args(options.split_fit_options(arguments)[0] if command == "compare" else arguments)
+        parser.parse_args(split_fit_options(arguments)[0] if command == "compare" else arguments)
         return
     described = outline.parser(command)
     if {"-h", "--help"} & set(words):
