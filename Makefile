@@ -10,7 +10,7 @@ QUICK := -m "not slow"
 # The test dependencies are installed without bytecode, so each process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demos test test-long quick versions oldest newest test-cuda benchmark-cuda lint
+.PHONY: demo demos test test-long quick versions oldest newest test-cuda benchmark-cuda lint docs
 
 demo: .venv/installed
 	$(BIN)/fedcv fit --config demo --config method/fedcvu
@@ -57,6 +57,13 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# The manual as a site that needs no network. A link to no page or no heading fails the build.
+docs: .venv/installed-docs
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R *.md LICENSE docs build/pages
+	$(BIN)/zensical build --clean --strict
+	@echo "Open build/site/index.html"
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -66,6 +73,10 @@ $(BIN)/pip:
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --no-compile -c constraints.txt -e '.[dev]'
+	touch $@ .venv/installed .venv/installed-docs
+
+.venv/installed-docs: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[docs]'
 	touch $@ .venv/installed
 
 $(UV):

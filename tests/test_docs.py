@@ -10,10 +10,10 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from collections import defaultdict
-from inspect import ismodule
+from inspect import isclass, ismodule, signature
 from pathlib import Path
 
+import griffe
 import numpy as np
 import pytest
 
@@ -23,6 +23,7 @@ from fedcv.engine.callback import CLIENT_HOOKS
 from tests.helpers import Quadratic, Quadratics, fit
 
 ROOT = Path(__file__).parents[1]
+CONFIGURED = (fedcv.Trainer, fedcv.Callback, fedcv.ClientModule, fedcv.FederatedDataModule, fedcv.video.Encoder)
 
 
 def blocks(page, language):
@@ -130,19 +131,32 @@ def check_answers(text):
         assert row["match_label"] == f"{label}-p{subject + 1}" if "match_label" in row else row["label"] == label
 
 
-def test_the_page_of_public_names_lists_what_the_packages_export():
-    listed, page = defaultdict(set), (ROOT / "docs/names.md").read_text(encoding="utf-8")
-    for module, names in re.findall(r"^\| `([\w.]+)` \|(.*)", page, re.MULTILINE):
-        listed[module].update(re.findall(r"`(\w+)`", names))
-    assert {"fedcv", "fedcv.video", "fedclust", "callbacks"} <= listed.keys()
-    for module, names in listed.items():
-        package = importlib.import_module(module)
-        exported = {name for name in getattr(package, "__all__", names) if not ismodule(getattr(package, name))}
-        assert names == exported - {"__version__"}, module
+@pytest.mark.slow
+def test_the_reference_has_every_export_with_all_its_options(monkeypatch, caplog):
+    monkeypatch.chdir(ROOT)
+    extensions = griffe.load_extensions("dataclasses", "docs/site/reference.py")
+    loader = griffe.GriffeLoader(extensions=extensions, search_paths=[ROOT], docstring_parser="google")
+    for package in ("fedcv", "fedclust", "callbacks"):
+        loader.load(package)
+    modules = runpy.run_path("docs/site/reference.py")["MODULES"]
+    assert {"fedcv", "fedcv.video", "fedclust", "callbacks"} <= set(modules)
+    unexplained = []
+    for module in map(importlib.import_module, modules):
+        exports = {name: getattr(module, name) for name in getattr(module, "__all__", ()) if name != "__version__"}
+        for name, export in ((name, export) for name, export in exports.items() if not ismodule(export)):
+            entry = loader.modules_collection[f"{module.__name__}.{name}"]
+            assert entry.is_public and entry.has_docstring, name  # or the page would leave it out
+            sections = [section.value for section in entry.docstring.parsed if section.kind == "parameters"]
+            if isclass(export) and issubclass(export, CONFIGURED):
+                explained = {option.name for section in sections for option in section}
+                options = {p.name for p in signature(export.__init__).parameters.values() if p.default is not p.empty}
+                unexplained += [f"{name}.{option}" for option in options - explained]
+    assert not unexplained
+    assert not caplog.messages  # such as that a docstring names an argument that is gone
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             path = page.parent / (target or page.name)
             assert path.exists(), (page, target)
