@@ -11,7 +11,7 @@ from fedcv.engine.plan import Plan
 from fedcv.errors import require
 from fedcv.stats.moments import Moments
 from fedcv.video import ActionClient, ReIDClient
-from fedcv.video.batch_statistics import measure_statistics
+from fedcv.video.batch_statistics import measure_at
 from fedcv.video.camera_norm import CameraNorm, from_moments, measure
 from fedcv.video.data.batches import each_clip
 
@@ -124,7 +124,7 @@ def _ask_for_statistics(server: Server, weights: Tensors) -> None:
 
 def _answer_with_statistics(client: Client) -> None:
     if client.exchange == "camera_norm":
-        client.state["camera_norm"] = statistics = _measured(client)
+        client.state["camera_norm"] = statistics = measure_at(client)
         if not _stays_at_site(client.plan):
             client.send("camera_norm", statistics, exact=True)
 
@@ -134,13 +134,7 @@ def _use_own_statistics(client: Client) -> None:
     if "camera_norm" in client.state and (client.variant or not client.personal):
         model.set_norm(client.state["camera_norm"])
     elif client.site.train is None and client.site.unlabelled is not None:
-        model.set_norm(_measured(client))
-
-
-def _measured(client: Client) -> Tensors:
-    model: Any = client.model
-    loader: Any = client.site.unlabelled
-    return measure_statistics(model.backbone, loader.dataset.latents)
+        model.set_norm(measure_at(client))
 
 
 def _norm(client: Client) -> CameraNorm:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedcv import Callback, Client, Query, Server, Summands, Total, losses, require_embedding
 from fedcv.errors import require_non_negative, require_positive, require_rate
+from fedcv.system.console import say
 from fedcv.video.data.batches import each_clip
 
 
@@ -38,6 +39,9 @@ class CVAlign(Callback):
     prototype. The term's weight is ``model.loss_weights["cv_align"]``. Samples without a label have no part in it, but
     a module with a method ``take_prototypes`` is given the prototypes [K, d] for terms of its own.
 
+    Where identities are local to a camera, one person has a class on each, and the term would push those apart. So it
+    then does nothing, and sends nothing.
+
     Args:
         momentum: The share of a prototype that stays each round (the paper's μ).
         temperature: Divides the cosines before the softmax.
@@ -61,18 +65,26 @@ class CVAlign(Callback):
         require_embedding(model, "CVAlign", "num_classes", "embedding_dim")
         self.prototypes = torch.zeros(model.num_classes, model.embedding_dim, device=model.device)  # type: ignore[call-overload]
         self.known = self.prototypes.new_zeros(len(self.prototypes), dtype=torch.bool)
+        self._linked = getattr(model, "description", {}).get("identities") != "local"
 
     def on_round_start(self, server: Server) -> None:
-        server.send("prototypes", {"values": self.prototypes, "known": self.known})
+        if self._linked:
+            server.send("prototypes", {"values": self.prototypes, "known": self.known})
+        elif server.round == 1:
+            say(f"{type(self).__name__} does nothing in this run, since no identity is known on two cameras.")
 
     def on_train_start(self, client: Client) -> None:
-        client.scratch["class_statistics"] = _no_statistics(client.received["prototypes"]["values"])
+        if not self._linked:
+            return
+        client.scratch["class_statistics"] = self._statistics_so_far(client)
         risen = min(1, (client.round - 1) / self.warmup_rounds) if self.warmup_rounds else 1
         client.scratch["cv_align_weight"] = torch.full((), float(risen), device=client.model.device)
         if callable(take := getattr(client.model, "take_prototypes", None)):
             take(client.received["prototypes"]["values"])
 
     def loss_terms(self, client: Client, batch: Any) -> dict[str, Tensor]:
+        if not self._linked:
+            return {}
         embeddings, labels = client.embed(batch)
         statistics, prototypes = client.scratch["class_statistics"], client.received["prototypes"]
         labelled, rows = labels >= 0, labels.clamp(min=0)
@@ -82,15 +94,22 @@ class CVAlign(Callback):
         return {"cv_align": client.scratch["cv_align_weight"] * term}
 
     def on_train_end(self, client: Client) -> None:
-        client.state["cv_align"] = client.scratch["class_statistics"]
+        if self._linked:
+            client.state["cv_align"] = client.scratch["class_statistics"]
 
     def on_round_end(self, server: Server) -> None:
+        if not self._linked:
+            return
         totals = server.ask(ClassStatistics(), server.accepted)
         counts = totals["counts"]
         means = totals["sums"] / counts.where(counts > 0, 1)[:, None]
         kept = torch.where(counts > 0, self.momentum * self.known, 1.0)[:, None]
         self.prototypes = kept * self.prototypes + (1 - kept) * means
         self.known = self.known | (counts > 0)
+
+    def _statistics_so_far(self, client: Client) -> dict[str, Tensor]:
+        sums = torch.zeros_like(client.received["prototypes"]["values"])
+        return {"sums": sums, "counts": sums.new_zeros(len(sums), dtype=torch.int32)}
 
 
 def _distinct(client: Client, met: Tensor) -> Tensor:
@@ -102,7 +121,3 @@ def _distinct(client: Client, met: Tensor) -> Tensor:
         held["counts"] = labels[labels >= 0].bincount(minlength=len(met))
     passes = math.ceil(int(met.sum()) / max(1, int(held["counts"].sum())))
     return torch.minimum(held["counts"], -(-met.long() // max(1, passes)))
-
-
-def _no_statistics(prototypes: Tensor) -> dict[str, Tensor]:
-    return {"sums": torch.zeros_like(prototypes), "counts": prototypes.new_zeros(len(prototypes), dtype=torch.int32)}

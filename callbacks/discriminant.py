@@ -11,7 +11,7 @@ from fedcv import Client, Query, Server, Solver, Summands, Tensors, Total
 from fedcv.errors import require, require_positive
 from fedcv.stats.moments import Moments, standardisation
 from fedcv.video import ReIDClient
-from fedcv.video.batch_statistics import measure_statistics
+from fedcv.video.batch_statistics import measure_at
 from fedcv.video.data.batches import each_clip
 
 _EVEN = 0.6  # the ratio of scatters at which a direction has half its weight
@@ -164,11 +164,12 @@ class Discriminant(Solver):
 def _features(client: Client) -> Tensors:
     """Those of each frame of its clips [N, frames, D], and their labels [N]."""
     model: Any = client.model.eval()
-    if model.calibrates and (own := client.site.unlabelled) is not None:
-        model.set_norm(measure_statistics(model.backbone, own.dataset.latents))  # type: ignore[attr-defined]
+    if model.calibrates and client.site.unlabelled is not None:
+        model.set_norm(measure_at(client))
     features, labels = [], []
     for frames, people in each_clip(client):
-        features.append(model.backbone(frames.flatten(0, 1)[:, None]).unflatten(0, frames.shape[:2]))
+        with client.autocast():
+            features.append(model.backbone(frames.flatten(0, 1)[:, None]).unflatten(0, frames.shape[:2]))
         labels.append(people)
     return {"features": torch.cat(features), "labels": torch.cat(labels)}
 

@@ -1,8 +1,5 @@
 """Pulling one person's pictures together across cameras, when each camera has a classifier of its own."""
 
-from typing import Any
-
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from callbacks.cv_align import CVAlign
@@ -13,8 +10,7 @@ from fedcv.errors import require_positive
 class LinkIdentities(CVAlign):
     """CV-Align for short rounds. Clients add up their embeddings over several rounds before the server asks for them.
 
-    So most people have enough pictures behind their mean to pass a minimum count. With data.identities local, no
-    label means anything on another camera, and it does nothing.
+    So most people have enough pictures behind their mean to pass a minimum count.
 
     Args:
         every: Rounds between two queries.
@@ -30,26 +26,9 @@ class LinkIdentities(CVAlign):
         require_positive("LinkIdentities", every=every)
         self.every = every
 
-    def setup(self, model: LightningModule) -> None:
-        super().setup(model)
-        self._linked = getattr(model, "description", {}).get("identities") != "local"
-
-    def on_round_start(self, server: Server) -> None:
-        if self._linked:
-            super().on_round_start(server)
-
-    def on_train_start(self, client: Client) -> None:
-        if self._linked:
-            super().on_train_start(client)
-            client.scratch["class_statistics"] |= client.state["cv_align"]
-
-    def loss_terms(self, client: Client, batch: Any) -> dict[str, Tensor]:
-        return super().loss_terms(client, batch) if self._linked else {}
-
-    def on_train_end(self, client: Client) -> None:
-        if self._linked:
-            super().on_train_end(client)
-
     def on_round_end(self, server: Server) -> None:
-        if self._linked and server.phase.train and server.round % self.every == 0:
+        if server.phase.train and server.round % self.every == 0:
             super().on_round_end(server)
+
+    def _statistics_so_far(self, client: Client) -> dict[str, Tensor]:
+        return super()._statistics_so_far(client) | client.state["cv_align"]

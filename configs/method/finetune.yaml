@@ -6,7 +6,7 @@ model:
 trainer:
   rounds: null
   phases:
-    - {name: train, rounds: 150}
+    - {name: train, rounds: 200}
     - {name: discriminant, train: false}
   callbacks+:
     - class_path: callbacks.link_identities.LinkIdentities

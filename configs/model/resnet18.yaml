@@ -9,3 +9,4 @@ data:
       prior_init_args: keep
 trainer:
   local_epochs: 1
+  precision: auto

@@ -17,9 +17,9 @@ data:
     batch_size: 32
     instances: 1
     encoder:
-      init_args: {size: [128, 48]}
+      init_args: {size: [128, 64]}
 trainer:
-  rounds: 150
+  rounds: 200
   local_epochs: null
   local_steps: 8
   warmup_rounds: 10

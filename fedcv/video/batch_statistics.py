@@ -1,12 +1,14 @@
 """A camera's own BatchNorm statistics, which are to a backbone what a camera norm is to latents."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedcv.engine.client.interface import Client
 from fedcv.engine.message import Tensors
 
 _MOST_PICTURES, _BATCH = 1024, 64
@@ -45,6 +47,14 @@ def measure_statistics(backbone: nn.Module, clips: Sequence[np.ndarray]) -> Tens
             module.training = training
         for held, before in buffers:
             held.copy_(before)
+
+
+def measure_at(client: Client) -> Tensors:
+    """Those of its model's backbone, on its camera's unlabelled clips."""
+    model: Any = client.model
+    loader: Any = client.site.unlabelled
+    with client.autocast():
+        return measure_statistics(model.backbone, loader.dataset.latents)
 
 
 def merge_statistics(parts: Sequence[Tensors]) -> Tensors:

@@ -255,7 +255,7 @@ FINETUNE = "method/finetune --model.layers [1,2] --model.stripes 2 --model.relig
 def test_the_command_learns_and_a_new_camera_is_calibrated_searched_and_exported(people, recipe):
     options = "--model.backbone net --model.lr 0.01 --data.encoder.frames 1 --data.encoder.size [32,16]"
     options += " --data.batch_size 8 --data.unseen_cameras 3 --data.test_subjects fay,gus,hal --trainer.run_dir run"
-    options += " --trainer.rounds 6 --trainer.evaluate_every 6 --model.train_from 0"
+    options += " --trainer.rounds 6 --trainer.evaluate_every 6 --model.train_from 0 --trainer.precision 32-true"
     assert main(f"fit --config reid --config {recipe} --data.path people.csv {options}".split()) == 0
     scores = json.loads(Path("run/summary.json").read_text())["metrics"]
     assert scores["unseen/mAP"] > max(0.9, scores["uncalibrated/mAP"] + 0.1)
@@ -360,3 +360,25 @@ def test_a_full_disk_keeps_what_was_cached_and_an_unreadable_picture_is_named(pe
     (source := data()).setup("fit")
     assert len(kept) == 3 and kept < set(Path("cache").rglob("*.npy")) and not list(Path("cache").rglob("*.partial"))
     assert "000.png" in caplog.text and len(source.split.train) == 29
+
+
+def test_cv_align_leaves_unlinked_identities_alone(people):
+    """It would take one person on two cameras for two, and push them apart."""
+    plain, aligned = (
+        fit(model(), data(identities="local"), rounds=2, callbacks=[Calibrate(), *more]) for more in ([], [CVAlign()])
+    )
+    assert_same_weights(aligned.model, plain.model)
+    assert aligned.summary["bytes_per_client"] == plain.summary["bytes_per_client"]
+
+
+def test_cameras_are_calibrated_in_the_runs_precision(people):
+    types = set()
+
+    class Watched(ReIDClient):
+        def build(self, data):
+            super().build(data)
+            first = next(layer for layer in self.modules() if isinstance(layer, nn.Conv2d))
+            first.register_forward_hook(lambda _, __, output: types.add(output.dtype))
+
+    fit(model(Watched, discriminant=True), data(), **finetune(1) | {"precision": "bf16-mixed"})
+    assert types == {torch.bfloat16}

@@ -1,6 +1,7 @@
 """What a callback's client half sees."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Set
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -38,6 +39,8 @@ class Loop(Protocol):
     identity: Identity | None
     callbacks: list[Any]
     entropy: Callable[["Client", int], bytes]
+
+    def autocast(self) -> AbstractContextManager: ...
 
     def clipped_gradients(self, client: "Client", rows: list[int], limit: float) -> Tensors: ...
 
@@ -127,6 +130,10 @@ class Client:
         sent = to_wire(tensors, None if exact else self.plan.wire)
         self.reply.setdefault(kind, {}).update(sent)
         return from_wire(sent, self.model.device)
+
+    def autocast(self) -> AbstractContextManager:
+        """The run's precision, for a callback that runs the model outside a step."""
+        return self._loop.autocast()
 
     def read_state(self, group: str) -> Tensors:
         """A group of ``state``, to read and not to change. That spares a large one being copied and stored again."""

@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -130,6 +131,9 @@ class ClientLoop:
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts else {}
 
     # What Client hands on
+
+    def autocast(self) -> AbstractContextManager:
+        return self._fabric.autocast()
 
     def log(self, name: str, value: Tensor | float) -> None:
         self._recorder.log(name, value)

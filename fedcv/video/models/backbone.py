@@ -112,7 +112,7 @@ class ImageBackbone(nn.Module):
             self._check_memory(frames)
             frames = mirror_and_shift(frames, self._mirror, self._shift)
             frames = relight(frames, self._relight) if self._relight else frames
-        elif self._both_sides:
+        elif self._both_sides and not self.neck.training:  # one side is enough to measure a camera's statistics
             frames = torch.cat([frames, frames.flip(3)], 1)
         pixels = self.colours[0] + (frames / 255) @ self.colours[1:]
         pictures = (erase(pixels, self._erase) if self.training else pixels).flatten(0, 1)
