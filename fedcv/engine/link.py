@@ -39,11 +39,11 @@ class Sum(NamedTuple):
     """The finite replies of clients that trained as one stack, added up there. It stands in for each one's reply.
 
     Attributes:
-        weight: What its clients count together.
+        clients: Their ids, in order. ``weight`` is what they count together.
         sizes: The bytes of one client's reply, by kind.
     """
 
-    clients: int
+    clients: list[int]
     weight: float
     sizes: dict[str, int]
     weighted: Message

@@ -20,10 +20,10 @@ class Traffic:
     def count(self, exchange: str, direction: Literal["down", "up"], message: Message) -> None:
         self.add(exchange, direction, bytes_by_kind(message))
 
-    def add(self, exchange: str, direction: Literal["down", "up"], sizes: dict[str, int]) -> None:
+    def add(self, exchange: str, direction: Literal["down", "up"], sizes: dict[str, int], times: int = 1) -> None:
         totals = self.scoring if exchange in SCORING else self._training
         for kind, size in sizes.items():
-            totals[f"{direction}/{kind}"] += size
+            totals[f"{direction}/{kind}"] += size * times
 
     @property
     def bytes_per_client(self) -> float:

@@ -73,8 +73,8 @@ def test_the_allocators_cache_is_freed_before_a_smaller_stack_is_tried(monkeypat
     events, train = [], Cohort.train
 
     def small_device(cohort):
-        events.append(len(cohort.clients))
-        if len(cohort.clients) > 2:
+        events.append(len(cohort.jobs))
+        if len(cohort.jobs) > 2:
             raise torch.OutOfMemoryError
         return train(cohort)
 

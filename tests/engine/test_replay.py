@@ -26,7 +26,7 @@ def fit(model, sizes=(24,) * 4, data=None, **options):
 def cohorts(monkeypatch):
     """The size of each stack that has trained."""
     sizes, original = [], Cohort.train
-    monkeypatch.setattr(Cohort, "train", lambda self: (original(self), sizes.append(len(self.clients)))[0])
+    monkeypatch.setattr(Cohort, "train", lambda self: (original(self), sizes.append(len(self.jobs)))[0])
     return sizes
 
 

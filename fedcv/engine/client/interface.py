@@ -116,12 +116,6 @@ class Client:
     def phase(self) -> Phase:
         return self.plan.locate(self.round)[0]
 
-    def _at(self, site_id: int, site: Site, state: Draft) -> "Client":
-        """Another client that has read the same message."""
-        twin = object.__new__(Client)
-        twin.__dict__ = dict(vars(self), id=site_id, site=site, state=state, outputs={}, scratch={}, reply={})
-        return twin
-
     def send(self, kind: str, tensors: Mapping[str, Tensor], exact: bool = False) -> Tensors:
         """Add tensors to the reply, and return them as the server will read them.
 

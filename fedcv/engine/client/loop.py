@@ -67,9 +67,12 @@ class ClientLoop:
         self.run_round(SingleClient(self._resident, self.step, client, self.loader(client), edit))
 
     def loader(self, client: Client) -> Any:
-        if client.id not in self._loaders:
-            self._loaders[client.id] = fast_loader(client.site.train, self._data)
-        return self._loaders[client.id]
+        return self.loader_at(client.id)
+
+    def loader_at(self, site_id: int) -> Any:
+        if site_id not in self._loaders:
+            self._loaders[site_id] = fast_loader(self._resident.sites[site_id].train, self._data)
+        return self._loaders[site_id]
 
     def run_round(self, trainee: Trainee) -> None:
         client = trainee.clients[0]

@@ -25,7 +25,7 @@ class Trainee(Protocol):
     """Whom the step trains.
 
     Attributes:
-        clients: None takes more steps than the first.
+        clients: None takes more steps than the first, which may stand for all.
         loader: The batches of an epoch.
     """
 

@@ -15,6 +15,7 @@ from fedcv.engine.client.interface import Client
 from fedcv.engine.client.isolation import Isolation
 from fedcv.engine.client.loop import ClientLoop
 from fedcv.engine.client.resident import Resident
+from fedcv.engine.client.turns import Turns
 from fedcv.engine.link import Call, Job, Outcome
 from fedcv.engine.message import JOIN, ROSTER, SCORING, TRAIN, Message, Tensors
 from fedcv.engine.plan import Plan
@@ -41,7 +42,8 @@ class Worker:
     ) -> None:
         self.resident = Resident(model, data, sites, callbacks, plan)
         self.loop = ClientLoop(fabric, self.resident)
-        self.stacker = Stacker(self.resident, self.loop)
+        self._turns = Turns(self.resident, self.loop)
+        self.stacker = Stacker(self.resident, self.loop, self._turns)
         self._queries, self._guard = find_queries(callbacks), find_guard(callbacks)
 
     def work(self, call: Call, jobs: list[Job]) -> list[Outcome]:
@@ -56,7 +58,7 @@ class Worker:
     def _enter(self, call: Call, job: Job) -> Client:
         resident = self.resident
         reseed(resident.plan.seed, call.round, call.exchange, job.site_id, device=resident.model.device)
-        client = resident.receive(call, job, self.loop)
+        client = self._turns.receive(call, job)
         resident.load(client)
         for callback in resident.callbacks if call.exchange in SCORING else ():
             callback.on_score_start(client)
@@ -77,10 +79,10 @@ class Worker:
         if call.exchange in SCORING:
             self.loop.score(client)
         elif call.exchange == TRAIN:
-            resident.start_training(client, having("on_train_start", resident.callbacks))
+            self._turns.start_training(client, having("on_train_start", resident.callbacks))
             self.loop.train(client)
             resident.check_layout()
-            resident.conclude(client)
+            self._turns.conclude(client)
         else:
             client.query = self._query_in(client)
             with exact_products():
@@ -88,7 +90,7 @@ class Worker:
                     callback.on_request(client)
                 if client.query is not None:
                     self._answer(client, client.query)
-        return resident.outcome(client, resident.recorder.tensors())
+        return self._turns.outcome(client, resident.recorder.tensors())
 
     def _query_in(self, client: Client) -> Query | None:
         if (kind := next(iter(client.received.get(QUERY, ())), None)) is None:

@@ -32,16 +32,12 @@ class Aggregation:
             (self._thawed if kind == THAWED else self._total(kind)).add(tensors, weight)
 
     def add_sum(self, replies: Sum) -> Tensors:
-        """It comes once for each of its clients, and is emptied the first time, when this returns their scores."""
-        if not replies.weighted:
-            return {}
+        """Add a stack's replies, and return their scores."""
         device = self._state.model.device
         self._weight += replies.weight
         for kind, weighted in replies.weighted.items():
             parts = (from_wire(part, device, copy=False) for part in (weighted, replies.plain.get(kind, {})))
-            self._total(kind).add_sums(next(parts), replies.weight, next(parts), replies.clients)
-        replies.weighted.clear()
-        replies.plain.clear()
+            self._total(kind).add_sums(next(parts), replies.weight, next(parts), len(replies.clients))
         return from_wire(replies.scores, device)
 
     def aggregate(self, server: Server, aggregator: Aggregator) -> tuple[Tensors, Tensors]:

@@ -3,7 +3,6 @@
 import copy
 import random
 from collections.abc import Callable, Container, Iterator, Mapping
-from functools import cache
 from typing import Any, cast
 
 import torch
@@ -14,12 +13,10 @@ from torch import Tensor
 from fedcv.data.policy import SINGLE_REPLIES
 from fedcv.engine.asynchronous import find_asynchronous
 from fedcv.engine.callback import SERVER_HOOKS, Callback, having
-from fedcv.engine.link import COLLECT, Arrivals, Link
+from fedcv.engine.link import COLLECT, Arrivals, Link, Sum
 from fedcv.engine.message import (
     BUFFERS,
     JOIN,
-    LOCAL_WORK,
-    MASK,
     ROSTER,
     SCORES,
     STALLED,
@@ -28,7 +25,6 @@ from fedcv.engine.message import (
     UPDATE,
     Message,
     Tensors,
-    pack_mask,
 )
 from fedcv.engine.plan import Plan
 from fedcv.engine.roles import Aggregator, find_aggregator, find_codec, find_summation
@@ -37,18 +33,18 @@ from fedcv.engine.seeds import derive_seed, reseed
 from fedcv.engine.server.aggregation import Aggregation
 from fedcv.engine.server.buffering import Buffering
 from fedcv.engine.server.interface import Server
+from fedcv.engine.server.orders import Orders
 from fedcv.engine.server.queries import Queries
 from fedcv.engine.server.state import ServerState, Training
 from fedcv.engine.server.summed import SummedExchanges
 from fedcv.engine.server.transport import Transport
 from fedcv.engine.server.versions import TensorVersions
+from fedcv.engine.server.visibility import visible
 from fedcv.engine.stalls import explain_stall
 from fedcv.engine.totals import KindTotal
 from fedcv.engine.traffic import Traffic
-from fedcv.engine.weights import Update, change_like
+from fedcv.engine.weights import Update
 from fedcv.errors import FedCVError, require
-
-_ANYONE = -1
 
 
 class Rounds:
@@ -97,19 +93,20 @@ class Rounds:
         state.round += 1
         self.transport.diverged, state.left_out = 0, set()
         state.logs, state.excluded, state.local_work, state.factors = {}, set(), {}, {}
-        phase, reports, stalls, asked = self.server.phase, list[Tensors](), list[Tensors](), 0
+        phase, reports, stalls = self.server.phase, list[Tensors](), list[Tensors]()
+        asked = accepted = 0
         sampled = self._sample() if phase.train else []
         for group in [[client_id] for client_id in sampled] if phase.in_turn and sampled else [sorted(sampled)]:
             for report, stall in self._train(group, on_reply):
                 reports.append(report)
                 stalls += [stall] if stall else []
-            asked += len(state.training.sampled)
+            asked, accepted = asked + len(state.training.sampled), accepted + len(state.training.accepted)
         state.exchanged.clear()
         if reports and len(stalls) == len(reports):
             raise FedCVError(f"Round {state.round} moved no trainable weight. {explain_stall(stalls[0])}")
         trained = {f"train/{name}": value for name, value in merge_scores(state.model, reports).items()}
         diverged = {"diverged_replies": self.transport.diverged} if self.transport.diverged else {}
-        return ({"replies": len(reports)} if asked else {}) | diverged | trained | state.logs
+        return ({"replies": accepted} if asked else {}) | diverged | trained | state.logs
 
     def exchange(
         self, name: str, asked: list[int], message_for: Callable[[int], Message], expected: Message
@@ -123,7 +120,7 @@ class Rounds:
             reports.append(reply.pop(SCORES, {}))
             for kind, total in totals.items():
                 total.add(reply.get(kind, {}), state.samples.get(client_id, 1))
-            replies.append((client_id, _visible(reply, caller, state.plan.summed)))
+            replies.append((client_id, visible(reply, caller, state.plan.summed)))
 
         if self._summed and asked and self._summed.hidden(expected):
             weights = {client_id: float(state.samples.get(client_id, 1)) for client_id in asked}
@@ -181,7 +178,7 @@ class Rounds:
         return [client_id for client_id in server.sampled if client_id not in state.excluded]
 
     def _train(self, sampled: list[int], on_reply: Callable[[], None]) -> list[tuple[Tensors, Tensors]]:
-        """Ask some clients to train, and step the global model. Return each one's scores, and why it stalled."""
+        """Ask some clients to train, and step the global model. Return each reply's scores, and why it stalled."""
         state, server, versions = self._state, self.server, self.versions
         state.training = training = Training(sampled, set(state.local), factors=copy.deepcopy(state.factors))
         first = sampled[0] if sampled else None
@@ -197,31 +194,27 @@ class Rounds:
         server.expect(BUFFERS, {n: t for n, t in versions.buffers.items() if n not in training.withheld})
         state.exchanged = {key: total for key, total in state.exchanged.items() if key[1] not in training.expected}
         listeners = any(having(hook, self._callbacks) for hook in SERVER_HOOKS) or find_aggregator(self._callbacks)
-        aggregation, reports = Aggregation(state, with_sums=bool(listeners)), []
-
-        usual = cache(lambda: self._message(_ANYONE))
+        orders, aggregation, reports = Orders(state), Aggregation(state, with_sums=bool(listeners)), []
         readers, kept = having("on_reply", self._callbacks), training.withheld - state.local
         aggregator = find_aggregator(self._callbacks) or Aggregator()
 
-        def to_train(client_id: int) -> Message:
-            return usual() if self._is_usual(client_id) else self._message(client_id)
-
-        def take(client_id: int, reply: Message) -> None:
-            training.accepted.append(client_id)
-            versions.note_kept(client_id, kept and kept & versions.held_by(client_id))
-            if isinstance(reply, dict):
+        def take(client_id: int, reply: Message | Sum) -> None:
+            if isinstance(reply, Sum):
+                training.accepted += reply.clients
+                reports.append((aggregation.add_sum(reply), Tensors()))
+            else:
+                training.accepted.append(client_id)
+                versions.note_kept(client_id, kept and kept & versions.held_by(client_id))
                 reports.append((reply.pop(SCORES, {}), reply.pop(STALLED, {})))
                 if readers:
                     self._show_reply(readers, client_id, reply)
                 aggregation.add(client_id, reply)
-            else:
-                reports.append((aggregation.add_sum(reply), {}))
             on_reply()
 
         message_for: Callable[[int], Message]
-        exchange, message_for = TRAIN, to_train
+        exchange, message_for = TRAIN, orders.message
         if self._buffering and server.phase.train:
-            exchange, message_for = COLLECT, self._buffering.fill(to_train)
+            exchange, message_for = COLLECT, self._buffering.fill(orders.message)
         weights = {i: training.weight(i, state.samples[i]) for i in training.sampled}
         if self._summed and training.sampled:
             if any(len(versions.trained_by(i)) < len(versions.weights) for i in training.sampled):
@@ -234,8 +227,9 @@ class Rounds:
         else:
             messages = ((i, message_for(i)) for i in training.sampled)
             sums = None if readers or training.expected.keys() - {UPDATE, BUFFERS} else (weights, bool(listeners))
-            for client_id, reply in self.transport.deliver(exchange, messages, self._expected, sums):
+            for client_id, reply in self.transport.deliver(exchange, messages, orders.expected, sums):
                 take(client_id, reply)
+            training.accepted.sort()  # a stack's clients need not be neighbours
 
         reseed(state.plan.seed, state.round, first, "update", device=server.device)
         if training.accepted:
@@ -257,9 +251,9 @@ class Rounds:
         thawed = reply.pop(THAWED, {})
         reply[UPDATE] = Update(reply.get(UPDATE, {}), self.server.parameters, self.versions.frozen)
         for state.caller in readers:
-            visible = _visible(reply, state.caller, state.plan.summed)
-            state.caller.on_reply(self.server, client_id, visible)
-            reply.update(visible)
+            shown = visible(reply, state.caller, state.plan.summed)
+            state.caller.on_reply(self.server, client_id, shown)
+            reply.update(shown)
         reply[UPDATE] = {name: change for name, change in reply[UPDATE].items() if name not in self.versions.frozen}
         reply[THAWED], state.training.replying = thawed, None
 
@@ -276,35 +270,6 @@ class Rounds:
         """The clients of this process have just used the global generators, which the server's hooks draw from."""
         if client_id is not None:
             reseed(self._state.plan.seed, self._state.round, exchange, client_id, "server", device=self.server.device)
-
-    def _is_usual(self, client_id: int) -> bool:
-        """Whether nothing in its message is for it alone."""
-        state, known = self._state, self.versions.knows(client_id)
-        return not (known or client_id in state.local_work or client_id in state.training.outbox)
-
-    def _message(self, client_id: int) -> Message:
-        state, versions, withheld = self._state, self.versions, self._state.training.withheld
-        message, trained = versions.lacking(client_id, state.local), versions.trained_by(client_id)
-        if withheld or len(trained) < len(versions.weights):
-            message[MASK] = {"upload": pack_mask(versions.weights, trained - withheld)}
-        if len(trained) < len(versions.weights):
-            message[MASK]["keep"] = pack_mask(versions.weights, versions.held_by(client_id) & withheld)
-        if client_id in state.local_work:
-            message[LOCAL_WORK] = state.local_work[client_id]
-        for extra in (state.training.outbox[None], state.training.outbox.get(client_id, {})):
-            for kind, tensors in extra.items():
-                message[kind] = {**message.get(kind, {}), **tensors}
-        return message
-
-    def _expected(self, client_id: int, reply: Message) -> Message:
-        versions, expected = self.versions, self._state.training.expected
-        if len(trained := versions.trained_by(client_id)) < len(versions.weights):
-            own = {kind: {n: t for n, t in expected[kind].items() if n in trained} for kind in (UPDATE, BUFFERS)}
-            expected = expected | own
-        if THAWED in reply:
-            names = reply[THAWED].keys() & (versions.frozen | self._state.local)
-            expected = expected | {THAWED: {name: change_like(versions.weights[name]) for name in names}}
-        return expected | {STALLED: {"cause": torch.tensor(0)}} if STALLED in reply else expected
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -327,24 +292,3 @@ class Rounds:
         for callback, saved in zip(self._callbacks, state["callbacks"], strict=True):
             on_cpu = self.server.device.type == "cpu"
             callback.load_state_dict(saved if on_cpu else move_data_to_device(saved, self.server.device))
-
-
-class _Declared(dict[str, Tensors]):
-    """The kinds of a reply that a callback has said it reads."""
-
-    def __init__(self, reply: Message, callback: Callback) -> None:
-        kinds = reply if callback.single_replies is None else callback.single_replies
-        super().__init__({kind: reply[kind] for kind in kinds if kind in reply})
-        self._callback = callback
-
-    def __missing__(self, kind: str) -> Tensors:
-        if kind in (self._callback.single_replies or ()):
-            raise KeyError(kind)
-        name = type(self._callback).__name__
-        advice = "list it in single_replies" if self._callback.single_replies is not None else "have it revealed"
-        raise FedCVError(f"{name} reads {kind} from a single reply. Use server.sum, or {advice}.")
-
-
-def _visible(reply: Message, callback: Callback | None, summed: bool) -> Message:
-    whole = callback is None or (callback.single_replies is None and not summed)
-    return reply if whole or callback is None else _Declared(reply, callback)

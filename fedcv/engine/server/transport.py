@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
-from fedcv.engine.link import Call, CallForSums, Link, Sum, reply_sizes
+from fedcv.engine.link import Call, CallForSums, Link, Sum
 from fedcv.engine.message import JOIN, SCORING, Message, bytes_by_kind, find_fault, from_wire
 from fedcv.engine.roles import Codec
 from fedcv.engine.server.interface import Server
@@ -46,7 +46,7 @@ class Transport:
     ) -> Iterator[tuple[int, Message]]:
         """Yield the replies that pass the checks. Only the state behind those counts, and never that of scoring.
 
-        With ``sums``, which are a ``CallForSums``'s weights and ``plain``, a reply may be a ``Sum``.
+        With ``sums``, which are a ``CallForSums``'s weights and ``plain``, one ``Sum`` may come for many clients.
         Without ``settles``, the state behind the accepted replies waits for ``settle``.
         """
         server, codec, metered = self._server, None if name == JOIN else self._codec, not self._server.plan.pooled
@@ -64,11 +64,14 @@ class Transport:
 
         call = Call(name, server.round)
         for site_id, reply in self._link.deliver(CallForSums.of(call, *sums) if sums else call, outgoing()):
-            if metered:
-                server.traffic.add(name, "up", reply_sizes(reply))
-            if isinstance(reply, Sum):  # its clients keep no state
-                yield site_id, reply
+            if isinstance(reply, Sum):  # the link gives it for each of its clients, which keep no state
+                if site_id == reply.clients[0]:
+                    if metered:
+                        server.traffic.add(name, "up", reply.sizes, len(reply.clients))
+                    yield site_id, reply
                 continue
+            if metered:
+                server.traffic.count(name, "up", reply)
             reply = {kind: from_wire(tensors, server.device, copy=False) for kind, tensors in reply.items()}
             fault = None
             if codec is not None:

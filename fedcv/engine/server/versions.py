@@ -38,9 +38,9 @@ class TensorVersions:
     def held_by(self, client_id: int) -> Set[str]:
         return self._parts[client_id][1] if client_id in self._parts else self.weights.keys()
 
-    def knows(self, client_id: int) -> bool:
-        """Whether it has a part of its own, or keeps a tensor."""
-        return client_id in self._parts or bool(self._kept.get(client_id))
+    def known(self) -> set[int]:
+        """The clients that have a part of their own, or keep a tensor."""
+        return {*self._parts, *(client_id for client_id, kept in self._kept.items() if kept)}
 
     def current_at(self, client_id: int) -> set[str]:
         """The tensors that it keeps, and is not sent, since the global ones have not changed."""

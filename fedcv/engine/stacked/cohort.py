@@ -8,6 +8,7 @@ all its steps sits the rest out.
 from collections import defaultdict
 from collections.abc import Callable, Container, Generator, Hashable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,22 +18,25 @@ from torch.optim import SGD, Optimizer
 
 from fedcv.data.loaders import TensorBatches
 from fedcv.engine.callback import having
+from fedcv.engine.client.interface import Client
 from fedcv.engine.client.lightning_api import batch_length
 from fedcv.engine.client.loop import ClientLoop, local_work
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.single import Replay
+from fedcv.engine.client.state import Draft
 from fedcv.engine.client.step import Window, optimised
+from fedcv.engine.client.turns import Turns
 from fedcv.engine.link import Call, CallForSums, Job, Outcome
+from fedcv.engine.message import TRAIN
 from fedcv.engine.seeds import Stream
 from fedcv.engine.stacked.batches import CohortBatches, Joint, Part
 from fedcv.engine.stacked.inputs import Members
 from fedcv.engine.stacked.logs import Logs
-from fedcv.engine.stacked.obstacles import OtherDraws, check_optimizer
+from fedcv.engine.stacked.obstacles import OtherDraws, Unread, check_optimizer
 from fedcv.engine.stacked.passes import Passes
 from fedcv.engine.stacked.replies import summed_replies
 from fedcv.engine.stacked.stack import Rows, Stack
 from fedcv.engine.stacked.trees import SHARED, TURNED, UNEVEN, Unstackable, Unsuited, form
-from fedcv.engine.stacked.vectorise import Unread
 from fedcv.engine.stacked.view import UnkeptOutputs
 from fedcv.engine.stacked.workspace import Workspace
 
@@ -42,6 +46,7 @@ _BY_CLIENT = {
 }
 """What ``self.trainer`` would say differently to clients with different numbers of batches."""
 _BEYOND_DESCENT = ("momentum", "weight_decay", "maximize", "differentiable", "fused")
+_UNREAD_LOSS = torch.zeros(())  # only optimisers that are never stacked would read a step's
 
 
 class Cohort:
@@ -49,12 +54,16 @@ class Cohort:
 
     Args:
         unsuited: The short cuts not to take.
+
+    Attributes:
+        clients: One for each job; or only the first, if nothing could tell the others from it.
     """
 
     def __init__(
         self,
         resident: Resident,
         loop: ClientLoop,
+        turns: Turns,
         call: Call,
         jobs: list[Job],
         workspace: Workspace,
@@ -65,13 +74,11 @@ class Cohort:
             Stream(resident.plan.seed, call.round, call.exchange, j.site_id, device=self._device) for j in jobs
         ]
         self._logs = Logs(resident.recorder, len(jobs), self._device)
-        self._call, self._draws, self.clients = call, OtherDraws(), []
-        if resident.codec is None:
-            self.clients = resident.receive_all(call, jobs, loop)
-        for job, stream in zip(jobs, self._streams, strict=True) if resident.codec else ():
-            with stream:
-                self.clients.append(resident.receive(call, job, loop))
-        loaders, (epochs, steps) = [loop.loader(client) for client in self.clients], local_work(self.clients[0])
+        self._turns, self._call, self.jobs, self._draws = turns, call, jobs, OtherDraws()
+        alike = turns.receive_alike(call, jobs)
+        self.clients = [alike] if alike else list(map(self._receive, jobs, self._streams))
+        self._everyone = Members([alike] * len(jobs) if alike else self.clients, self._streams)
+        loaders, (epochs, steps) = [loop.loader_at(job.site_id) for job in jobs], local_work(self.clients[0])
         joint = workspace.joint(*loaders) if set(map(type, loaders)) == {TensorBatches} else Joint(loaders)
         self._totals = [steps or epochs * length for length in joint.lengths]
         self._uneven = joint.lengths[0] != joint.lengths[-1]
@@ -79,7 +86,7 @@ class Cohort:
         if SHARED not in unsuited and self.clients[0].frozen:
             shared = resident.share(starts[0]).intersection(*{id(c.frozen): c.frozen for c in self.clients}.values())
         workspace.share(shared)
-        turned = self._device.type == "cpu" and resident.unwatched(call.exchange) and TURNED not in unsuited
+        turned = self._device.type == "cpu" and turns.unwatched(call.exchange) and TURNED not in unsuited
         self._stack = Stack(resident.model, len(jobs), workspace.rows, turned, shared)
         self._stack.load(starts)
         self._kinds: list[Hashable] = [None] * len(jobs)
@@ -92,12 +99,11 @@ class Cohort:
         self._passes = Passes(resident, self._loop.step, self._stack, self._workspace, self._draws.suspected)
         self._loop.run_round(self)
         self._workspace.check_unchanged()
-        hooked = having("on_train_end", resident.callbacks) or having("on_update_sent", resident.callbacks)
         total: Any = None
-        if isinstance(self._call, CallForSums) and not (hooked or resident.codec or resident.senders):
-            scores = self._logs.together()
-            total = None if scores is None else summed_replies(self._call, self.clients, self._stack, scores)
-        outcomes = [Outcome(total, {})] * len(self.clients) if total else self._conclude_each(bool(hooked))
+        if isinstance(self._call, CallForSums) and len(self.clients) == 1 and self._turns.unwatched(TRAIN):
+            sites, scores = [job.site_id for job in self.jobs], self._logs.together()
+            total = None if scores is None else summed_replies(self._call, self.clients[0], sites, self._stack, scores)
+        outcomes = [Outcome(total, {})] * len(self.jobs) if total else self._conclude_each()
         self._draws.check()
         return outcomes
 
@@ -136,11 +142,13 @@ class Cohort:
                 self._pass(index, *part)
         if not self.clients[0].steps:
             self._workspace.check_unchanged()
-        return torch.zeros(())  # only optimisers that are never stacked would read it
+        return _UNREAD_LOSS
 
     def edit_gradients(self, limit: float | None, between: Callable[[], None]) -> None:
         if any(len(numbers) < self._active for numbers in self._reached.values()):
             raise Unstackable("a parameter has a gradient at only some clients")
+        if not (limit or self._loop.step.editors):  # a module that has a hook for ``between`` is never stacked
+            return
         with torch.no_grad():
             if self._loop.step.editors:
                 with self._one_by_one(self._active, gradients=True) as each:
@@ -172,8 +180,8 @@ class Cohort:
 
     def moved(self) -> bool:
         names = sorted(self._stack.parameters, key=lambda name: self._stack.leaves[name].grad is None)
-        rows = ((name, number) for name in names for number in range(len(self.clients)))
-        return any(not torch.equal(self._stack.tensors[n][i], self.clients[i].start_weights[n]) for n, i in rows)
+        rows = ((name, *row) for name in names for row in enumerate(self._everyone.clients))
+        return any(not torch.equal(self._stack.tensors[name][i], own.start_weights[name]) for name, i, own in rows)
 
     # All clients at once
 
@@ -181,14 +189,14 @@ class Cohort:
         adjacent = numbers[-1] - numbers[0] + 1 == len(numbers)
         rows: Rows = slice(numbers[0], numbers[-1] + 1) if adjacent else self._tensor(numbers)
         shares = self._tensor([size / self._samples[number] for number in numbers]) if len(self._window) > 1 else None
-        members = Members(self.clients, self._streams)
-        if len(numbers) < len(self.clients):
-            members = Members([self.clients[n] for n in numbers], [self._streams[n] for n in numbers])
+        members = self._everyone
+        if len(numbers) < len(self.jobs):
+            members = Members([members.clients[n] for n in numbers], [members.streams[n] for n in numbers])
         batch = batch if self._device.type == "cpu" else self._resident.to_device(batch)
         result = self._passes.run(members, rows, index, size, batch, shares)
-        if len(self.clients) == 1 and self._workspace.graphs.obstacle:
+        if len(self.jobs) == 1 and self._workspace.graphs.obstacle:
             raise Unstackable(self._workspace.graphs.obstacle)  # a lone client is stacked only for the graph's sake
-        alone = len(numbers) == len(self.clients) and len(self._window) == 1
+        alone = len(numbers) == len(self.jobs) and len(self._window) == 1
         self._stack.add_gradients(None if alone else rows, result.gradients)
         for name in () if alone else result.gradients:
             self._reached[name].update(numbers)
@@ -200,7 +208,7 @@ class Cohort:
             return None
         first, plan = self.clients[0], self._resident.plan
         rates = [plan.lr_factor(first.round, first.steps, total) for total in self._totals[: self._active]]
-        shares = [rate / rates[0] for rate in rates] + [0.0] * (len(self.clients) - self._active)
+        shares = [rate / rates[0] for rate in rates] + [0.0] * (len(self.jobs) - self._active)
         return shares if set(shares) != {1} else None
 
     def _tensor(self, values: list[Any]) -> Tensor:
@@ -215,6 +223,18 @@ class Cohort:
             raise Unsuited(UNEVEN)
 
     # Client by client
+
+    def _receive(self, job: Job, stream: Stream) -> Client:
+        with stream if self._turns.codec else nullcontext():
+            return self._turns.receive(self._call, job)
+
+    def _client_at(self, number: int) -> Client:
+        """After training. If the first has stood for all, this is a copy of it that can form a reply of its own."""
+        if len(self.clients) == len(self.jobs):
+            return self.clients[number]
+        first, site_id = self.clients[0], self.jobs[number].site_id
+        site, state = self._resident.sites[site_id], Draft({}, self._device)
+        return replace(first, id=site_id, site=site, state=state, reply=dict(first.reply))
 
     def _one_by_one(self, count: int, gradients: bool = False) -> closing[Generator[int, None, None]]:
         """The first clients' numbers, each while the module holds that client's tensors."""
@@ -238,7 +258,7 @@ class Cohort:
                 for number in each:
                     resident.set_trainable(trainable)
                     with self._turn(number):
-                        resident.start_training(self.clients[number], starters)
+                        self._turns.start_training(self.clients[number], starters)
                     chosen.add(tuple(resident.trainable()))
             self._workspace.check_unchanged()
             if len(chosen) > 1:
@@ -263,17 +283,19 @@ class Cohort:
         if _settings(self._optimizer) != settings:
             raise Unstackable("on_gradients changes the optimiser, or looks into its state")
 
-    def _conclude_each(self, hooked: bool) -> list[Outcome]:
-        resident, trainable, outcomes = self._resident, self._resident.trainable(), []
-        with self._one_by_one(len(self.clients)) as each:
+    def _conclude_each(self) -> list[Outcome]:
+        resident, turns, trainable, outcomes = self._resident, self._turns, self._resident.trainable(), []
+        hooked = having("on_train_end", resident.callbacks) or having("on_update_sent", resident.callbacks)
+        with self._one_by_one(len(self.jobs)) as each:
             for number in each:
-                with self._turn(number) if hooked or resident.codec else nullcontext():
-                    resident.conclude(self.clients[number])
-                with self._streams[number] if resident.codec or resident.senders else nullcontext():
-                    outcomes.append(resident.outcome(self.clients[number], self._logs.of(number)))
+                client = self._client_at(number)
+                with self._turn(number) if hooked or turns.codec else nullcontext():
+                    turns.conclude(client)
+                with self._streams[number] if turns.codec or turns.senders else nullcontext():
+                    outcomes.append(turns.outcome(client, self._logs.of(number)))
                 if hooked:
                     resident.set_trainable(trainable)
-        if hooked or resident.codec:
+        if hooked or turns.codec:
             self._workspace.check_unchanged()
         return outcomes
 

@@ -1,7 +1,7 @@
 """What keeps clients from training as stacked tensors, besides the functions that their step calls."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -11,13 +11,15 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn, optim
+from torch.overrides import TorchFunctionMode
 
 from fedcv.engine.client.frozen import address
 from fedcv.engine.client.lightning_api import TRANSFER_HOOKS
 from fedcv.engine.client.resident import Resident
 from fedcv.engine.client.snapshot import Snapshot
 from fedcv.engine.message import Tensors
-from fedcv.engine.stacked.trees import Differs, Unstackable
+from fedcv.engine.stacked.operations import DESCRIBING, describe
+from fedcv.engine.stacked.trees import Differs, Unstackable, leaves
 
 _MODULE_HOOKS = (
     *("on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_before_zero_grad", "on_before_backward"),
@@ -71,6 +73,21 @@ def check_optimizer(optimizer: optim.Optimizer, held: bool) -> None:
         raise Unstackable("the optimiser has a hook")
     if held:
         raise Unstackable("the module keeps its optimiser")
+
+
+class Unread(TorchFunctionMode):
+    """Refuses code that reads or writes the values of these tensors, which are no client's while a stack trains."""
+
+    def __init__(self, own: Container[int], who: str) -> None:
+        super().__init__()
+        self._own, self._who = own, who
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name, writes = describe(func)
+        harmless = name in DESCRIBING or (name in ("requires_grad", "is_leaf", "retains_grad") and not writes)
+        if not harmless and any(id(leaf) in self._own for leaf in leaves((args, kwargs))):
+            raise Unstackable(f"{self._who} uses the weights themselves")
+        return func(*args, **kwargs or {})
 
 
 class OtherDraws:

@@ -3,6 +3,11 @@
 A function that is listed nowhere here runs client by client, which is slow but gives each its own result.
 """
 
+from functools import cache
+from typing import Any
+
+import torch
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -61,3 +66,20 @@ ASSIGNING = _names("iadd isub imul itruediv idiv ifloordiv imod ipow iand ior ix
 
 RESHAPING = _names("squeeze unsqueeze transpose t detach as_strided swapaxes swapdims")
 """In place, these change a tensor without changing its values."""
+
+
+@cache
+def describe(func: Any) -> tuple[str, bool]:
+    """A function's name without underscores, and whether it writes into its first argument."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        owner = func.__self__
+        return getattr(owner, "fget", owner).__name__, name != "__get__"
+    if name in ("__bool__", "__float__", "__int__", "__index__"):
+        return "item", False
+    return name.strip("_"), name.strip("_") in ASSIGNING or (name.endswith("_") and not name.endswith("__"))
+
+
+def is_pytorchs(func: Any) -> bool:
+    """Whether its name says what it is, which that of another library's operator need not."""
+    return not isinstance(func, torch._ops.OpOverloadPacket | torch._ops.OperatorBase)

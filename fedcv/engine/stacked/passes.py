@@ -14,10 +14,11 @@ from fedcv.engine.client.step import Step
 from fedcv.engine.message import Tensors
 from fedcv.engine.stacked.graphs import Result
 from fedcv.engine.stacked.inputs import Inputs, Members
+from fedcv.engine.stacked.mapping import for_each_client, refusing_what_vmap_cannot
 from fedcv.engine.stacked.stack import Rows, Stack
 from fedcv.engine.stacked.trees import Unstackable, signature, zip_trees
 from fedcv.engine.stacked.trial import Trial
-from fedcv.engine.stacked.vectorise import Vectorised, for_each_client, refusing_what_vmap_cannot
+from fedcv.engine.stacked.vectorise import Vectorised
 from fedcv.engine.stacked.view import StackedClient, answers
 from fedcv.engine.stacked.workspace import Workspace
 

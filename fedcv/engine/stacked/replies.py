@@ -15,14 +15,12 @@ from fedcv.system.devices import exact_products
 
 @torch.no_grad()
 @exact_products()
-def summed_replies(call: CallForSums, clients: list[Client], stack: Stack, scores: Tensors) -> Sum | None:
-    """Of what ``Resident.conclude`` would give each. None unless they started alike, keep nothing, and are finite."""
-    first, base, leaves = clients[0], clients[0].global_weights, stack.leaves
+def summed_replies(call: CallForSums, first: Client, clients: list[int], stack: Stack, scores: Tensors) -> Sum | None:
+    """Of what ``Turns.conclude`` would give those that ``first`` stands for. None if they keep state, or diverged."""
+    base, leaves = first.global_weights, stack.leaves
     if MASK in first.received or first.reply or first.state or first.frozen & leaves.keys():
         return None
-    if any(client.global_weights is not base for client in clients):
-        return None
-    weights = [call.weights[client.id] for client in clients]
+    weights = [call.weights[client_id] for client_id in clients]
     factors = torch.tensor([weights, [1] * len(clients)] if call.plain else [weights], dtype=torch.float64)
     factors = factors.to(first.model.device, non_blocking=True)
     narrow, sizes, found = factors.float(), Counter[str](), {BUFFERS: Tensors(), UPDATE: Tensors()}
@@ -38,7 +36,7 @@ def summed_replies(call: CallForSums, clients: list[Client], stack: Stack, score
         return None
     weighted, plain = ({kind: {n: t[i] for n, t in held.items()} for kind, held in found.items()} for i in (0, -1))
     sizes.update(bytes_by_kind({SCORES: scores}))
-    return Sum(len(clients), sum(weights), dict(+sizes), weighted, plain if call.plain else {}, scores)
+    return Sum(sorted(clients), sum(weights), dict(+sizes), weighted, plain if call.plain else {}, scores)
 
 
 def _sums(factors: Tensor, stack: Tensor) -> Tensor:

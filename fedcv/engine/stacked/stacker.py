@@ -11,6 +11,7 @@ from torch import nn
 from fedcv.engine.client.lightning_api import reads_index
 from fedcv.engine.client.loop import ClientLoop
 from fedcv.engine.client.resident import TRAINABLE, Resident
+from fedcv.engine.client.turns import Turns
 from fedcv.engine.link import Call, Job, Outcome
 from fedcv.engine.message import LOCAL_WORK, MASK, TRAIN
 from fedcv.engine.stacked.cohort import Cohort
@@ -42,8 +43,8 @@ class Stacker:
         unsuited: By phase, the short cuts that its code would notice.
     """
 
-    def __init__(self, resident: Resident, loop: ClientLoop) -> None:
-        self._resident, self._loop, self._workspace = resident, loop, Workspace(resident)
+    def __init__(self, resident: Resident, loop: ClientLoop, turns: Turns) -> None:
+        self._resident, self._loop, self._turns, self._workspace = resident, loop, turns, Workspace(resident)
         self.size = resident.plan.stack_clients or _suitable_size(resident, of_samples=bool(loop.step.sources))
         self._samples = Samples(resident, loop, self._workspace, self.size) if loop.step.sources else None
         if self._samples:
@@ -146,7 +147,7 @@ class Stacker:
         unsuited = self.unsuited.get(self._phase(call), ())
         drawn = {each: each.get_state() for own in generators for each in own if isinstance(each, torch.Generator)}
         try:
-            return Cohort(resident, self._loop, call, jobs, self._workspace, unsuited).train()
+            return Cohort(resident, self._loop, self._turns, call, jobs, self._workspace, unsuited).train()
         except Exception as error:
             for generator, state in drawn.items():  # the next try must get the same batches
                 generator.set_state(state)

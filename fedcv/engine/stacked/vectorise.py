@@ -1,9 +1,8 @@
 """Running code that was written for one client on the stacked tensors of many, under ``torch.vmap``."""
 
-import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -14,12 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedcv.engine.client.frozen import address
-from fedcv.engine.message import Tensors
-from fedcv.engine.seeds import RandomState, torch_state
+from fedcv.engine.seeds import torch_state
 from fedcv.engine.stacked import kernels
+from fedcv.engine.stacked.autocast import in_plain_types
 from fedcv.engine.stacked.inputs import Inputs, Members, Source
+from fedcv.engine.stacked.mapping import beneath, current_level, is_batched, outside
 from fedcv.engine.stacked.operations import (
-    ASSIGNING,
     ATTENDING,
     BATCHED,
     BEYOND_VALUES,
@@ -27,87 +26,12 @@ from fedcv.engine.stacked.operations import (
     DRAWS,
     RESHAPING,
     VIEWS,
+    describe,
+    is_pytorchs,
 )
 from fedcv.engine.stacked.trees import TURNED, Unstackable, Unsuited, form, leaves, zip_trees
 
-_functorch = torch._C._functorch
-_CHECKPOINTS = "a step recomputes or offloads activations"
 _ON_THE_HOST = "a step uses a tensor on the host"
-_PLAIN_TYPES: dict[tuple[Any, ...], torch.dtype | None] = {}
-_OF_VMAP = re.compile(rf"vmap|functorch|BatchedTensor|Batching rule|{_CHECKPOINTS}")
-
-
-@contextmanager
-def refusing_what_vmap_cannot() -> Iterator[None]:
-    """What no function's name gives away, such as an ``autograd.Function``, PyTorch itself reports."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS):
-            yield
-    except RuntimeError as error:
-        if not _OF_VMAP.search(text := str(error)):
-            raise
-        if "autograd.Function" in text or "vmap over" in text:
-            raise Unstackable("a step uses an autograd.Function of its own") from error
-        raise Unstackable(text if _CHECKPOINTS in text else f"vmap says: {text.partition('. ')[0].strip()}") from error
-
-
-def for_each_client(function: Callable[[list[Tensor]], list[Tensors]], stacks: list[Tensor]) -> list[Tensors]:
-    """``torch.vmap(function)(stacks)``, which would spend longer on trees of tensors than a small model on its pass."""
-    results: list[Tensors] = []
-
-    def batched(anchor: Tensor) -> Tensor:
-        level, count = _functorch.current_level(), stacks[0].shape[0]
-        for found in function([_functorch._add_batch_dim(stack, 0, level) for stack in stacks]):
-            results.append({name: _functorch._remove_batch_dim(t, level, count, 0) for name, t in found.items()})
-        return anchor
-
-    torch.vmap(batched)(stacks[0])
-    return results
-
-
-def _outside(function: Callable[..., Iterable[Tensor]], *tensors: Tensor) -> list[Tensor]:
-    """Inside ``vmap``, call a function on the plain tensors beneath, and make what it returns batched.
-
-    The function gets the tensors, and which of them have a first dimension of clients. An ``autograd.Function`` with a
-    rule for ``vmap`` could do this through public names, but takes longer than a small layer does.
-    """
-    level = _functorch.current_level()
-    plain = [_functorch._unwrap_batched(tensor, level) for tensor in tensors]
-    layer = _functorch.pop_dynamic_layer_stack()
-    try:
-        results = function([t.movedim(dim, 0) if dim else t for t, dim in plain], [dim is not None for _, dim in plain])
-    finally:
-        _functorch.push_dynamic_layer_stack(layer)
-    return [_functorch._add_batch_dim(result, 0, level) for result in results]
-
-
-@cache
-def _describe(func: Any) -> tuple[str, bool]:
-    """A function's name without underscores, and whether it writes into its first argument."""
-    name = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__", "__delete__"):
-        owner = func.__self__
-        return getattr(owner, "fget", owner).__name__, name != "__get__"
-    if name in ("__bool__", "__float__", "__int__", "__index__"):
-        return "item", False
-    return name.strip("_"), name.strip("_") in ASSIGNING or (name.endswith("_") and not name.endswith("__"))
-
-
-def _is_pytorchs(func: Any) -> bool:
-    """Whether its name says what it is, which that of another library's operator need not."""
-    return not isinstance(func, torch._ops.OpOverloadPacket | torch._ops.OperatorBase)
-
-
-def _is_float(value: Any, below: int = 16) -> bool:
-    """Whether it is a tensor of floats with fewer bytes than this."""
-    return isinstance(value, Tensor) and value.is_floating_point() and value.element_size() < below
-
-
-def _type_of(argument: Any) -> Any:
-    """What the type of a result can depend on."""
-    if isinstance(argument, Tensor):
-        return argument.dtype, not argument.ndim
-    return argument if isinstance(argument, torch.dtype) else type(argument)
 
 
 def _is_a_plain_draw(args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -120,21 +44,6 @@ def _draws(draw: Callable[[], Tensor], members: Members) -> list[list[Tensor]]:
         with stream:
             drawn.append(draw())
     return [drawn]
-
-
-class Unread(TorchFunctionMode):
-    """Refuses code that reads or writes the values of these tensors, which are no client's while a stack trains."""
-
-    def __init__(self, own: Container[int], who: str) -> None:
-        super().__init__()
-        self._own, self._who = own, who
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        name, writes = _describe(func)
-        harmless = name in DESCRIBING or (name in ("requires_grad", "is_leaf", "retains_grad") and not writes)
-        if not harmless and any(id(leaf) in self._own for leaf in leaves((args, kwargs))):
-            raise Unstackable(f"{self._who} uses the weights themselves")
-        return func(*args, **kwargs or {})
 
 
 class Vectorised(TorchFunctionMode):
@@ -155,22 +64,22 @@ class Vectorised(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._anchor, self._inputs, self._own, self._refused = anchor, inputs, own, refused
-        self._level, self._device = _functorch.current_level(), anchor.device
+        self._level, self._device = current_level(), anchor.device
         self._streams, self._off_host = inputs.members.streams, self._device.type != "cpu"
         self._turned = turned
         self._generators, self._suspended = self._generators_now(), False
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs, (name, writes) = kwargs or {}, _describe(func)
+        kwargs, (name, writes) = kwargs or {}, describe(func)
         if name in DESCRIBING or self._suspended:
             return func(*args, **kwargs)
-        if _functorch.current_level() != self._level:
+        if current_level() != self._level:
             raise Unstackable("a step uses torch.func, or an autograd.Function of its own")
         if name == "requires_grad" and not writes:
-            return _functorch._unwrap_batched(args[0], self._level)[0].requires_grad
+            return beneath(args[0]).requires_grad
         if func is F.linear and not kwargs and args[1].ndim == 2:
             self._any_batched(args[::2] if id(args[1]) in self._turned else args)
-            return _outside(kernels.linear, self._anchor, *(arg for arg in args if arg is not None))[0]
+            return outside(kernels.linear, self._anchor, *(arg for arg in args if arg is not None))[0]
         batched = self._any_batched((args, kwargs) if kwargs else args)
         if (name in BEYOND_VALUES and (batched or writes)) or (name in RESHAPING and writes and batched):
             raise Unstackable(f"a step uses {name}, which reaches beyond a tensor's values")
@@ -180,25 +89,25 @@ class Vectorised(TorchFunctionMode):
             if func is not F.embedding or kwargs.get("padding_idx") is not None or kwargs.get("scale_grad_by_freq"):
                 return self._apart(func, args, kwargs)
         if func is F.cross_entropy and kernels.is_plain_cross_entropy(args, kwargs):
-            return _outside(partial(kernels.cross_entropy, **kwargs), self._anchor, *args)[0]
+            return outside(partial(kernels.cross_entropy, **kwargs), self._anchor, *args)[0]
         if func is F.scaled_dot_product_attention and kernels.is_plain_attention(args, kwargs):
-            return _outside(partial(kernels.attention, **kwargs), self._anchor, *args)[0]
+            return outside(partial(kernels.attention, **kwargs), self._anchor, *args)[0]
         if func is F.layer_norm and len(args) == 2 and len(args[1]) == 1 and args[0].shape[-1:] == tuple(args[1]):
             weight, bias = kwargs.get("weight"), kwargs.get("bias")
             if weight is not None and bias is not None and weight.shape == bias.shape == args[0].shape[-1:]:
-                return _outside(partial(kernels.layer_norm, eps=kwargs["eps"]), self._anchor, args[0], weight, bias)[0]
+                return outside(partial(kernels.layer_norm, eps=kwargs["eps"]), self._anchor, args[0], weight, bias)[0]
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
             return self._dropout(args[0], kwargs["p"])
         as_bytes = name == "view" and len(args) == 2 and args[1] is torch.uint8 and args[0].ndim
         if as_bytes and batched and not args[0].requires_grad:  # PyTorch 2.11 has no rule for it
-            return _outside(lambda stacks, _: [stacks[0].contiguous().view(torch.uint8)], args[0])[0]
-        if name in DRAWS and _is_pytorchs(func) and _is_a_plain_draw(args, kwargs):
+            return outside(lambda stacks, _: [stacks[0].contiguous().view(torch.uint8)], args[0])[0]
+        if name in DRAWS and is_pytorchs(func) and _is_a_plain_draw(args, kwargs):
             return self.take(Source(name, partial(_draws, partial(func, *args, **kwargs))))[0]
-        if func not in self._refused and (not batched or ((name in BATCHED or name in VIEWS) and _is_pytorchs(func))):
+        if func not in self._refused and (not batched or ((name in BATCHED or name in VIEWS) and is_pytorchs(func))):
             try:
                 with sdpa_kernel(SDPBackend.MATH) if batched and name in ATTENDING else nullcontext():
                     if batched and not writes and torch.is_autocast_enabled(self._device.type):
-                        return self._in_plain_types(func, args, kwargs)
+                        return in_plain_types(func, args, kwargs, self._device)
                     return func(*args, **kwargs)
             except RuntimeError as error:  # a draw or a missing rule; a mistake of the module's will be raised again
                 if self._inputs.capturing or isinstance(error, torch.OutOfMemoryError):
@@ -210,7 +119,7 @@ class Vectorised(TorchFunctionMode):
     def take(self, source: Source) -> list[Tensor]:
         """A source's tensors, batched."""
         self.check_generators()
-        batched = _outside(lambda *_: self._inputs.take(source), self._anchor)
+        batched = outside(lambda *_: self._inputs.take(source), self._anchor)
         self._generators = self._generators_now()
         if self._off_host and any(tensor.device != self._device for tensor in batched):
             self._inputs.obstacle = _ON_THE_HOST
@@ -232,27 +141,6 @@ class Vectorised(TorchFunctionMode):
     def _generators_now(self) -> list[Tensor]:
         return [] if self._inputs.capturing else torch_state(self._device)
 
-    def _in_plain_types(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """``vmap`` takes a function apart before autocast sees it. So one client's row shows which type it gives."""
-        given, device = list(leaves((args, kwargs))), self._device.type
-        key = func, device, torch.get_autocast_dtype(device), *kwargs, *map(_type_of, given)
-
-        def try_one(stacks: list[Tensor], batched: list[bool]) -> list[Tensor]:
-            rows = ((t[0] if b else t).detach().clone() for t, b in zip(stacks, batched, strict=True))
-            own_args, own_kwargs = zip_trees([(args, kwargs)], lambda _: next(rows))
-            drawn = RandomState(self._device)
-            floats = [x for x in leaves(func(*own_args, **own_kwargs)) if _is_float(x)]
-            drawn.restore()
-            _PLAIN_TYPES[key] = floats[0].dtype if floats else None
-            return []
-
-        if key not in _PLAIN_TYPES:
-            _outside(try_one, *(leaf for leaf in given if isinstance(leaf, Tensor)))
-        if (wanted := _PLAIN_TYPES[key]) is torch.float32:
-            args, kwargs = zip_trees([(args, kwargs)], lambda x: x[0].float() if _is_float(x[0], below=4) else x[0])
-        found = func(*args, **kwargs)
-        return zip_trees([found], lambda x: x[0].to(wanted) if _is_float(x[0]) else x[0]) if wanted else found
-
     def _dropout(self, values: Tensor, rate: float) -> Tensor:
         """Each client's mask is what dropout makes of ones. They lie in memory as its values do, which orders draws."""
         ones: list[Tensor] = []
@@ -262,7 +150,7 @@ class Vectorised(TorchFunctionMode):
             return []
 
         if not self._inputs.capturing:
-            _outside(note, values)
+            outside(note, values)
         (noise,) = self.take(Source("dropout", partial(_draws, lambda: F.dropout(ones[0], rate))))
         return values * noise if values.element_size() >= 4 else values * (noise != 0) * (1 / (1 - rate))
 
@@ -270,7 +158,7 @@ class Vectorised(TorchFunctionMode):
         found = False
         for part in arguments.values() if isinstance(arguments, dict) else arguments:
             if isinstance(part, Tensor):
-                if _functorch.is_batchedtensor(part):
+                if is_batched(part):
                     found = True
                     if id(part) in self._turned:
                         raise Unsuited(TURNED)
@@ -285,12 +173,12 @@ class Vectorised(TorchFunctionMode):
         return found
 
     def _apart(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        (name, writes), results = _describe(func), []
+        (name, writes), results = describe(func), []
         self._inputs.obstacle = f"{name} runs client by client"
         if self._inputs.capturing:
             raise Unstackable("a step depends on something that changes unseen")
         given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if (writes or kwargs.get("inplace")) and not (given and _functorch.is_batchedtensor(given[0])):
+        if (writes or kwargs.get("inplace")) and not (given and is_batched(given[0])):
             raise Unstackable(f"{name} writes one client's values into a tensor that all of them share")
         options = kwargs | {"inplace": False} if "inplace" in kwargs else kwargs
         returned: list[Tensor] = []
@@ -321,7 +209,7 @@ class Vectorised(TorchFunctionMode):
             return stacks
 
         self.check_generators()
-        batched = iter(_outside(each, self._anchor, *given))
+        batched = iter(outside(each, self._anchor, *given))
         self._generators = self._generators_now()
         if returned:
             return None if results[0] is None else returned[0]
