@@ -96,8 +96,9 @@ class Cohort:
     def train(self) -> list[Outcome]:
         resident = self._resident
         self._leaves = self._stack.follow_module()
-        self._passes = Passes(resident, self._loop.step, self._stack, self._workspace, self._draws.suspected)
+        self._passes = Passes(resident, self._loop.step, self._stack, self._workspace, self._around_code)
         self._loop.run_round(self)
+        del self._passes  # it refers to this cohort, whose memory would then wait for the garbage collector
         self._workspace.check_unchanged()
         total: Any = None
         if isinstance(self._call, CallForSums) and len(self.clients) == 1 and self._turns.unwatched(TRAIN):
@@ -137,9 +138,8 @@ class Cohort:
 
     def backward(self, batch: list[Part], index: int, zero_gradients: Callable[[], None]) -> Tensor | None:
         zero_gradients()
-        with self._alike():
-            for part in batch:
-                self._pass(index, *part)
+        for part in batch:
+            self._pass(index, *part)
         if not self.clients[0].steps:
             self._workspace.check_unchanged()
         return _UNREAD_LOSS
@@ -221,6 +221,11 @@ class Cohort:
             yield
         if self._uneven and read & _BY_CLIENT:
             raise Unsuited(UNEVEN)
+
+    @contextmanager
+    def _around_code(self) -> Iterator[None]:
+        with self._draws.suspected(), self._alike():
+            yield
 
     # Client by client
 
