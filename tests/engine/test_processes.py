@@ -8,11 +8,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
+from fedcv.engine.processes.group import Processes
 from fedcv.engine.processes.ranks import balance
 from fedcv.storage.tensors import load_tree
 from tests.cli.test_command import run, summary
@@ -36,6 +39,21 @@ def test_jobs_are_balanced_by_size():
     assert balance([1, 9, 2, 2, 4], 2) == [[1], [0, 2, 3, 4]]
     assert balance([3, 3, 3, 3], 2) == [[0, 1], [2, 3]]
     assert balance([5], 3) == [[0], [], []]
+
+
+def test_a_run_that_fails_leaves_no_thread_that_could_abort_pythons_shutdown(monkeypatch):
+    def threads():
+        return sum(path.read_text().startswith("pt_gloo") for path in Path("/proc/self/task").glob("*/comm"))
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    processes = Processes(SimpleNamespace(strategy=None, global_rank=0, world_size=2, local_rank=0))
+    try:
+        with pytest.raises(KeyError), processes, processes.first():
+            raise KeyError
+    finally:
+        dist.destroy_process_group()
+    assert not threads()
 
 
 @pytest.mark.slow

@@ -86,10 +86,10 @@ class Processes:
             self._over.set()
             self._watch.join()
             dist.group.WORLD = self._world
-            if not failure:
-                dist.destroy_process_group(self._group)
-                dist.destroy_process_group(self._pulse)
-                del self._group, self._pulse  # which ends their threads before the interpreter ends
+            dist.destroy_process_group(self._group)
+            dist.destroy_process_group(self._pulse)
+            # This joins their threads. One that let go of a tensor while Python shuts down would abort the process.
+            del self._group, self._pulse
 
     @contextmanager
     def first(self) -> Iterator[bool]:
