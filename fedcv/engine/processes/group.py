@@ -89,7 +89,7 @@ class Processes:
             dist.destroy_process_group(self._group)
             dist.destroy_process_group(self._pulse)
             # This joins their threads. One that let go of a tensor while Python shuts down would abort the process.
-            del self._group, self._pulse
+            del self._group, self._pulse, self._world
 
     @contextmanager
     def first(self) -> Iterator[bool]:
