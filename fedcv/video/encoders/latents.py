@@ -1,41 +1,33 @@
-"""From clips to latents: decode in parallel, encode in batches, and fill the cache."""
+"""From clips to latents: take them from the cache, have the others encoded, and name the clips that are bad."""
 
 import functools
 import logging
 import math
-import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import metadata
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from filelock import Timeout
 
 from fedcv import limits
-from fedcv.errors import FedCVError, listing, require
-from fedcv.system.console import progress, say
+from fedcv.errors import listing, require
 from fedcv.video.encoders.base import Encoder, JoinedEncoder, encoder_settings
+from fedcv.video.encoders.filling import fill_cache
 from fedcv.video.encoders.outliers import find_outliers
 from fedcv.video.encoders.pixels import Pixels
-from fedcv.video.io.cache import LatentCache, clip_key, lot_of
+from fedcv.video.io.cache import LatentCache, clip_key
 from fedcv.video.io.decode import is_features, read_features, read_frames, was_misread
 from fedcv.video.io.manifest import Clip, require_sources
 
-# A shard is written once it is this large or this old, which bounds memory and the work that a crash can lose.
-_SHARD_BYTES, _SHARD_SECONDS = 256e6, 60.0
 _FAULTS_SHOWN = 20
 FEW = 0.1
 """More than this share of bad clips is no accident, but a wrong folder, unit or format."""
 CROP = "data.crop"  # among the settings, where an encoder of the user's own may have a crop too
 
-_Reader = Callable[[Clip], np.ndarray]
 _log = logging.getLogger("fedcv")
 
 
@@ -110,10 +102,10 @@ def _load(
     cache.open(keys.values())
     if todo := {key: clip for clip, key in keys.items() if key not in cache}:
         if True in kinds:
-            faults |= _share(cache, todo, lambda clip: read_features(clip, feature_frames), None)
+            faults |= fill_cache(cache, todo, lambda clip: read_features(clip, feature_frames), None)
         else:
             shape = encoder.frames, encoder.size, encoder.centre_crop(), crop
-            faults |= _share(cache, todo, lambda clip: read_frames(clip, *shape), encoder)
+            faults |= fill_cache(cache, todo, lambda clip: read_frames(clip, *shape), encoder)
 
     failed = {keys[clip]: fault for clip, fault in faults.items() if clip in keys}
     faults |= {clip: failed[key] for clip, key in keys.items() if key in failed}
@@ -155,93 +147,9 @@ def _joined(clips: Sequence[Clip], encoder: JoinedEncoder, cache_dir: Path, skip
     cache = _cache_for(encoder.parts, cache_dir, settings, keys)
     cache.open(keys.values())
     if todo := {key: clip for clip, key in keys.items() if key not in cache}:
-        _share(cache, todo, lambda clip: np.concatenate([found.values[clip] for found in parts], 1), None)
+        fill_cache(cache, todo, lambda clip: np.concatenate([found.values[clip] for found in parts], 1), None)
     values, checksums = ({clip: held[key] for clip, key in keys.items()} for held in (cache, cache.checksums))
     return Latents(values, checksums, settings, tuple(found.shape[1] for found in parts), faults)  # type: ignore[arg-type]
-
-
-def _share(cache: LatentCache, todo: dict[str, Clip], read: _Reader, encoder: Encoder | None) -> dict[Clip, str]:
-    """Encode the lots that no other process has taken, and then wait for the rest."""
-    lots: dict[str, dict[str, Clip]] = {}
-    for key, clip in todo.items():
-        lots.setdefault(lot_of(key), {})[key] = clip
-    faults: dict[Clip, str] = {}
-    with progress("Encoding clips", len(todo)) as advance, cache.writing():
-        for timeout in (0, -1):
-            if lots and timeout:
-                say(f"Waiting for another process, which is encoding into {cache.folder}.")
-            for lot in sorted(lots):
-                with suppress(Timeout), cache.lock(lot).acquire(timeout):
-                    cache.open(clips := lots.pop(lot))
-                    missing = {key: clip for key, clip in clips.items() if key not in cache}
-                    advance(len(clips) - len(missing))
-                    faults |= _fill(cache, missing, read, encoder, advance)
-    return faults
-
-
-def _fill(
-    cache: LatentCache, todo: dict[str, Clip], read: _Reader, encoder: Encoder | None, advance: Callable[[int], None]
-) -> dict[Clip, str]:
-    """Encode clips into the cache, and say why any could not be."""
-    faults: dict[Clip, str] = {}
-    pending: dict[str, np.ndarray] = {}
-    written = time.monotonic()
-
-    def write() -> None:
-        nonlocal written
-        for shape in {latent.shape for latent in pending.values()}:
-            cache.add({key: latent for key, latent in pending.items() if latent.shape == shape})
-        pending.clear()
-        written = time.monotonic()
-
-    batch_size = encoder.batch_size if encoder else 64
-    results = _read_ahead(todo, read, batch_size)
-    try:
-        while batch := dict(islice(results, batch_size)):
-            faults |= {todo[key]: result for key, result in batch.items() if isinstance(result, str)}
-            arrays = {key: result for key, result in batch.items() if not isinstance(result, str)}
-            for key, latent in (_encode(encoder, arrays) if encoder and arrays else arrays).items():
-                if np.isfinite(latent).all():
-                    pending[key] = latent
-                else:
-                    faults[todo[key]] = "its features hold NaN or infinity"
-            advance(len(batch))
-            size = len(pending) * next((latent.nbytes for latent in pending.values()), 0)
-            if size > _SHARD_BYTES or time.monotonic() - written > _SHARD_SECONDS:
-                write()
-    finally:
-        write()
-    return faults
-
-
-def _read_ahead(clips: dict[str, Clip], read: _Reader, ahead: int) -> Iterator[tuple[str, np.ndarray | str]]:
-    """Each clip's array, or the reason why it has none, with a bounded number read in advance."""
-
-    def attempt(key: str) -> tuple[str, np.ndarray | str]:
-        try:
-            return key, read(clips[key])
-        except FedCVError as error:
-            return key, str(error)
-
-    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
-        running: deque[Future[tuple[str, np.ndarray | str]]] = deque()
-        for key in clips:
-            running.append(pool.submit(attempt, key))
-            if len(running) > ahead:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-
-
-def _encode(encoder: Encoder, frames: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    with torch.no_grad():
-        latents = encoder.encode(torch.from_numpy(np.stack(list(frames.values()))))
-    require(
-        latents.ndim == 3 and len(latents) == len(frames),
-        f"{type(encoder).__name__}.encode must return (clips, tokens, dimensions), not {tuple(latents.shape)}.",
-    )
-    latents = latents if isinstance(encoder, Pixels) else latents.float()
-    return dict(zip(frames, latents.cpu().numpy(), strict=True))
 
 
 def _report(faults: list[str], skip: bool, any_left: bool) -> None:

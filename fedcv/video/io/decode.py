@@ -188,7 +188,7 @@ def _read_video(clip: Clip, count: int, size: Size | None, centre: float | None)
     times: list[float] = []
     frames: list[np.ndarray] = []
     stride = 1
-    for index, (time, picture) in enumerate(_pictures(clip)):
+    for index, (time, picture) in enumerate(_pictures(clip, threads=1)):  # clips are decoded side by side
         if index % stride == 0:
             times.append(time)
             frames.append(picture(size, centre))
@@ -208,8 +208,10 @@ def pick_frames(times: Sequence[float], frames: Sequence[_Frame], count: int) ->
     return [frames[i] for i in np.interp(wanted, times, range(len(times))).round(6).round().astype(int)]
 
 
-def _pictures(clip: Clip) -> Iterator[tuple[float, Picture]]:
+def _pictures(clip: Clip, threads: int = 0) -> Iterator[tuple[float, Picture]]:
+    """With 0 ``threads``, the decoder chooses how many it uses."""
     with opened(clip.path) as stream:
+        stream.codec_context.thread_count = threads
         yield from as_pictures(timed_frames(stream, clip), pixel_aspect(stream))
 
 
@@ -238,11 +240,13 @@ def _upright(
     centre: float | None,
 ) -> np.ndarray:
     size = size or own
-    scaler, (height, width) = scalers[size[0], size[1]], way.size(*size)
+    # Waking FFmpeg's own threads takes longer than scaling a frame.
+    scale = partial(scalers[size[0], size[1]].reformat, frame, format="rgb24", threads=1)
+    height, width = way.size(*size)
     if centre is None:
-        return way.shown(scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray())
+        return way.shown(scale(width, height, interpolation="AREA").to_ndarray())
     height, width = _with_square_pixels(frame, aspect)
-    whole = scaler.reformat(frame, width, height, "rgb24").to_ndarray()
+    whole = scale(width, height).to_ndarray()
     return _resized(Image.fromarray(way.shown(whole)), size, centre)
 
 
