@@ -121,6 +121,8 @@ def stay(words: list[str]) -> None:
             closing(StandingSite(premises, allowance)) as site,
         ):
             say(f"Site {premises.name} stays for the runs of {options.address}, with {premises.policy}.")
+            if "data.path" in allowance.options and "data.class_path" not in allowance.options:
+                say("Runs may send its labels' names. If it holds clips of named people, add --data ReIDDataModule.")
             attend(site, node)
         say("The site has stopped. Started again, it goes on where it was.")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from jsonargparse import Namespace
 
 from fedcv.deploy.queue import CANCELLED, FINISHED, PENDING, HubFolder, Job
-from fedcv.deploy.status import describe, read_report, status_of
+from fedcv.deploy.status import describe, describe_marked, read_report, status_of
 from fedcv.errors import listing, require, suggestion
 from fedcv.system.console import say, scores_by_group
 
@@ -31,9 +31,9 @@ def run(command: str, options: Namespace) -> None:
         case "forget":
             marked = folder.forget(options.site)
             print(f"{options.site} can no longer connect." + " No run has learnt from it." * (not marked))
+            status = status_of(folder)
             for job in marked:
-                successor = f" Run {job.replaced_by} replaces it." * bool(job.replaced_by)
-                print(f"{folder.run_dir(job.name)} has learnt from it.{successor}")
+                print(describe_marked(status, job.name))
 
 
 def known_sites(folder: HubFolder, sites: list[str]) -> list[str]:

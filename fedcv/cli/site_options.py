@@ -23,6 +23,7 @@ from fedcv.errors import require, warn_unused
 from fedcv.run.configs import find_config, read_configs, shipped_configs
 from fedcv.run.trainer import Trainer
 from fedcv.study.options import flags, plain_name
+from fedcv.video import ReIDDataModule
 
 
 def split_names(text: str | None) -> list[str]:
@@ -50,7 +51,8 @@ def read_allowance(words: list[str]) -> tuple[Namespace, Allowance]:
     path = Path(str(given["data.path"])).expanduser() if given.get("data.path") else None
     require(path is None or path.exists(), f"data.path: there is no {path}.")
     check = partial(_check_kind, path, given.get("data.encoding"))
-    return options, Allowance(given, classes, split_names(options.allow_models), options.send_embeddings, check)
+    models = split_names(options.allow_models)
+    return options, Allowance(given, classes, models, options.send_embeddings, check, _is_of_people)
 
 
 def _given(words: list[str]) -> Iterator[tuple[str, Any]]:
@@ -76,6 +78,10 @@ def _flat(options: dict[str, Any], start: str) -> Iterator[tuple[str, Any]]:
 def _data_modules() -> Iterator[type]:
     found = (shipped_class(package, name) for package in SHIPPED for name in importlib.import_module(package).__all__)
     return (cls for cls in found if cls and issubclass(cls, LightningDataModule))
+
+
+def _is_of_people(data: LightningDataModule | None) -> bool:
+    return isinstance(data, ReIDDataModule)
 
 
 def _check_kind(path: Path | None, encoding: str | None, data: LightningDataModule | None) -> None:

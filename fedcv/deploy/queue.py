@@ -86,7 +86,8 @@ class HubFolder:
         taken = os.path.lexists(self._current) and not self._current.is_symlink()
         mine = [path for path in (self.status, self.metrics) if path.exists() and not self._queue.is_dir()]
         require(not taken and not mine, f"A hub would replace your {(*mine, self._current)[0]}. Choose another folder.")
-        self._queue.mkdir(parents=True, exist_ok=True)
+        for folder in (self._queue, self._removed):
+            folder.mkdir(parents=True, exist_ok=True)
         return self
 
     def existing(self) -> "HubFolder":
@@ -175,16 +176,19 @@ class HubFolder:
             if name is None:
                 require(self.current, f"{self.path} has no model yet.")
                 before = self.job(str(self.current)).number
-                sound = [
-                    job for job in self.jobs() if job.state == FINISHED and not job.forgotten and job.number < before
-                ]
+                earlier = (job for job in self.jobs() if job.state == FINISHED and job.number < before)
+                sound = [job for job in earlier if not job.forgotten and self._has_model(job.name)]
                 require(sound, f"No model before that of run {self.current} can take its place.")
                 name = sound[-1].name
             job = self.job(name)
             require(job.state == FINISHED, f"Run {name} is {job.state}, and has no model.")
             require(not job.forgotten, f"Run {name} has learnt from {listing(job.forgotten)}, which is forgotten.")
+            require(self._has_model(name), f"The model of run {name} is no longer in {self.run_dir(name)}.")
             self.make_current(name)
         return name
+
+    def _has_model(self, name: str) -> bool:
+        return (self.run_dir(name) / "model.safetensors").is_file()
 
     def removed(self) -> dict[str, bool]:
         """By the name of each site that may no longer connect, whether it is forgotten too."""
@@ -198,12 +202,13 @@ class HubFolder:
             require(site in known, f"{self.path} has no site {site}.{suggestion(site, known)} fedcv status lists them.")
             record = {"time": timestamp(), "forgotten": forgotten or self.removed().get(site, False)}
             self._removed.mkdir(exist_ok=True)
-            write_json(self._removed / f"{site}.json", record)
+            _write_for_all(self._removed / f"{site}.json", record)
 
     def forget(self, site: str) -> list[Job]:
         """Revoke a site, mark the runs that have learnt from it, and queue each again without it. Return those runs.
 
-        A run comes after the one that it starts from, so one pass finds them all. Repeating it queues no run twice.
+        A run comes after the one that it starts from, so one pass finds them all. Repeating it queues only the
+        replacements that have failed or been cancelled.
         """
         with self._lock:
             self.revoke(site, forgotten=True)
@@ -219,30 +224,41 @@ class HubFolder:
             for job in touched.values():
                 if job.state in (RUNNING, FINISHED) or any(self.run_dir(job.name).glob("checkpoints/*")):
                     job.forgotten = sorted({*job.forgotten, site})
-                if job.state in (*PENDING, FINISHED) and job.replaced_by is None:
-                    job.replaced_by = self._replace(job, site).name
+                last = job
+                while last.replaced_by:
+                    last = touched.get(last.replaced_by) or self.job(last.replaced_by)
+                if last.state in ((*PENDING, FINISHED) if last is job else (FAILED, CANCELLED)):
+                    last.replaced_by = self._replace(last).name
+                    self._save(last)
                 if job.state in PENDING:
                     job.state, job.reason = CANCELLED, f"The site {site} was forgotten. See run {job.replaced_by}."
                 self._save(job)
         return [job for job in touched.values() if site in job.forgotten]
 
-    def _replace(self, old: Job, site: str) -> Job:
+    def _replace(self, old: Job) -> Job:
         """The same run for the other sites. It starts from the successor of its first model, or from none."""
         new = Job(old.config, old.for_sites, old.rounds, send_embeddings=old.send_embeddings, init_from=old.init_from)
         new.replaces = old.name if old.state == FINISHED else old.replaces
-        if sites := old.members or old.sites:
-            new.sites = [name for name in sites if name not in self.removed()]
+        removed = self.removed()
+        if (sites := old.members or old.sites) is not None:
+            new.sites = [name for name in sites if name not in removed]
         parent = self.maker_of(old.init_from)
         while parent is not None and (parent.forgotten or parent.replaced_by):
             parent = self.job(parent.replaced_by) if parent.replaced_by else None
             new.init_from = str(self.run_dir(parent.name)) if parent else None
         if parent is None and new.init_from:
-            new.init_from = None if site in old.inherited else new.init_from
+            new.init_from = None if any(map(removed.get, old.inherited)) else new.init_from
             new.inherited = old.inherited if new.init_from else []
         return self.submit(new)
 
     def _save(self, job: Job) -> None:
-        write_json(self._queue / f"{job.name}.json", asdict(job))
+        _write_for_all(self._queue / f"{job.name}.json", asdict(job))
+
+
+def _write_for_all(path: Path, content: dict[str, Any]) -> None:
+    """Whoever may read the folder may read the file. A submitter's umask must not hide it from the hub."""
+    write_json(path, content)
+    path.chmod(path.stat().st_mode | path.parent.stat().st_mode & 0o044)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

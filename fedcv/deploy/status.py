@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from fedcv.deploy.queue import FORMAT_VERSION, RUNNING, STATES, HubFolder, Job
+from fedcv.deploy.queue import CANCELLED, FAILED, FORMAT_VERSION, RUNNING, STATES, HubFolder, Job
 from fedcv.errors import FedCVError, listing
 from fedcv.storage.files import read_json
 from fedcv.system.console import text_table
@@ -62,10 +62,22 @@ def describe(status: Status) -> Iterator[str]:
         if run["reason"]:
             yield f"Run {run['name']}: {run['reason']}"
         if run["forgotten"]:
-            successor = f" Run {run['replaced_by']} replaces it." * bool(run["replaced_by"])
-            yield f"{run['folder']} has learnt from {listing(run['forgotten'])}, which is forgotten.{successor}"
-    if status["current"]:
-        yield f"The current model is that of run {status['current']}."
+            yield describe_marked(status, run["name"])
+    if current := status["current"]:
+        marked = any(run["forgotten"] for run in status["runs"] if run["name"] == current)
+        yield f"The current model is that of run {current}." + " It has learnt from a forgotten site." * marked
+
+
+def describe_marked(status: Status, name: str) -> str:
+    """A run that has learnt from a forgotten site, and how its latest replacement stands."""
+    runs = {run["name"]: run for run in status["runs"]}
+    last = run = runs[name]
+    while last["replaced_by"] in runs:
+        last = runs[last["replaced_by"]]
+    fact = f"{run['folder']} has learnt from {listing(run['forgotten'])}, which is forgotten."
+    if last is not run and last["state"] in (FAILED, CANCELLED):
+        return f"{fact} Run {last['name']} has not replaced it. To try again, repeat fedcv forget."
+    return fact + f" Run {last['name']} replaces it." * (last is not run)
 
 
 def _site_row(site: dict[str, Any]) -> list[str]:

@@ -1,11 +1,13 @@
 """A hub and standing sites in one process, with real keys, and the commands that act on its folder."""
 
+import gc
 import json
 from pathlib import Path
 
 import numpy as np
 
 from fedcv.cli import main
+from fedcv.cli.site_options import read_allowance
 from fedcv.data.policy import SitePolicy
 from fedcv.deploy import keys
 from fedcv.deploy.connection import Connection, Door
@@ -14,7 +16,7 @@ from fedcv.deploy.hub import Hub
 from fedcv.deploy.premises import Premises
 from fedcv.deploy.queue import HubFolder
 from fedcv.deploy.server import Patience
-from fedcv.deploy.standing import Allowance, StandingSite
+from fedcv.deploy.standing import StandingSite
 from fedcv.deploy.status import status_of
 from tests.deploy.test_protocol import Wires
 
@@ -62,6 +64,7 @@ class Standing:
     """The sites' keys and data are shared by all that a test makes. Their other files are under ``folder``."""
 
     def __init__(self, sites="a b c", folder="hub", quorum=1.0, **rules):
+        gc.freeze()  # each party collects after each run, and would walk all that earlier tests have imported
         self.folder, self.link = HubFolder(Path(folder)).create(), Switchboard()
         if not Path("keys").exists():
             keys.make_keys(Path("keys"), ["127.0.0.1"], sites.split())
@@ -74,7 +77,7 @@ class Standing:
         self.hub = Hub(self.folder, self.link, self._door, self._patience)
         self.hub.report()
 
-    def start(self, site, budget=None, allow=(), **allowed):
+    def start(self, site, budget=None, allow=(), options=""):
         if not Path(site, "data").exists():
             add_clips(site)
         if site in self.link.hosts:
@@ -82,7 +85,8 @@ class Standing:
         own, home = Path("keys", site), Path(f"{self.folder.path.name}-{site}")
         secrets = keys.shared_secret(own), keys.secret_of(keys.private_key(own)[1])
         premises = Premises(site, home, SitePolicy(allow=allow), budget, keys.SiteIdentity(own), own, *secrets)
-        self.link.hosts[site] = StandingSite(premises, Allowance({"data.path": f"{site}/data"}, **allowed))
+        allowance = read_allowance(f"join --stay --data.path {site}/data {options}".split())[1]
+        self.link.hosts[site] = StandingSite(premises, allowance)
 
     def command(self, line):
         command, *words = line.split()

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -138,8 +140,13 @@ def test_new_clips_alone_are_encoded_and_have_their_own_budget(monkeypatch):
     private = f"{RIDGE} --trainer.callbacks.private_steps 1 --config method/dp_sample"
     assert summary(federation.run(private))["privacy"]["epsilon"] == 8
     assert [site["budget_left"] for site in federation.status()["sites"]] == [pytest.approx(6 / 18, abs=1e-4)] * 3
+    federation.start("a")  # neither a restart nor a refused run changes what is left
     again(federation, "1")
     assert "each record at a, b, c has spent its privacy budget" in federation.run()["reason"]
+    federation.start("b")
+    again(federation, "1", for_sites={})
+    assert "refuses" in federation.run()["reason"]
+    assert [site["budget_left"] for site in federation.status()["sites"]] == [pytest.approx(6 / 18, abs=1e-4)] * 3
 
     monkeypatch.setattr(latents, "read_features", lambda clip, *how: read.append(clip.subject) or original(clip, *how))
     for site in "ab":
@@ -214,6 +221,68 @@ def test_forget_follows_a_sites_part_through_every_model_that_grew_from_it():
     for fields in ({"init_from": start["1"]}, {"init_from": "/elsewhere", "inherited": ["a"]}, {"sites": ["a"]}):
         with pytest.raises(FedCVError, match=r"which is forgotten|has removed a"):
             queued(folder, **fields)
+
+
+def test_status_says_when_a_replacement_has_failed_and_forget_then_queues_it_again(capsys):
+    folder = HubFolder(Path("hub")).create()
+    folder.make_current(queued(folder, "finished").name)
+    queued(folder, "finished", init_from=str(folder.run_dir("1")))
+    folder.forget("a")
+    for name in "34":
+        with folder.editing(name) as job:
+            job.state, job.members = "failed", ["b", "c"]
+    assert main(["status", "hub"]) == 0
+    text = capsys.readouterr().out
+    assert "Run 3 has not replaced it" in text and "run 1. It has learnt from a forgotten site." in text
+
+    assert main(["forget", "hub", "b"]) == main(["forget", "hub", "a"]) == 0
+    assert "runs/1 has learnt from a, b, which is forgotten. Run 5 replaces it." in capsys.readouterr().out
+    assert [(job.replaces, job.init_from, job.sites) for job in folder.jobs()[4:]] == [
+        ("1", None, ["c"]),
+        ("2", str(folder.run_dir("5")), ["c"]),
+    ]
+
+
+def test_a_rollback_passes_over_a_model_that_has_been_deleted():
+    folder = HubFolder(Path("hub")).create()
+    for _ in range(3):
+        folder.make_current(queued(folder, "finished").name)
+    folder.run_dir("1").mkdir(parents=True), (folder.run_dir("1") / "model.safetensors").touch()
+    with pytest.raises(FedCVError, match="The model of run 2 is no longer in"):
+        folder.roll_back("2")
+    assert folder.roll_back(None) == folder.current == "1"
+
+
+def test_a_submitters_umask_does_not_hide_a_run_or_a_revocation_from_the_hub():
+    before = os.umask(0o007)
+    try:
+        folder = HubFolder(Path("hub")).create()
+        os.umask(0o077)
+        queued(folder, "finished"), folder.revoke("a")
+    finally:
+        os.umask(before)
+    assert [Path("hub", name).stat().st_mode & 0o777 for name in ("queue/1.json", "removed/a.json")] == [0o640] * 2
+
+
+@pytest.mark.slow
+def test_a_site_that_has_served_reidentification_does_not_send_its_peoples_names_to_another_run():
+    def start(options=""):
+        for site in "ab":
+            federation.start(site, options=options)
+
+    for site in "ab":
+        add_clips(site, range(5))
+        manifest = Path(site, "data/clips.csv")
+        manifest.write_text(re.sub(r",(\d),s", r",person\1,s", manifest.read_text()))
+    federation, small = Standing("a b"), "--data.test_fraction 0 --data.test_subjects [] --trainer.rounds 1"
+    people = "--model ReIDClient --data ReIDDataModule --data.feature_frames 2 --model.width 4 --model.depth 1"
+    assert federation.run(f"{people} {small}")["state"] == "finished"
+    start()
+    assert "its labels are people" in federation.run(f"{NETWORK} {small}")["reason"]
+    assert "person" not in Path("hub-a/audit.jsonl").read_text()
+    start("--data ClipDataModule")
+    again(federation, "2")
+    assert federation.run()["state"] == "finished" and "person0" in Path("hub-a/audit.jsonl").read_text()
 
 
 def test_a_run_waits_for_the_model_that_it_starts_from():
