@@ -83,13 +83,13 @@ class Deployed:
     The sites of the case scaffold keep the default policy. Those of the others allow everything.
     """
 
-    def __init__(self, case, *options):
+    def __init__(self, case, *options, sites=SITES):
         write_views() if case == "clustering" else write_clips(6 if case == "scaffold" else 3)
         self.options = [*CASES[case].split(), *options]
         self._default = case == "scaffold"
         self.address = free_address()
         self._shared = ["--address", self.address, *self.options]
-        assert main(["keys", "keys", "--host", "127.0.0.1", "--sites", ",".join(SITES)]) == 0
+        assert main(["keys", "keys", "--host", "127.0.0.1", "--sites", ",".join(sites)]) == 0
 
     def simulate(self):
         policy = ["--config=method/site_policy"] * self._default

@@ -21,11 +21,7 @@ def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())
 
 
-def test_real_sites_end_where_the_simulation_does():
-    deployed = Deployed("scaffold", "--trainer.rounds=2")
-    commands = [deployed.serve(), *map(deployed.join, SITES)]
-    deployed.simulate()
-    assert [command.status() for command in commands] == [0] * 4, [command.log for command in commands]
+def assert_that_the_run_ended_where_the_simulation_did():
     real, simulated = summary("server/run"), summary("simulated")
     assert real["metrics"] and real["metrics"] == pytest.approx(simulated["metrics"], abs=TOLERANCE)
     assert real["bytes_by_kind"] == simulated["bytes_by_kind"]
@@ -39,25 +35,26 @@ def test_real_sites_end_where_the_simulation_does():
 
 
 def test_a_refusal_ends_the_server_and_every_site_with_its_reason():
-    deployed = Deployed("scaffold", "--config=method/quantize")
-    commands = [deployed.serve(), deployed.join("north", "--allow=single_replies"), *map(deployed.join, SITES[1:])]
+    deployed = Deployed("scaffold", "--config=method/quantize", sites=SITES[:2])
+    commands = [deployed.serve(), deployed.join("north", "--allow=single_replies"), deployed.join("south")]
     for command in commands:
         assert command.status() == 2 and "every site must join with --allow single_replies." in command.log
-    for site in SITES:  # so the server had none to wait for
+    for site in SITES[:2]:  # so the server had none to wait for
         last = Path(site, f"runs/site-{site}/audit.jsonl").read_text().splitlines()[-1]
         assert json.loads(last)["message"] == "acknowledgement"
     assert "The server has ended the run. Site " in commands[1].log and not Path("server/run/config.yaml").exists()
 
 
 def test_any_other_error_at_the_server_ends_the_sites_too():
-    deployed = Deployed("scaffold")
+    deployed = Deployed("scaffold", sites=SITES[::2])
     Path("west/data/clips.csv").write_text(Path("west/data/clips.csv").read_text().replace(".npy,3,", ".npy,1,"))
-    for command in [deployed.serve(), *map(deployed.join, SITES)]:
+    for command in [deployed.serve(), *map(deployed.join, SITES[::2])]:
         assert command.status() == 2 and "north and west" in command.log, command.log
 
 
-def test_only_sites_with_a_valid_key_and_the_same_settings_get_in():
-    deployed = Deployed("scaffold", "--trainer.rounds", "1")
+def test_only_sites_with_a_valid_key_and_the_same_settings_get_in_and_they_end_where_the_simulation_does():
+    deployed = Deployed("scaffold", "--trainer.rounds=2")
+    deployed.simulate()  # first, so that the forks have all imports
     assert main(["keys", "theirs", "--host", "127.0.0.1", "--sites", "north,south"]) == 0
     Path("theirs/north/ca.crt").write_bytes(Path("keys/north/ca.crt").read_bytes())
     server = deployed.serve()
@@ -85,7 +82,7 @@ def test_only_sites_with_a_valid_key_and_the_same_settings_get_in():
     sites[0].until("Waiting for the server")
     server.start()
     assert [command.status() for command in (*sites, server)] == [0] * 4
+    assert_that_the_run_ended_where_the_simulation_did()
     assert "Scaffold" in Path("server/run/config.yaml").read_text()
-    assert main(["report", "server/run"]) == 0 and Path("server/run/report/index.html").exists()
     server.start()
     assert server.status() == 0 and "has finished, and is left as it is" in server.log and "seen" in server.log

@@ -19,10 +19,10 @@ from fedcv.deploy.premises import Premises
 from fedcv.deploy.versions import Versions
 from fedcv.privacy.policy import protect
 from fedcv.storage.checkpoint import find_checkpoint, read_server_state
-from fedcv.testing.toy import ToyData, ToyModel
+from fedcv.testing.toy import ToyData
 from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
 from tests.deploy.sites import SITES, write_clips
-from tests.deploy.test_protocol import LIFTED, OPTIONS, SETTINGS, Part, deploy
+from tests.deploy.test_protocol import LIFTED, OPTIONS, SETTINGS, Part, Small, deploy
 from tests.helpers import assert_same_weights, fit
 
 DEFAULT, SINGLE, SAMPLES = SitePolicy(), SitePolicy(allow=("single_replies",)), SitePolicy(allow=("samples",))
@@ -42,7 +42,7 @@ def real(method=list, policy=DEFAULT, batch_size=8, **options):
     sites = {"a": (0,), "b": (1, 3), "c": (2,)}
     datas = {name: Three(*numbers, batch_size=batch_size) for name, numbers in sites.items()}
     options = {"rounds": 1, "wire": "fp32", "policy": policy, **options}
-    return deploy(ToyModel, datas, lambda: {"callbacks": method()}, **options)
+    return deploy(Small, datas, lambda: {"callbacks": method()}, **options)
 
 
 def replies(run):
@@ -55,7 +55,7 @@ def logged(site):
 
 def test_by_default_only_masked_values_leave_and_the_model_is_that_of_plain_sums():
     run = real(lambda: [Scaffold()], rounds=2)
-    plain = fit(data=Three(), callbacks=[Scaffold()], **OPTIONS | {"rounds": 2, "wire": "fp32"})
+    plain = fit(Small(), Three(), callbacks=[Scaffold()], **OPTIONS | {"rounds": 2, "wire": "fp32"})
     assert_same_weights(run.model, plain.model, 1e-5)
     assert (run.summary["protection"], plain.summary["protection"]) == (["secure_sum", "minimum_count"], [])
     assert run.summary["remarks"]["protection"] == "a secure sum; a minimum count of 5"
@@ -78,7 +78,7 @@ def test_fedavgs_relatives_need_no_permission(names):
         return [FedPer(unseen="mean") if name == "FedPer" else getattr(callbacks, name)() for name in names.split()]
 
     options = OPTIONS | {"rounds": 1, "wire": "fp32"}
-    under, free = (fit(data=Three(), callbacks=method(), site_policy=p, **options) for p in (DEFAULT, None))
+    under, free = (fit(Small(), Three(), callbacks=method(), site_policy=p, **options) for p in (DEFAULT, None))
     assert under.summary["metrics"] == pytest.approx(free.summary["metrics"], abs=0.02)
     assert under.summary["protection"] == ["secure_sum", "minimum_count"]
 
@@ -200,14 +200,14 @@ def test_an_update_needs_the_minimum_of_samples_behind_it():
 
 def test_a_small_site_and_a_lone_site_are_told_so():
     with pytest.raises(Refusal, match=r"Site a refuses.* needs 5 training samples.* client 0 has 4"):
-        deploy(ToyModel, {"a": Part(0), "b": Part(1)}, policy=DEFAULT)
+        deploy(Small, {"a": Part(0), "b": Part(1)}, policy=DEFAULT)
     with pytest.raises(Refusal, match=r"Only one site has training data.*--allow single_replies\. "):
-        deploy(ToyModel, {"a": Part(1, 2), "b": Part(5)}, policy=DEFAULT)
+        deploy(Small, {"a": Part(1, 2), "b": Part(5)}, policy=DEFAULT)
     with pytest.raises(Refusal, match=r"client 0 has 4.*trainer.site_policy.allow to \[samples\]"):
         fit(site_policy=DEFAULT)
     with pytest.raises(Refusal, match="all samples in one place"):
         fit(data=Three(), site_policy=DEFAULT, pooled=True)
-    two = deploy(ToyModel, {"a": Part(1), "b": Part(2)}, policy=DEFAULT, rounds=1)
+    two = deploy(Small, {"a": Part(1), "b": Part(2)}, policy=DEFAULT, rounds=1)
     assert "each of two sites can work out the other's part" in two.summary["remarks"]["protection"]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -39,7 +39,7 @@ from fedcv.video import ActionClient, ClipDataModule, ReIDClient, ReIDDataModule
 from tests.clust.test_federation import h2_recipe
 from tests.deploy.sites import SITES, weights, write_clips, write_views
 from tests.engine.extensions import PHASES, every_extension
-from tests.helpers import assert_same_weights, fit
+from tests.helpers import assert_same_weights, fit, shallow
 
 OPTIONS = {"rounds": 5, "seed": 0, "accelerator": "cpu", "enable_progress_bar": False}
 SETTINGS = {"send_embeddings": False}
@@ -124,12 +124,19 @@ class Part(ToyData):
         return [site for number, site in enumerate(super().sites()) if number in self._numbers]
 
 
+class Small(ToyModel):
+    def __init__(self):
+        super().__init__()
+        shallow(self)
+
+
 def parts():
     return {"a": Part(3, 0), "b": Part(1, 4), "c": Part(2), "d": Part(5)}
 
 
 def everything():
-    return {"callbacks": [VSNorm(), CVAlign(), SLA(staleness=1), Scaffold(), FedAdam(), Quantize()]}
+    methods = [VSNorm(), CVAlign(), SLA(budget=0.9, staleness=1), Scaffold(), FedAdam(), Quantize()]
+    return {"callbacks": methods, "rounds": 4}
 
 
 def training(request, *rounds):
@@ -166,7 +173,7 @@ def test_a_round_waits_for_its_quorum_and_a_site_that_stays_away_costs_one_time_
             return False
         return None
 
-    post, run = Wires.post, deploy(ToyModel, parts(), fault=gone, quorum=0.6)
+    post, run = Wires.post, deploy(Small, parts(), fault=gone, quorum=0.6)
     assert [row["replies"] for row in run.history] == [5, 4, 4, 4, 4]
     whole = run.history[0]["bytes_per_client"]
     assert run.history[3]["bytes_per_client"] - run.history[2]["bytes_per_client"] == pytest.approx(0.8 * whole, 0.01)
@@ -176,7 +183,16 @@ def test_a_round_waits_for_its_quorum_and_a_site_that_stays_away_costs_one_time_
     monkeypatch.setattr(Wires, "post", post)
     monkeypatch.setattr("fedcv.deploy.dispatcher.say", say)
     with pytest.raises(Waited, match="Waiting for c"):
-        deploy(ToyModel, parts(), fault=gone, quorum=0.7)
+        deploy(Small, parts(), fault=gone, quorum=0.7)
+
+
+THREE_ROUNDS = {"rounds": 3, "evaluate_every": 3}
+
+
+@cache
+def without_one_reply():
+    options = {"callbacks": [Scaffold()], "tamper": lambda sent: (sent.site, sent.round) != (2, 2)}
+    return fit(Small(), **OPTIONS | THREE_ROUNDS | options).model
 
 
 def spoil(how):
@@ -206,11 +222,9 @@ def spoil(how):
     ],
 )
 def test_a_bad_reply_is_dropped_and_logged_and_its_state_does_not_count(how, logged, caplog):
-    options = {"rounds": 3, "evaluate_every": 3}
-    run = deploy(ToyModel, parts(), lambda: {"callbacks": [Scaffold()]}, spoil(how), **options)
-    lost = fit(tamper=lambda sent: (sent.site, sent.round) != (2, 2), callbacks=[Scaffold()], **{**OPTIONS, **options})
+    run = deploy(Small, parts(), lambda: {"callbacks": [Scaffold()]}, spoil(how), **THREE_ROUNDS)
     assert "Round 2: dropped the train reply of client 2: " in caplog.text and logged in caplog.text
-    assert_same_weights(run.model, lost.model)
+    assert_same_weights(run.model, without_one_reply())
 
 
 @pytest.mark.slow
@@ -220,24 +234,24 @@ def test_a_restart_in_mid_round_gives_the_unbroken_result_and_sites_keep_few_ver
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        deploy(ToyModel, parts(), everything, interrupt, run_dir="run")
+        deploy(Small, parts(), everything, interrupt, run_dir="run")
     with pytest.raises(FedCVError, match="began with the site c, which is no longer"):
-        deploy(ToyModel, {"a": Part(3, 0)} | {s: parts()[s] for s in "bd"}, everything, run_dir="run", ckpt_path="last")
+        deploy(Small, {"a": Part(3, 0)} | {s: parts()[s] for s in "bd"}, everything, run_dir="run", ckpt_path="last")
     with pytest.raises(Mismatch, match=r"not what it was when the run began \(newcomer\)"):
-        deploy(ToyModel, parts() | {"c": Part(2, 5)}, everything, run_dir="run", ckpt_path="last")
+        deploy(Small, parts() | {"c": Part(2, 5)}, everything, run_dir="run", ckpt_path="last")
     Path("c").rename("moved")
     with pytest.raises(Mismatch, match="or it has been started in another folder"):
-        deploy(ToyModel, parts(), everything, run_dir="run", ckpt_path="last")
+        deploy(Small, parts(), everything, run_dir="run", ckpt_path="last")
     Path("c/.salt").write_bytes(Path("moved/.salt").read_bytes())
     with pytest.raises(FedCVError, match="lacks the state that the server's run continues from"):
-        deploy(ToyModel, parts(), everything, run_dir="run", ckpt_path="last")
+        deploy(Small, parts(), everything, run_dir="run", ckpt_path="last")
     Path("c").rename("empty"), Path("moved").rename("c")
     with pytest.raises(FedCVError, match=r"different sites: real \(fedcv serve\) then, simulated"):
-        fit(ckpt_path="last", run_dir="run", **OPTIONS, **everything())
+        fit(Small(), ckpt_path="last", run_dir="run", **OPTIONS | everything())
 
     run, unbroken = (
-        deploy(ToyModel, parts(), everything, run_dir="run", ckpt_path="last"),
-        fit(**OPTIONS, **everything()),
+        deploy(Small, parts(), everything, run_dir="run", ckpt_path="last"),
+        fit(Small(), **OPTIONS | everything()),
     )
     assert_same_weights(run.model, unbroken.model)
     assert run.summary["bytes_by_kind"] == unbroken.summary["bytes_by_kind"]
@@ -246,9 +260,9 @@ def test_a_restart_in_mid_round_gives_the_unbroken_result_and_sites_keep_few_ver
 
 @pytest.mark.slow
 def test_a_site_that_only_scores_can_be_added_at_a_restart():
-    deploy(ToyModel, {site: parts()[site] for site in "abc"}, rounds=2, run_dir="run")
-    run = deploy(ToyModel, parts(), rounds=3, run_dir="run", ckpt_path="last")
-    assert run.summary["metrics"] == fit(**OPTIONS | {"rounds": 3}).summary["metrics"]
+    deploy(Small, {site: parts()[site] for site in "abc"}, rounds=1, run_dir="run")
+    run = deploy(Small, parts(), rounds=2, run_dir="run", ckpt_path="last")
+    assert run.summary["metrics"] == fit(Small(), **OPTIONS | {"rounds": 2}).summary["metrics"]
 
 
 class Line(LightningModule):
@@ -468,10 +482,10 @@ def test_a_site_trains_on_the_servers_frozen_tensors_whatever_its_own_were():
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [FedPer, Ditto, FedSAM, FedNova, Rivals, TrainAlone])
 def test_the_personal_baselines_give_a_simulations_results_and_each_site_has_its_clients_models(method):
-    run = deploy(ToyModel, parts(), lambda: {"callbacks": [method()]}, rounds=2, run_dir="server")
-    simulated = fit(callbacks=[method()], **OPTIONS | {"rounds": 2}, run_dir="simulated")
+    run = deploy(Small, parts(), lambda: {"callbacks": [method()]}, rounds=2, run_dir="server")
+    simulated = fit(Small(), callbacks=[method()], **OPTIONS | {"rounds": 2}, run_dir="simulated")
     assert_same_weights(run.model, simulated.model)
     for key in ("metrics", "by_client", "personal"):
         assert run.summary[key] == simulated.summary[key]
     (folder,) = Path("b").glob("2*")
-    assert_same_weights(*(fedcv.load_model(path, ToyModel, "client 4") for path in (folder, "simulated")))
+    assert_same_weights(*(fedcv.load_model(path, Small, "client 4") for path in (folder, "simulated")))

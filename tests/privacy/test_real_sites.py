@@ -15,7 +15,7 @@ from fedcv.cli import main
 from fedcv.deploy import keys
 from fedcv.deploy.host import Host
 from tests.deploy.test_policy import Three, real
-from tests.deploy.test_protocol import OPTIONS, Part, deploy
+from tests.deploy.test_protocol import OPTIONS, Part, Small, deploy
 from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit
 from tests.privacy.test_dp import Model
 from tests.privacy.test_secure_sum import STAGES
@@ -35,7 +35,7 @@ def test_a_site_is_lost_after_it_has_shared_its_keys_and_the_server_gets_the_sum
     assert "Site c has not answered" in caplog.text
     # One that is lost at the last stage has sent its update, which stays in the sum.
     without = [] if stage == STAGES[-1] else [WithoutTheLast()]
-    plain = fit(data=Three(), callbacks=without, **OPTIONS | {"rounds": 1, "wire": "fp32"})
+    plain = fit(Small(), Three(), callbacks=without, **OPTIONS | {"rounds": 1, "wire": "fp32"})
     assert_same_weights(run.model, plain.model, 1e-6)
 
 

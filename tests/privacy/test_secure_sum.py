@@ -14,9 +14,10 @@ from fedcv import Callback, FedCVError, Phase
 from fedcv.privacy import primitives
 from fedcv.privacy.rings import Narrow, Vast, Wide
 from fedcv.testing import check_callback
+from fedcv.testing.toy import ToyData, ToyModel
 from tests.cli.test_command import run, summary
 from tests.engine.every_algorithm import write_data
-from tests.helpers import Quadratic, Quadratics, Tapped, assert_same_weights, fit
+from tests.helpers import Quadratic, Quadratics, Tapped, assert_same_weights, fit, shallow
 
 STAGES = ("secure_sum/keys", "secure_sum/shares", "train", "secure_sum/unmask")
 TARGETS, SIZES = [[1.0, -2], [3, 0.5], [-4, 8], [2, 2], [0, -7], [9, 1]], [1, 2, 3, 4, 5, 6]
@@ -121,7 +122,7 @@ def test_a_client_gives_up_one_secret_of_each_other_once_and_only_for_enough_of_
 
 
 STACKS = {
-    "fedcvu": lambda: [VSNorm(), CVAlign(), SLA(staleness=1, decision_interval=2)],
+    "fedcvu": lambda: [VSNorm(), CVAlign(), SLA(budget=0.9, staleness=1, decision_interval=2)],
     "scaffold": lambda: [Scaffold(), FedAdam()],
     "feddyn": lambda: [FedDyn(0.5)],
 }
@@ -131,7 +132,9 @@ STACKS = {
 @pytest.mark.parametrize("name", STACKS)
 def test_callbacks_run_unchanged(name):
     options = {"rounds": 3, "wire": "fp32", "participation": 0.8, "evaluate_every": 3}
-    plain, secure = (fit(callbacks=STACKS[name]() + extra, **options) for extra in ([], [SecureSum()]))
+    plain, secure = (
+        fit(shallow(ToyModel()), callbacks=STACKS[name]() + extra, **options) for extra in ([], [SecureSum()])
+    )
     assert_same_weights(secure.model, plain.model, 2e-4)
     for key in (key for key in plain.history[-1] if key.startswith("sla/") or key == "train/loss"):
         assert secure.history[-1][key] == pytest.approx(plain.history[-1][key], abs=1e-4)
@@ -139,7 +142,9 @@ def test_callbacks_run_unchanged(name):
 
 @pytest.mark.slow
 def test_it_resumes_exactly_and_stacks():
-    check_callback(CVAlign(), SecureSum(), rounds=2, evaluate_every=2)
+    check_callback(
+        CVAlign(), SecureSum(), model=shallow(ToyModel()), datamodule=ToyData((4, 6, 8, 8)), rounds=2, evaluate_every=2
+    )
     models = [Quadratic((0.0, 0.0)) for _ in range(2)]
     for model, size in zip(models, (1, 6), strict=True):
         trainer = fedcv.Trainer(rounds=2, callbacks=[SecureSum()], stack_clients=size, accelerator="cpu")
