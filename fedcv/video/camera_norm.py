@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -53,3 +54,11 @@ def merge(norms: Sequence[Tensors], weights: Sequence[float]) -> Tensors:
     shares = means.new_tensor(weights) / sum(weights)
     mean = shares @ means
     return {"mean": mean, "scale": (shares @ (scales**2 + (means - mean) ** 2)).sqrt()}
+
+
+def moved_to_joint(latents: list[np.ndarray], cameras: list[str], norms: dict[str, Tensors]) -> list[np.ndarray]:
+    """Each clip's latent, moved from its camera's statistics to those of all the cameras together."""
+    joint = merge(list(norms.values()), [cameras.count(name) for name in norms])
+    gains = {name: (joint["scale"] / norm["scale"]).numpy() for name, norm in norms.items()}
+    shifts = {name: joint["mean"].numpy() - norm["mean"].numpy() * gains[name] for name, norm in norms.items()}
+    return [latent * gains[name] + shifts[name] for latent, name in zip(latents, cameras, strict=True)]

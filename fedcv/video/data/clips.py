@@ -1,7 +1,6 @@
 """A manifest of clips as a federation, with clients split by camera."""
 
 import logging
-import math
 import os
 from collections import Counter
 from pathlib import Path
@@ -18,25 +17,24 @@ from fedcv.data.tables import text_encoding
 from fedcv.engine.message import Tensors
 from fedcv.errors import listing, require, require_choice, require_positive, require_rate, warn_unused
 from fedcv.storage.digests import digest
-from fedcv.video.camera_norm import measure, merge
+from fedcv.video.camera_norm import measure, moved_to_joint
 from fedcv.video.data.agreement import agree_on_clips
 from fedcv.video.data.batches import RowBatches, Rows, as_is
 from fedcv.video.data.details import Observed, action_details, make_up
+from fedcv.video.data.holdings import Holding, holdings
 from fedcv.video.data.notices import say_split, say_unused
 from fedcv.video.data.splits import Split, deal_clients, gather_lots, hide_labels, refuse_copies, split_clips
 from fedcv.video.encoders.base import Encoder, groups_of, mirror_order_of
 from fedcv.video.encoders.latents import Latents, load_latents
 from fedcv.video.encoders.motion import FlowEncoder
-from fedcv.video.encoders.outliers import find_outliers, size_of
+from fedcv.video.encoders.outliers import find_outliers
 from fedcv.video.encoders.pixels import are_pixels
 from fedcv.video.io.cache import default_cache_dir, record_of
 from fedcv.video.io.decode import CROPS
 from fedcv.video.io.layouts import read_and_say
 from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.io.names import Names, match, resolve
-from fedcv.video.models.action import ActionClient
-from fedcv.video.serving.empty import note_empty_classes
-from fedcv.video.serving.timeline.settings import note_clips, note_threshold
+from fedcv.video.serving.notes import notes_for_serving
 
 _log = logging.getLogger("fedcv")
 _SCORING_BATCH = 128
@@ -131,8 +129,7 @@ class ClipDataModule(FederatedDataModule):
         self._known_classes: list[str] | None = None
         self.split: Split
         self._latents: Latents
-        self._holdings: dict[str, tuple[str, list[Clip], list[Clip]]] = {}
-        """By site: its kind, and its training and test clips."""
+        self._holdings: dict[str, Holding] = {}
 
     def setup(self, stage: str) -> None:
         if self.classes and stage != "fit":
@@ -199,25 +196,7 @@ class ClipDataModule(FederatedDataModule):
         self._known_classes = description.get("classes", [])
 
     def run_notes(self, model: LightningModule) -> dict[str, Any]:
-        """For serving: the size of features, empty classes, a timeline's settings."""
-        train, notes, footage = self.split.train, dict[str, Any](), self._latents.settings["encoder"]
-        if not footage and (largest := max(map(size_of, self._values(train)), default=0)):
-            notes["largest_feature"] = 2.0 ** math.ceil(math.log2(largest))  # rounded, so it is no clip's own value
-        if isinstance(model, ActionClient) and train:
-            notes["empty_classes"] = note_empty_classes(train, self._latents.values)
-        return notes | (
-            {"timeline": self._timeline_notes(model)} if footage and isinstance(model, ActionClient) else {}
-        )
-
-    def _timeline_notes(self, model: ActionClient) -> dict[str, Any]:
-        noted, logits, labels = note_clips(self.split.train), [], []
-        for camera in distinct(clip.camera for clip in self.split.val):
-            clips = [clip for clip in self.split.val if clip.camera == camera]
-            with model.at_camera(camera, quiet=True), torch.no_grad():
-                for latents, known in self._scoring_loader(clips, "") or ():
-                    logits.append(model(latents))
-                    labels.append(known)
-        return noted | (note_threshold(torch.cat(logits), torch.cat(labels)) if logits else {})
+        return notes_for_serving(model, self.split, self._latents, lambda clips: self._scoring_loader(clips, "") or ())
 
     def remarks(self) -> dict[str, str]:
         remarks = (
@@ -262,57 +241,30 @@ class ClipDataModule(FederatedDataModule):
         self._clients, self.classes = self._deal(), terms["description"]["classes"]
 
     def sites(self) -> list[Site]:
-        """The clients, and then the cameras that do not train: as they calibrate, and as they would be without.
-
-        A camera's held-out clips are dealt among its clients, so each is scored once, by one of that camera's models.
-        """
-        split = self.split
-        sites: list[Site] = []
         self._holdings = {}
-
-        def add(name: str, kind: str, train: list[Clip], val: list[Clip], test: list[Clip], own: list[Clip]) -> None:
-            records = {} if self._whole else {clip: record_of(clip) for clip in train}
-            train = [clip for clip in train if records.get(clip) not in self.spent]
+        sites = []
+        for held in holdings(self.split, self._clients, self.calibration, are_pixels(self._latents.settings)):
+            records = {} if self._whole else {clip: record_of(clip) for clip in held.train}
+            train = [clip for clip in held.train if records.get(clip) not in self.spent]
+            calibrates = held.calibrating and self.calibration
             site = Site(
-                name=name,
+                name=held.name,
                 train=self._training_loader(*self._examples(train)) if train else None,
                 samples=len(train),
-                validate=self._scoring_loader(val, kind),
-                test=self._scoring_loader(test, kind),
-                unlabelled=self._loader(self._values(own), []) if own and self.calibration else None,
-                groups=self._groups(kind, camera),
+                validate=self._scoring_loader(held.val, held.kind),
+                test=self._scoring_loader(held.test, held.kind),
+                unlabelled=self._loader(self._values(held.calibrating), []) if calibrates else None,
+                groups=self._groups(held.kind, held.camera),
                 fingerprint=digest([(clip.label, self._latents.checksums[clip]) for clip in train]),
                 records=tuple(records[clip] for clip in train if records),
             )
             sites.append(site)
-            self._holdings[name] = kind, train, test
-
-        for camera in dict.fromkeys([*self._clients, *distinct(clip.camera for clip in split.val + split.test)]):
-            val, test, spare = (
-                [c for c in part if c.camera == camera] for part in (split.val, split.test, split.spare)
-            )
-            shares = self._clients.get(camera, [])
-            for number, train in enumerate(shares):
-                name = f"camera {camera}" + (f", client {number + 1}" if len(shares) > 1 else "")
-                # The BatchNorm statistics of a few people would make a camera's clients' embeddings incomparable.
-                own = (
-                    [clip for clip in split.train if clip.camera == camera]
-                    if are_pixels(self._latents.settings)
-                    else train
-                )
-                add(name, "seen", train, val[number :: len(shares)], test[number :: len(shares)], own)
-            if not shares:
-                own = {"test": val or test, "others": spare}.get(self.calibration or "", [])
-                add(f"camera {camera}", "unseen", [], val, [] if val and own is val else test, own)
-                if val and own is val:  # so that validation scores owe nothing to test clips
-                    add(f"camera {camera}, test", "unseen", [], [], test, test)
-                if own:
-                    add(f"camera {camera}, uncalibrated", "uncalibrated", [], val, test, [])
+            self._holdings[held.name] = held._replace(train=train)
         return sites
 
     def details(self, model: LightningModule, observed: dict[str, Tensors]) -> dict[str, Any]:
-        clients = {name: train for name, (_, train, _) in self._holdings.items() if train}
-        tested = [(self._holdings[name][0], self._holdings[name][2], found) for name, found in observed.items()]
+        clients = {name: held.train for name, held in self._holdings.items() if held.train}
+        tested = [(self._holdings[name].kind, self._holdings[name].test, found) for name, found in observed.items()]
         return make_up(clients, self.classes) | self._test_details(tested)
 
     def train_dataloader(self) -> Any:
@@ -322,10 +274,7 @@ class ClipDataModule(FederatedDataModule):
             cameras = [clip.camera for clip in self.split.train]
             by_camera = {name: [c for c in self.split.train if c.camera == name] for name in self._clients}
             norms = {name: measure(b[0] for b in self._loader(self._values(c), [])) for name, c in by_camera.items()}
-            joint = merge(list(norms.values()), [len(clips) for clips in by_camera.values()])
-            gains = {name: (joint["scale"] / norm["scale"]).numpy() for name, norm in norms.items()}
-            shifts = {name: joint["mean"].numpy() - norm["mean"].numpy() * gains[name] for name, norm in norms.items()}
-            latents = [latent * gains[name] + shifts[name] for latent, name in zip(latents, cameras, strict=True)]
+            latents = moved_to_joint(latents, cameras, norms)
         return self._training_loader(latents, labels)
 
     # What re-identification does differently
