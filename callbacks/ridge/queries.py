@@ -139,7 +139,8 @@ class HeldOutFamiliarity(Query):
         features = kept_features(client)
         outputs = features @ self.weights + self.offsets
         classes = outputs.topk(2).indices
-        first, second = familiarity(features, outputs, self.means).gather(1, classes).unbind(1)
+        of_kernel = features[:, : action_model(client).kernel.widths[0]]
+        first, second = familiarity(of_kernel, outputs, self.means).gather(1, classes).unbind(1)
         counted = client.read_state("ridge")["held"] & self.means.any(1)[classes[:, 0]]
         yield {"moments": Summands(torch.stack([torch.ones_like(first), first, first**2, second], 1), group=counted)}
 

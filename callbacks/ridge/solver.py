@@ -210,9 +210,8 @@ class Ridge(Solver):
     def _threshold(self, server: Server, weights: Tensor) -> dict[str, float]:
         """For unknown clips, from how familiar the held-out ones are to a solution without them."""
         means = self._class_means()[0].to(server.plan.wire)
-        count, *sums = server.ask(HeldOutFamiliarity(weights, self._offsets(weights).float(), means))[
-            "moments"
-        ].tolist()
+        query = HeldOutFamiliarity(weights, self._offsets(weights).float(), means)
+        count, *sums = server.ask(query)["moments"].tolist()
         if round(count) < FEWEST:
             return {}
         mean, square, second = (total / count for total in sums)

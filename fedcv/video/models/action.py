@@ -35,7 +35,8 @@ class ActionClient(ClipClient):
     A labelled clip trains with cross-entropy, and with CV-Align if that callback is there. A clip without a label
     trains with H²-FedMVC's two terms, on two random crops in time. The contrastive term draws the crops together. The
     leader term pulls both to the class prototype that is nearest their mean, if that is clearly the nearest. The
-    prototypes are CV-Align's, or else the rows of the head.
+    prototypes are CV-Align's, which only labelled clips shape, or else the rows of the head. In ``loss_weights``, the
+    terms are named cross_entropy, contrastive and leader.
 
     Args:
         crop: A training clip is a random stretch of at least this share of its length.
@@ -145,12 +146,10 @@ class ActionClient(ClipClient):
         if self.unknown_rule is None:
             return self(latents)
         features = self.backbone(self.camera_norm(latents))
-        logits, stored = (
-            self.head(features).float(),
-            (part.to(features) for part in (*self.class_means, self.unknown_rule)),
-        )
+        logits = self.head(features).float()
+        stored = (part.to(features) for part in (*self.class_means, self.unknown_rule))
         with torch.autocast(features.device.type, enabled=False):
-            return with_unknown(features, logits, *stored)
+            return with_unknown(features[:, : self.kernel.widths[0]], logits, *stored)
 
     def embed(self, batch: Batch) -> Batch:
         return self.backbone(self.camera_norm(batch[0])), batch[1]
@@ -240,10 +239,15 @@ class ActionClient(ClipClient):
     ) -> Timeline:
         """The events in untrimmed recordings. A file that cannot be read is named in the result's ``faults``.
 
+        The result also has ``columns()``, with a row for each event, and ``draw(file)``. A private model has noted no
+        windows or threshold, nor has the server's copy from real sites. A model of features cannot make a timeline.
+
         Args:
             path: A recording, a folder of them, or a manifest.
-            windows: The windows' lengths in seconds. By default, the usual lengths of the training clips.
-            threshold: The least confidence of a window. By default it comes from the validation clips.
+            windows: The windows' lengths in seconds. By default, those below which 10, 50 and 90% of the training clips
+                lie; or else 1.5, 2.5 and 4.
+            threshold: The least confidence of a window. By default, what 95% of the rightly labelled validation clips
+                reach, or else one over the root of the number of classes; but at most 0.5.
             camera: The camera of all the recordings, for a calibrated model.
             frame_rate: Frames a second, for folders of frames.
             options: ``unknown``, ``by_track`` and ``detector``, as for ``fedcv predict``.
@@ -256,7 +260,9 @@ class ActionClient(ClipClient):
     ) -> Iterator[dict[str, Any]]:
         """The events of a stream or a device as they end, with its gaps and dropped frames, as JSON values.
 
-        It stops after ``seconds``, if those are given. The other arguments are those of ``timeline``.
+        A camera that cannot be reached at the start is an error. Later, a break or five seconds of silence makes it
+        connect again until that works. It stops after ``seconds``, if those are given. The other arguments are those of
+        ``timeline``.
         """
         require_positive("predict", seconds=seconds)
         source, labeller = Camera(address), Labeller(self, **options)
@@ -266,7 +272,17 @@ class ActionClient(ClipClient):
     def evaluate(
         self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None, **options: Any
     ) -> dict[str, Any]:
-        """The scores on labelled clips. The options are those of ``Scoring``."""
+        """The scores on labelled clips, as ``fedcv evaluate --json`` prints them.
+
+        They are ``top1``, ``top5``, ``clips`` and, if the model can say so, the share ``called_unknown``; the same in
+        ``by_class`` and ``by_camera``; the ``unknown_labels`` with their counts; and any ``empty`` clips.
+
+        Args:
+            path: Any layout that ``fit`` reads, or label/clip folders.
+            run_dir: The model's run. With it, clips are scored as that run scored its own, under ``seen/`` and
+                ``unseen/`` too. If the run calibrated unseen cameras on their test clips, so does this.
+            options: ``camera``, ``split``, ``subjects``, ``calibrate`` and ``skip_unreadable``, as for the command.
+        """
         return action_scores(Scoring(self, path, run_dir, **options))
 
     def exportable(

@@ -1,33 +1,34 @@
 """Telling when a clip is far from all that a regression has learnt.
 
-A clip's familiarity with class k is (yₖ − the largest other y) − 1.5 ‖φ − μₖ‖², for its features φ, the regression's
-outputs y and the class's mean features μₖ. The first term is low between classes, and the second away from all of them.
+A clip's familiarity with class k is cos(φ, μₖ) + yₖ / 4, for its features φ, the class's mean features μₖ and the
+regression's output yₖ. The first term is low away from all classes, and the second between them. Of several groups of
+features, the cosine takes only the first, which is the kernel's. With the others, it finds fewer new actions.
 """
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 UNKNOWN = "unknown"
 FEWEST = 5
 """The held-out clips that a threshold needs."""
 
-_DISTANCE_WEIGHT = 1.5
+_OUTPUT_WEIGHT = 0.25
 _DEVIATIONS = 1.7  # below the mean of held-out clips
-_TOWARDS_WRONG = 0.39  # and at least this far from that mean to the one of their second class
+_TOWARDS_WRONG = 0.52  # and at least this far from that mean to the one of their second class
 _SOFTNESS = 0.1  # of the threshold's distance from the mean, for odds of e to 1
 
 
 def familiarity(features: Tensor, outputs: Tensor, means: Tensor) -> Tensor:
-    """[B, K], from features [B, D], outputs [B, K] and means [K, D]."""
-    first, second = outputs.topk(2).values.split(1, 1)
-    distances = features.square().sum(1, keepdim=True) - 2 * features @ means.T + means.square().sum(1)
-    return outputs - torch.where(outputs == first, second, first) - _DISTANCE_WEIGHT * distances
+    """[B, K], from the first group's features [B, D₁], outputs [B, K] and means [K, D]."""
+    return F.normalize(features) @ F.normalize(means[:, : features.shape[1]]).T + _OUTPUT_WEIGHT * outputs
 
 
 def threshold_from(mean: float, deviation: float, mean_of_second: float) -> tuple[float, float]:
     """The least familiarity of a known clip, and the step that counts as one logit.
 
-    The second bound keeps classes that lie far apart from losing a fixed share of their own clips.
+    The second bound keeps classes that lie far apart from losing a fixed share of their own clips. It also varies less
+    with the choice of held-out clips than their deviation does.
     """
     margin = max(_DEVIATIONS * deviation, _TOWARDS_WRONG * (mean - mean_of_second), 1e-3)
     return mean - margin, _SOFTNESS * margin
@@ -36,8 +37,8 @@ def threshold_from(mean: float, deviation: float, mean_of_second: float) -> tupl
 def with_unknown(features: Tensor, logits: Tensor, means: Tensor, counts: Tensor, rule: Tensor) -> Tensor:
     """Logits [B, K + 1]. The last leads exactly if the familiarity with the likeliest class is below the threshold.
 
-    ``rule`` has the threshold, its step, and the factor between outputs and logits. A class that is too small for the
-    model to hold its mean is never doubted.
+    ``features`` are the first group's. ``rule`` has the threshold, its step, and the factor between outputs and logits.
+    A class that is too small for the model to hold its mean is never doubted.
     """
     threshold, step, sharpness = rule.unbind()
     best, chosen = logits.max(1, keepdim=True)
