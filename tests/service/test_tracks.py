@@ -15,7 +15,8 @@ from fedcv.video.io.decode import each_frame
 from fedcv.video.io.layouts import read_clips
 from fedcv.video.io.manifest import Clip
 from fedcv.video.serving.sightings import find_sightings
-from fedcv.video.tracking.blobs import _gathered
+from fedcv.video.serving.timeline.stream import Labeller, _Lane
+from fedcv.video.tracking.blobs import Blobs, _gathered
 from fedcv.video.tracking.pretrained import _FROM_TIMM, PretrainedDetector
 from fedcv.video.tracking.tracks import steady_view
 from tests.service.footage import RATE, picture
@@ -136,6 +137,22 @@ def test_limbs_are_gathered_but_people_near_one_another_are_not():
     limbs, people = [[40, 40, 47, 52, 0.9], [55, 40, 62, 52, 0.9]], [[x, 200, x + 25, 270, 0.9] for x in (0, 60, 120)]
     assert np.array(_gathered(list(np.array(limbs)), 96)).tolist() == [[40, 40, 62, 52, 0.9]]
     assert np.array(_gathered(list(np.array(people)), 480)).tolist() == people
+
+
+@pytest.mark.parametrize(("ground", "boxes"), [((150, 150, 150), [[40, 30, 52, 62]]), ((120, 170, 110), [])])
+def test_what_is_a_little_darker_is_a_shadow_only_in_colour(ground, boxes):
+    frame, detector = np.full((96, 160, 3), ground, np.uint8), Blobs()
+    detector.start([frame])
+    frame[30:62, 40:52] = 0.7 * np.array(ground)
+    assert detector.detect(frame, 0, [])[:, :4].tolist() == [pytest.approx(box, abs=1) for box in boxes]
+
+
+def test_motion_belongs_to_a_person_and_not_to_a_limb_or_a_lost_track_at_that_place(trained):
+    scanner = Labeller(fedcv.load_model(trained / "ridge"), by_track=True, detector="motion").scanner()
+    tracks = {"limb": (5, [12, 20, 20, 28]), "lost": (3, [5, 5, 35, 75]), "person": (5, [10, 10, 35, 70])}
+    tracks |= {"neighbour": (5, [30, 10, 50, 70]), "resting": (1, [80, 10, 100, 70])}
+    scanner._lanes = {name: _Lane(None, [time], [np.array(box)]) for name, (time, box) in tracks.items()}
+    assert set(scanner._regions(4.7, 5)) == {"person", "neighbour", "resting"}
 
 
 def test_a_view_stays_while_the_person_fits_it():

@@ -23,6 +23,7 @@ from fedcv.video.tracking.people import (
 _ALONE, _SHARED = 0.9, 0.5  # the confidence of a blob, and of a place in one that several people make up
 _LEAST_CHANGE, _DEVIATIONS = 22.0, 6.0  # levels of a colour; and of the noise, over its median
 _SHADOW, _SHADOW_TINT = 0.62, 0.08  # a shadow keeps this much of the light, and of each colour nearly alike
+_GREY = 1.0  # levels by which the colours of a grey picture differ
 _FORGET, _FORGET_COVERED = 3.0, 120.0  # seconds in which the background takes on what it sees
 _SPECK, _SMALLEST = 8e-5, 5e-4  # shares of the frame: a part of a person, and a new person
 _SHORTEST, _PART = 0.6, 0.8  # a new person's height over the usual one; and a blob's, over its person's
@@ -127,13 +128,10 @@ class Blobs:
         mask = (change > max(_LEAST_CHANGE, _DEVIATIONS * np.median(change[::8, ::8]))).view(np.uint8)
         if mask.mean() > _UPHEAVAL:
             mask[:], self._background = 0, smooth.astype(np.float32)
-        places = np.flatnonzero(mask)
-        kept = (smooth.reshape(-1, 3)[places] + 1.0) / (background.reshape(-1, 3)[places] + 1.0)
-        darkest, lightest = kept.min(1), kept.max(1)
-        mask.flat[places[(darkest > _SHADOW) & (lightest < 1) & (lightest - darkest < _SHADOW_TINT)]] = 0
-        mask = cv.morphologyEx(
-            mask, cv.MORPH_OPEN, np.ones((max(3, len(mask) // 70 | 1), 3), np.uint8)
-        )  # wires and tapes go
+        if np.ptp(smooth[::8, ::8], axis=2).mean() > _GREY:  # without colour, a dark sleeve would pass for a shadow
+            _clear_shadows(mask, smooth, background)
+        thinnest = np.ones((max(3, len(mask) // 70 | 1), 3), np.uint8)  # wires and tapes go
+        mask = cv.morphologyEx(mask, cv.MORPH_OPEN, thinnest)
         mask = cv.morphologyEx(mask, cv.MORPH_CLOSE, np.ones((7, 3), np.uint8))
 
         boxes, areas = [], []
@@ -183,6 +181,13 @@ class Blobs:
         costs = np.sqrt(unlike.clip(0)) + 8 * np.square(moves / reach).sum(-1)
         best = np.unravel_index(costs.argmin(), costs.shape)
         return float(costs[best]), box + np.tile(moves[best], 2)
+
+
+def _clear_shadows(mask: np.ndarray, picture: np.ndarray, background: np.ndarray) -> None:
+    places = np.flatnonzero(mask)
+    kept = (picture.reshape(-1, 3)[places] + 1.0) / (background.reshape(-1, 3)[places] + 1.0)
+    darkest, lightest = kept.min(1), kept.max(1)
+    mask.flat[places[(darkest > _SHADOW) & (lightest < 1) & (lightest - darkest < _SHADOW_TINT)]] = 0
 
 
 def _sharpness(picture: np.ndarray, outline: np.ndarray) -> float:

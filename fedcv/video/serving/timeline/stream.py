@@ -20,12 +20,13 @@ from fedcv.video.serving.footage import crop_of, require_same_encoder
 from fedcv.video.serving.timeline.search import Event, Search
 from fedcv.video.serving.timeline.settings import choose
 from fedcv.video.tracking.follower import Follower, Step, choose_detector
-from fedcv.video.tracking.people import around, grown, pixels_of, sides
+from fedcv.video.tracking.people import around, grown, pixels_of, shared_area, sides
 from fedcv.video.tracking.tracks import steady_view
 
 _SLACK = 1e-3  # seconds, for the rounding of time stamps
 _LENIENCE = 2.0  # logits off unknown, since a window is cut less well than the clips that set its threshold
 _MARGIN = 0.25  # around a person's boxes, over their longer side
+_COVERED = 0.5  # the share of a track's box in another's, from which the motion there is the other's
 
 
 class Labeller:
@@ -185,14 +186,28 @@ class TrackScanner(Scanner):
         if watched is None:
             return
         self._watcher.moved_at_last(frame)
+        regions = self._regions(step.time - 3 * TICK, step.time)
         for number, lane in list(self._lanes.items()):
-            region = around(lane.between(step.time - 3 * TICK, step.time))
-            lane.search.add(watched, self._watcher.moved_in(pixels_of(region, frame.shape)))
+            moving = number in regions and self._watcher.moved_in(pixels_of(regions[number], frame.shape))
+            lane.search.add(watched, moving)
             events = lane.search.settled(step.time) if number in step.alive else lane.search.events()
             yield from (self._placed(number, event) for event in events)
             if number not in step.alive:
                 del self._lanes[number]
         self._forget_before(min([step.time, *(lane.search.earliest(step.time) for lane in self._lanes.values())]))
+
+    def _regions(self, start: float, end: float) -> dict[int, np.ndarray]:
+        """By track, the box around it in that time; but none for one that lies in a larger or more recent track's.
+
+        Such a track is a limb that was taken for a person, or someone who is hidden or gone.
+        """
+        boxes = {number: around(lane.between(start, end)) for number, lane in self._lanes.items()}
+        regions: dict[int, np.ndarray] = {}
+        for number in sorted(boxes, key=lambda n: (self._lanes[n].times[-1] < start, -sides(boxes[n]).prod())):
+            box = boxes[number]
+            if all(shared_area(box, other) <= _COVERED * sides(box).prod() for other in regions.values()):
+                regions[number] = box
+        return regions
 
     def _placed(self, number: int, event: Event) -> Event:
         box = around(self._lanes[number].between(event.start, event.end)) * np.tile(self._zoom, 2)
@@ -208,10 +223,11 @@ class TrackScanner(Scanner):
                 views.append(view := steady_view(view, box, encoder.size[1] / encoder.size[0]))
             return np.stack([cut_out(self._frames[r][0], v, encoder.size) for r, v in zip(rows, views, strict=True)])
         first, own = self._frames[rows[0]][0], around(lane.between(start, end))
-        margin, live = _MARGIN * sides(own).max(), np.zeros(first.shape[:2], bool)
+        # Of someone who has stood still since the start, a detector of motion may have found only a limb.
+        margin, live = _MARGIN * max(*sides(own), *encoder.size), np.zeros(first.shape[:2], bool)
         live[pixels_of(grown(own, margin, margin), first.shape)] = True
-        for other in self._lanes.values():
-            live[pixels_of(around(other.between(start, end)), first.shape)] = False
+        for other in self._regions(start, end).values():
+            live[pixels_of(other, first.shape)] = False
         live[pixels_of(own, first.shape)] = True
         reach = 4 * margin + min(encoder.size) / 2
         part = pixels_of(grown(own, reach, reach), first.shape)
