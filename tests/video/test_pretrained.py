@@ -1,4 +1,5 @@
 import json
+import logging
 import sys
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from fedcv import FedCVError, load_model
 from fedcv.cli import main
@@ -50,6 +52,23 @@ def test_layers_and_pooling():
     torch.testing.assert_close(repeated, joined[[0, 0, 1, 1, 0]])
     with pytest.raises(FedCVError, match="are 0 to 2"):
         ImageEncoder("model", (3,), **SHAPE).encode(CLIPS)
+
+
+def test_only_weights_that_are_lacking_or_do_not_fit_are_named(caplog, monkeypatch):
+    trees.image_model("vit", "model")
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    weights = {k: v.clone() for k, v in load_file("model/model.safetensors").items() if "pooler" not in k}
+
+    def load(tensors):
+        save_file(tensors, "model/model.safetensors")
+        ImageEncoder("model", **SHAPE).whole()
+
+    load(weights | {"classifier.weight": torch.ones(2, 2)})
+    assert not caplog.text
+    load({key: value for key, value in weights.items() if key != "layernorm.bias"})
+    assert "no weights for layernorm.bias, so those are random" in caplog.text
+    with pytest.raises(FedCVError, match=r"layernorm\.bias do not have the shapes"):
+        load(weights | {"layernorm.bias": torch.ones(3)})
 
 
 @pytest.mark.parametrize("kind", ["vit", "dinov2_with_registers", "clip", "resnet", "swin"])

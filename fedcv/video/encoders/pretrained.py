@@ -6,6 +6,7 @@ A model is loaded only when a clip needs encoding, only from safetensors, and ne
 import hashlib
 import importlib
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,9 +17,11 @@ import torch
 from torch import Tensor
 
 from fedcv.data.policy import check_model
-from fedcv.errors import FedCVError, require, require_positive
+from fedcv.errors import FedCVError, listing, require, require_positive
 from fedcv.system.devices import choose_device
 from fedcv.video.encoders.base import Encoder
+
+_log = logging.getLogger("fedcv")
 
 
 class Pretrained(Encoder):
@@ -49,7 +52,14 @@ class Pretrained(Encoder):
     ) -> tuple[Any, dict[str, Any]]:
         """A model, and its processor's settings. Those are read as JSON, because its class needs torchvision."""
         options |= {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32}
-        model = getattr(transformers, kind).from_pretrained(self.name, **options)
+        with _without_load_report():
+            model, found = getattr(transformers, kind).from_pretrained(
+                self.name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            )
+        misfits = sorted(key for key, *_ in found["mismatched_keys"])
+        require(not misfits, f"{self.option}: in {self.name}, {listing(misfits)} do not have the shapes of its config.")
+        if missing := sorted(key for key in found["missing_keys"] if "pooler." not in key):  # nothing reads a pooler
+            _log.warning("%s has no weights for %s, so those are random.", self.name, listing(missing))
         find = partial(transformers.utils.cached_file, self.name, _raise_exceptions_for_missing_entries=False)
         if own := find(processor):
             return model, json.loads(Path(own).read_bytes())
@@ -77,6 +87,21 @@ class Pretrained(Encoder):
                 f"{self.option}: cannot load {self.name}. Give a model's name on the Hugging Face hub, or a folder "
                 f"with its config and safetensors weights. ({reason})"
             ) from error
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """The table that transformers prints is mostly of weights that nothing here uses, such as a classifier's."""
+
+    def other(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(other)
 
 
 def normalised(pixels: Tensor, settings: dict[str, Any]) -> Tensor:
