@@ -98,7 +98,11 @@ class ReIDScores(Metric):
 
 
 class MeanAveragePrecision(ReIDScores):
-    """mAP alone, as one number."""
+    """mAP alone, as one number.
+
+    Args:
+        average: "plain" AP, as in torchreid and scikit-learn, or "trapezoid" AP, as in MARS's own evaluation.
+    """
 
     def __init__(self, average: Average = "plain") -> None:
         super().__init__(average, ranks=())
@@ -108,7 +112,11 @@ class MeanAveragePrecision(ReIDScores):
 
 
 class CumulativeMatch(ReIDScores):
-    """CMC@k alone: the share of queries with a match among the first k."""
+    """CMC@k alone: the share of queries with a match among the first k.
+
+    Args:
+        k: The last rank that counts, from 1.
+    """
 
     def __init__(self, k: int = 1) -> None:
         super().__init__(ranks=(k,))

@@ -48,11 +48,12 @@ _CALIBRATIONS = {
 class ClipDataModule(FederatedDataModule):
     """Clips split among clients by camera. A batch is (latents [B, tokens, dimensions], labels [B]).
 
-    A clip with an empty label trains with the label −1, and is never scored.
+    A clip with an empty label trains with the label −1, and is never scored. At most 512 frames of a video are held at
+    once, so in a longer one the sampled times can be off by 1/256 of its length.
 
     Args:
-        path: A CSV manifest with path, camera and label, or its folder; a camera/label/clip tree; or a copy of MCAD,
-            MARS, WARD or Market-1501.
+        path: A CSV manifest with path, camera and label, or its folder; a camera/label/clip tree; or a published data
+            set such as MCAD, MARS or Market-1501, in its own layout.
         num_clients: How many clients share the training cameras. By default, one a camera.
         unseen_cameras: Cameras that never train, and are scored with the global model.
         test_subjects: People who never train. By default the split column decides, or else test_fraction of the
@@ -73,7 +74,8 @@ class ClipDataModule(FederatedDataModule):
         skip_unlabelled: Leave out the clips without a label, instead of training on them.
         only_cameras: Read only these cameras' clips. With it, one manifest can stand in for several real sites.
         skip_absent_subjects: Warn, instead of stopping, if a list of test_subjects names some who are not in the data.
-        crop: With motion, each clip is cropped to what moves in it, and cleared of noise. It needs a fixed camera.
+        crop: With motion, each clip is cropped to what moves in it, and cleared of noise. It needs a fixed camera,
+            and looks at frames of up to 640 pixels.
         encoding: That of the manifest, such as windows-1251. By default UTF-8, or else Windows-1252.
         deal_by_label: For experiments: a camera's clips of one label all go to one client, so that clients differ in
             their classes too. Re-identification always deals so.
