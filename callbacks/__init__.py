@@ -18,6 +18,7 @@ from callbacks.fedproto import FedProto
 from callbacks.fedprox import FedProx
 from callbacks.fedrep import FedRep
 from callbacks.fedsam import FedSAM
+from callbacks.fewer_steps import FewerSteps
 from callbacks.heterofl import HeteroFL
 from callbacks.hfmvc import HFMVC
 from callbacks.joined_views import JoinedViews
@@ -68,6 +69,7 @@ __all__ = [
     "FedSAM",
     "FedYogi",
     "FederatedKMeans",
+    "FewerSteps",
     "HeteroFL",
     "JoinedViews",
     "Krum",

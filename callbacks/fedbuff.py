@@ -18,6 +18,13 @@ class FedBuff(Asynchronous):
     pᵢ is a client's share of the buffer's samples, and sᵢ = (1 + τᵢ)^−a for the τᵢ steps that it has missed.
     A round is one step. trainer.participation is the share of the clients that train at any time.
 
+    A finished client keeps its update until the buffer is full. The server then collects those together, so a secure
+    sum hides them. It is refused beside differential privacy, whose noise is sized for equal turns.
+
+    A real site's clients finish together, and under a secure sum a buffer holds at least two sites. If one then drops
+    out, the server stops, and resumes when restarted. Scores that need a busy site are left out until the last round.
+    Under trainer.monitor, or with local layers, scoring waits for that site, so raise trainer.evaluate_every.
+
     Args:
         buffer: K. By default, half of the clients that train at any time. With all of them, this is FedAvg.
         lr: The server's rate η.

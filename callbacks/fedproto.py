@@ -49,7 +49,8 @@ class FedProto(LocalLayers):
     """Each client trains a model of its own, with the term λ ‖z − c‖² for the mean c of its class over all clients.
 
     A sample gets the class of the nearest mean. That is a linear head, with the logits c·z − ‖c‖² / 2, so the means
-    travel as the model's ``head``. A client trains with another head, which it keeps.
+    travel as the model's ``head``. A client trains with another head, which it keeps. It is for classifiers, obeys the
+    sites' default policy, and is refused beside differential privacy.
 
     Args:
         pull: λ.

@@ -13,7 +13,8 @@ from fedcv.privacy import DifferentialPrivacy
 class FedRep(FedPer):
     """A client first trains its own head with the body fixed, and then the body with the head fixed.
 
-    Only the body is averaged. It has the round's local work, and the head's epochs come on top.
+    Only the body is averaged. It has the round's local work, and the head's epochs come on top. It is refused
+    beside SampleDP.
 
     Args:
         head_epochs: The head's passes over the data in a round.

@@ -18,7 +18,13 @@ class LoRA(Callback):
     """Freezes the model, and gives its layers the weights W + BA. Only B and the head train and travel.
 
     B starts at zero. A follows from the run's seed and never changes, so the mean of the clients' B gives exactly the
-    mean of their layers. The model that the run ends with has BA added to W, and no adapters.
+    mean of their layers. The model that the run ends with has BA added to W, and no adapters. ``evaluate``
+    rounds those weights as the wire would, so its scores can differ slightly from the run's.
+
+    Subclasses of Linear and Conv2d, grouped convolutions, tied weights and ``nn.MultiheadAttention`` stay frozen,
+    without adapters. ``configure_optimizers`` must take its parameters from modules, as ``self.parameters()`` does,
+    and not as ``layer.weight``. For personal adapters, add FedPer with the layers ``*.lora_B``. A camera that did not
+    train then gets the clients' mean, and so does a run that starts from this one.
 
     Args:
         rank: The number of rows in A.

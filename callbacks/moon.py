@@ -14,7 +14,7 @@ class MOON(Callback):
 
     The term is μ × cross-entropy over [cos(z, z_global), cos(z, z_previous)] / T. Both references are frozen and in
     eval mode. In a client's first round they are the same model, so the term is μ log 2 and has no gradient.
-    Each client keeps its previous model; nothing extra travels.
+    Each client keeps its previous model; nothing extra travels. z is the module's embedding, with no projection head.
 
     Args:
         mu: The term's weight.

@@ -19,6 +19,9 @@ class HeteroFL(Codec, Aggregator):
     It scales hidden activations by 1/r, and its norms keep no running statistics. Each weight is averaged over the
     clients that hold it, by samples, and the buffers over those of full width. All sites score the whole model.
 
+    It narrows Linear layers, convolutions and norms. A module describes any other parameter in its ``hidden_axes``, as
+    fedcv's Transformer does. Differential privacy, frozen layers and re-identification are refused.
+
     Args:
         ratios: A list is dealt to equal shares of the clients in the order of their ids, or under trainer.clock from
             the fastest on. A dict gives ratios by patterns for the names of real sites, or of simulated clients, and

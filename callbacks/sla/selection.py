@@ -24,6 +24,7 @@ class SLA(Callback):
     A selected block is averaged in full. Any other moves by a small weight, or is gated if that is too small: then
     it is not sent, and clients continue training their own copies. Tensors outside blocks are always synchronised.
     Signatures travel with the updates of a decision round, so a choice rests on earlier rounds' signatures.
+    A block's weight scales the step that a server optimiser has made. A budget below the mandatory blocks is an error.
 
     Args:
         budget: The bytes of blocks that a client uploads in a round (B): a fraction of the model, or a size

@@ -9,6 +9,7 @@ trainer:
     - {name: train, rounds: 200}
     - {name: discriminant, train: false}
   callbacks+:
+    - class_path: callbacks.fewer_steps.FewerSteps
     - class_path: callbacks.link_identities.LinkIdentities
     - class_path: callbacks.discriminant.Discriminant
       init_args: {shrinkage: 1}

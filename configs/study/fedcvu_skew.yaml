@@ -1,4 +1,4 @@
-# FedCVU and its paper's baselines on twelve blocks, where clients differ strongly: each has two or three of the
+# FedCVU and three baselines on twelve blocks, where clients differ strongly: each has two or three of the
 # eleven actions, from one camera. Each method has three trials on the validation subject. Give --data.path.
 title: FedCVU where clients differ strongly
 options: >
@@ -13,10 +13,6 @@ methods:
   FedProx:
     config: method/fedprox
     tune: {trainer.callbacks.mu: [0.01, 0.1, 1.0]}
-  SCAFFOLD: --config method/scaffold
-  FedOpt:
-    config: method/fedopt
-    tune: {trainer.callbacks.lr: [0.003, 0.01, 0.03]}
 tune:
   trials: 3
   over: {model.lr: [2.0e-3, 4.0e-3, 8.0e-3]}

@@ -35,7 +35,7 @@ FOR_ONE_TASK = {
     "SpectralContrast",
 }
 FOR_PRIVACY = {"ClientDP", "SampleDP", "SecureSum"}  # tests/privacy has their pairs
-APART = {"TrainAlone", "Rivals", "LoRA", "LinkIdentities"}  # see test_personal, test_lora and test_backbone
+APART = {"TrainAlone", "Rivals", "LoRA", "LinkIdentities", "FewerSteps"}  # test_personal, test_lora, test_backbone
 NAMES = sorted(set(callbacks.__all__) - FOR_ONE_TASK - FOR_PRIVACY - APART)
 # Those that are left out differ from FedAdam or Median in one formula, which is checked against Flower.
 PERSONAL = ["Ditto", "FedNova", "FedPer", "FedSAM"]  # these meet the others in one stack

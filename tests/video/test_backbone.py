@@ -15,7 +15,7 @@ from PIL import Image
 from torch import nn
 
 import fedcv
-from callbacks import SLA, Calibrate, CVAlign, Discriminant, LabelsFirst, LinkIdentities, VSNorm
+from callbacks import SLA, Calibrate, CVAlign, Discriminant, FewerSteps, LabelsFirst, LinkIdentities, VSNorm
 from fedcv import FedCVError, Phase
 from fedcv.cli import main
 from fedcv.data.policy import SitePolicy
@@ -28,6 +28,7 @@ from fedcv.video.models.backbone import ImageBackbone, read_pretrained
 from fedcv.video.models.memory import classify, remember
 from tests.deploy.test_protocol import deploy
 from tests.helpers import assert_same_weights, fit
+from tests.test_docs import blocks
 from tests.video import trees
 
 NAMES = ("ada", "ben", "cai", "dee", "eli", "fay", "gus", "hal")
@@ -147,6 +148,19 @@ def test_the_memory_by_hand():
 @pytest.mark.slow
 def test_linking_passes_the_common_checks():
     check_callback(LinkIdentities(every=2))
+
+
+@pytest.mark.parametrize(("samples", "classes", "steps"), [(30, 5, 6), (60, 5, 3), (60, 15, 2), (8000, 500, 1)])
+def test_a_small_data_set_takes_fewer_steps(people, samples, classes, steps):
+    """There are 30 pictures of 5 people."""
+    taken = []
+
+    class Count(fedcv.Callback):
+        def on_train_end(self, client):
+            taken.append(client.steps)
+
+    fit(model(), data(calibration=None), rounds=1, local_steps=6, callbacks=[FewerSteps(samples, classes), Count()])
+    assert taken == [steps] * 2
 
 
 def finetune(rounds=2):
@@ -382,3 +396,17 @@ def test_cameras_are_calibrated_in_the_runs_precision(people):
 
     fit(model(Watched, discriminant=True), data(), **finetune(1) | {"precision": "bf16-mixed"})
     assert types == {torch.bfloat16}
+
+
+@pytest.mark.slow
+def test_the_command_of_the_page_on_backbones():
+    trees.image_model("resnet", "net")
+    rows = ["path,camera,label"]
+    for label, camera, take in np.ndindex(2, 3, 3):
+        trees.film(f"clips/{camera}{label}{take}.mp4", label)
+        rows.append(f"{camera}{label}{take}.mp4,{camera + 1},{label}")
+    Path("clips/clips.csv").write_text("\n".join(rows))
+    command = blocks("docs/backbones.md", "sh")[0]
+    small = "--model.backbone net --data.encoder.frames 2 --data.encoder.size [16,16] --trainer.rounds 1"
+    assert main([*command.split()[1:], *small.split()]) == 0
+    assert "unseen/top1" in json.loads(Path("runs/1/summary.json").read_text())["metrics"]

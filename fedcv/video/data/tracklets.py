@@ -25,6 +25,7 @@ class ReIDDataModule(ClipDataModule):
     """Tracklets or stills of people. A clip's label is the person, so test_subjects and val_subjects are identities.
 
     Where the data does not mark queries, every held-out clip is one, and the gallery is those of the training cameras.
+    A client holds all of one camera's tracklets of some people, and may never see the others.
 
     Args:
         path: A manifest or a folder of clips, or a copy of MARS, WARD or Market-1501.

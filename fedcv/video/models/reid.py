@@ -40,7 +40,8 @@ class ReIDClient(ClipClient):
     are mirrored. The classifier is then each client's own: running means of its people's embeddings, which stay there.
 
     Args:
-        embedding_dim: Set it to have only the Transformer and a linear head make an embedding of this width.
+        embedding_dim: Set it to have only the Transformer and a linear head make an embedding of this width, as
+            FedCVU does. That suits hundreds of identities or more.
         nuisance_rank: The number of columns in A.
         correction: Scales the Transformer's correction.
         temperature: Divides the classifier's cosines.
@@ -224,7 +225,11 @@ class ReIDClient(ClipClient):
     def evaluate(
         self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None, **options: Any
     ) -> dict[str, Any]:
-        """The scores on labelled clips. The options are those of ``Scoring``."""
+        """The scores on labelled clips. The options are those of ``Scoring``.
+
+        They are mAP, cmc1, cmc5, cmc10, queries and skipped, and the same under by_class and by_camera. Unless the data
+        marks queries, each clip is searched for among all the others.
+        """
         return reid_scores(Scoring(self, path, run_dir, **options), self.scores.average)
 
     def exportable(self, camera: str | None = None, with_encoder: bool | None = None) -> Exportable:
