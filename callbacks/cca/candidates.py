@@ -37,6 +37,8 @@ class Candidate:
         information: In nats, what one view's choice says about the others' choice.
         entropy: That of the clusters' sizes.
         explained: The share of a view's variance that lies between the clusters.
+        margin: How far the samples' own clusters score above the next best, over how far they score above the mean of
+            the others. It is near 0 if the clusters come in pairs that are alike, and 1 if there are just two.
         separation: See ``Candidates.separate``.
         vote: What it counts in the vote, from 0 to 1.
     """
@@ -49,6 +51,7 @@ class Candidate:
     information: float
     entropy: float
     explained: float
+    margin: float
     separation: float | None = None
     vote: float = 0.0
 
@@ -56,9 +59,11 @@ class Candidate:
     def merit(self) -> float:
         """Agreement alone would favour a few stray samples, or one column; variance alone would halve a large cluster.
 
-        It is rounded, so that the order in which sites were summed does not decide a tie.
+        The margin tells such halves even where the views agree on them. Among two or three clusters it says little, so
+        agreement counts for more. The merit is rounded, so that the order of sites in a sum does not decide a tie.
         """
-        return float(f"{max(self.agreement, 0.01) * (1 + self.entropy) * self.explained:.3e}")
+        agreement = max(self.agreement, 0.01) ** max(0.5, 2 / self.solution.count)
+        return float(f"{agreement * self.explained * self.margin:.3e}")
 
 
 @dataclass
@@ -193,7 +198,9 @@ class Candidates:
             by_chance = table.sum(0) @ table.sum(1) / table.sum()
             agreement = float((table.trace() - by_chance) / (table.sum() - by_chance).clamp(min=1e-9))
             nats = sum(map(information, tables)) / sum(bool(own.any()) for own in tables)
-        return Candidate(start, solution, number, table, agreement, nats, entropy(sizes), explained)
+        over_next, over_mean = total["leads"].tolist()
+        margin = (1 - 1 / solution.count) * max(over_next, 0) / max(over_mean, 1e-12)
+        return Candidate(start, solution, number, table, agreement, nats, entropy(sizes), explained, margin)
 
     def _regression(self, start: Start) -> Regression:
         if not start.centroids:

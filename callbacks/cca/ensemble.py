@@ -29,8 +29,8 @@ class CCAEnsemble(CCAClustering):
     """``CCAClustering`` from many starts, which suits clusters of unequal size, and views that share little.
 
     1. A column that is in two views is left out of the later one.
-    2. Up to 16 candidates start from the same anchors, and are refined. A candidate's merit is the views' agreement,
-       times the variance that it explains, times 1 + the entropy of its clusters. The best ones vote on each sample.
+    2. Up to 16 candidates start from the same anchors, and are refined. A candidate's merit grows with the views'
+       agreement, the variance that it explains, and its samples' margins. The best ones vote on each sample.
     3. If the views hardly agree, k-means on each view and on the joined views compete with that result.
     4. If the clusters are little further apart than the parts of one Gaussian cloud would be, it warns.
 
@@ -144,7 +144,8 @@ class CCAEnsemble(CCAClustering):
         return round((one.agreement + 0.1) * apart, 3) if self._shares else 0.0, separation
 
     def _measures(self, one: Candidate, voted: bool, chosen: bool) -> dict[str, Any]:
-        names = ("agreement",) * (len(self._names) > 1) + ("explained", "merit", "vote" if one.vote else "separation")
+        names = ("agreement",) * (len(self._names) > 1) + ("explained", "margin", "merit")
+        names += ("vote" if one.vote else "separation",)
         measures = {name: round(value, 3) for name in names if (value := getattr(one, name)) is not None}
         return {"name": "their vote" if voted else one.start.name} | measures | {"chosen": chosen}
 

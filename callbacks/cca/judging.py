@@ -13,12 +13,15 @@ _VOTES = "cca/votes"
 
 
 class Judge(Choices):
-    """It also sums the linear codes by cluster, and has a client keep its samples' clusters under a number."""
+    """It also sums the linear codes by cluster, and has a client keep its samples' clusters under a number.
+
+    The ``leads`` are how far the samples' highest scores lie above their second highest, and above their mean.
+    """
 
     number: int
 
     def totals(self, model: CCAClient) -> Totals:
-        totals = super().totals(model)
+        totals = super().totals(model) | {"leads": Total((2,))}
         for view in range(len(model.widths)):
             sums = Total((model.view_map(view).components,), self.count, dtype=None)
             totals |= {f"sums/{view}": sums, f"counts/{view}": Total((), self.count)}
@@ -33,8 +36,12 @@ class Judge(Choices):
                 torch.ones_like(samples.weights),
             )
             yield {f"sums/{view}": Summands(samples.code(view), group=own), f"counts/{view}": Summands(ones, group=own)}
+        scores = Samples(client, self.kernel).left_out_scores(self.weights, self.terms)
+        whole = torch.stack(list(scores.values())).sum(0)
+        first, second = whole.topk(2).values.T
+        yield {"leads": Summands(torch.stack([first - second, first - whole.mean(1)], 1), group=kept["used"])}
         if samples.linked.any():
-            yield from (table for *_, table in self.choices(Samples(client, self.kernel)))
+            yield from (table for *_, table in self.choices(samples, scores))
 
 
 class Matches(Step):

@@ -198,9 +198,10 @@ class Choices(Step):
     def totals(self, model: CCAClient) -> Totals:
         return {f"table/{view}": Total((self.count,), self.count) for view in range(len(model.widths))}
 
-    def choices(self, samples: Samples) -> Iterator[tuple[Tensor, Tensor, Tensor, dict[str, Summands]]]:
+    def choices(
+        self, samples: Samples, scores: dict[int, Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, dict[str, Summands]]]:
         """For each view: its scores [N, K], the others' choice [N], the samples that have both [N], and its table."""
-        scores = samples.left_out_scores(self.weights, self.terms)
         whole = torch.stack(list(scores.values())).sum(0)
         for view, own in scores.items():
             linked, others = samples.present[:, view] & samples.linked, (whole - own).argmax(1)
@@ -218,7 +219,7 @@ class Compare(Choices):
         samples = Samples(client, self.kernel)
         factors = SHARPNESSES.to(samples.weights.device)
         losses = factors.new_zeros(len(samples.weights), len(factors))
-        for own, others, linked, table in self.choices(samples):
+        for own, others, linked, table in self.choices(samples, samples.left_out_scores(self.weights, self.terms)):
             yield table
             for rows in linked.nonzero().flatten().split(_ROWS_AT_ONCE):
                 aims = others[rows, None].expand(-1, len(factors))

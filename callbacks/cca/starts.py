@@ -38,7 +38,7 @@ class Space:
 
 NARROW, DAMPED = Space("narrow CCA", 1, 0.03), Space("damped CCA", 1, 1.0, 0.5)
 WIDE, STRONG = Space("wide CCA", 2, 0.3, 0.5), Space("strong CCA", 2, 0.3, 1.0)
-JOINED = Space("joined views")
+WIDEST, JOINED = Space("widest CCA", 4, 0.3, 1.0), Space("joined views")
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,15 @@ class Start:
     """How the anchors are grouped.
 
     Attributes:
-        grouping: k-means on their ``angles`` or ``distances``; spectral clustering of their neighbourhood ``graph``; or
-            twice as many clusters by angle, which are refined and then ``merged``. Angles suit clusters of like sizes.
+        grouping: k-means on their ``angles`` or ``distances``; spectral clustering of their neighbourhood ``graph``;
+            average ``linkage`` of their angles; or twice as many clusters by angle, which are refined and then
+            ``merged``. k-means on angles suits clusters of like sizes, and linkage those of unlike sizes.
         centroids: The samples are then reassigned as in k-means, and not by regression.
     """
 
     cells: Cells
     space: Space
-    grouping: Literal["angles", "distances", "graph", "merged"] = "angles"
+    grouping: Literal["angles", "distances", "graph", "linkage", "merged"] = "angles"
     centroids: bool = False
 
     @property
@@ -78,15 +79,17 @@ def shared_starts(forms: tuple[str, ...], count: int) -> list[Start]:
     linked, everyone = ({form: Cells(form, only) for form in (LINEAR, KERNEL)} for only in (True, False))
     joined = Cells(LINEAR, True, JOINED)
     starts = [
-        *(Start(linked[LINEAR], space) for space in (DAMPED, WIDE, NARROW)),
+        *(Start(linked[LINEAR], space) for space in (DAMPED, WIDE)),
+        Start(linked[LINEAR], WIDE, "linkage"),
         Start(linked[LINEAR], STRONG, "merged"),
-        *(Start(everyone[LINEAR], space) for space in (WIDE, DAMPED)),
-        Start(everyone[LINEAR], WIDE, "graph"),
+        Start(everyone[LINEAR], WIDE),
+        *(Start(everyone[LINEAR], WIDEST, grouping) for grouping in ("linkage", "graph")),
         *(Start(joined, space, "distances") for space in (JOINED, STRONG)),
-        *(Start(everyone[KERNEL], space) for space in (WIDE, DAMPED, NARROW)),
-        Start(everyone[KERNEL], WIDE, "graph"),
+        *(Start(everyone[KERNEL], space) for space in (WIDEST, NARROW)),
+        Start(everyone[KERNEL], WIDEST, "graph"),
         Start(everyone[KERNEL], STRONG, "distances"),
         Start(linked[KERNEL], DAMPED),
+        Start(linked[KERNEL], WIDE, "linkage"),
         Start(linked[KERNEL], STRONG, "merged"),
     ]
     if count > _MANY_CLUSTERS:
@@ -112,6 +115,8 @@ def plain_starts(names: list[str]) -> list[Start]:
 def group(points: Tensor, sizes: Tensor, count: int, grouping: str) -> Tensor:
     """Each anchor's cluster [C], from their places [C, d] and sizes [C]."""
     points = points if grouping == "distances" else F.normalize(points, dim=1)
+    if grouping == "linkage":
+        return _average_linkage(points, sizes, count)
     if grouping == "graph" and len(points) > count:
         points = _spectral(points, count)
     return fit_kmeans(points, count, max(1, min(10, 200 // count)), sizes)
@@ -134,6 +139,21 @@ def merge(table: Tensor, count: int) -> Tensor:
         members = F.one_hot(numbers).double()
         table, groups = members.T @ table @ members, numbers[groups]
     return groups
+
+
+def _average_linkage(points: Tensor, sizes: Tensor, count: int) -> Tensor:
+    """Join the two groups whose samples have the highest mean cosine, until ``count`` are left.
+
+    SciPy's linkage takes no sizes, and without them a few stray anchors end as a cluster.
+    """
+    cosines = (points @ points.T).double().fill_diagonal_(-torch.inf).numpy()
+    weights, groups = sizes.numpy().astype(float), torch.arange(len(points))
+    for _ in range(len(points) - count):
+        kept, gone = pair = list(divmod(int(cosines.argmax()), len(points)))
+        cosines[kept] = cosines[:, kept] = (weights[pair, None] * cosines[pair]).sum(0) / weights[pair].sum()
+        cosines[gone] = cosines[:, gone] = -torch.inf
+        weights[kept], groups[groups == gone] = weights[pair].sum(), kept
+    return groups.unique(return_inverse=True)[1]
 
 
 def _spectral(points: Tensor, count: int) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.cluster.hierarchy import fcluster, linkage
 from sklearn.cluster import KMeans
 from sklearn.linear_model import Ridge
 from sklearn.metrics import adjusted_rand_score
@@ -59,6 +60,15 @@ def test_merging_joins_the_halves_of_a_large_cluster_and_leaves_a_small_one():
     assert merge(table, 3).tolist() == [0, 1, 0, 2]
 
 
+def test_linkage_is_scipys_on_the_samples_that_the_anchors_stand_for():
+    rng = np.random.default_rng(0)
+    points, sizes = rng.normal(size=(30, 4)), rng.integers(1, 9, 30)
+    tree = linkage(points.repeat(sizes, 0), "average", "cosine")
+    for count in (2, 5, 12):
+        found = group(torch.tensor(points), torch.tensor(sizes), count, "linkage")
+        assert adjusted_rand_score(fcluster(tree, count, "maxclust"), found.numpy().repeat(sizes)) == 1
+
+
 def test_the_graph_of_anchors_follows_two_arcs_that_k_means_cuts_across():
     turns = torch.linspace(0, 3, 40)
     arcs = torch.cat([torch.stack([turns.cos(), turns.sin(), 0 * turns + height], 1) for height in (-0.3, 0.3)])
@@ -77,6 +87,14 @@ def test_small_clusters_are_found_and_counted(shares, count):
     assert "warning" not in found.remarks and sum(one["chosen"] for one in found.findings["candidates"]) == 1
     if count == "auto":
         assert [row["count"] for row in found.findings["count_table"]][:11] == list(range(2, 13))
+
+
+@pytest.mark.slow
+def test_the_margin_is_1_for_clusters_that_are_equally_far_apart_and_falls_if_one_is_halved():
+    labels = np.arange(240) % 3
+    a, b = np.eye(3)[labels] + 0.03 * np.random.default_rng(0).normal(size=(2, 240, 3))
+    right, halved = (run(save(labels, a=a, b=b), count).findings["candidates"][0]["margin"] for count in (3, 4))
+    assert 0.9 < right <= 1 and halved < 0.8
 
 
 @pytest.mark.slow
