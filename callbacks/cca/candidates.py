@@ -35,7 +35,6 @@ class Candidate:
         table: How often one view chooses a cluster, by the cluster that the others choose [K, K].
         agreement: Cohen's κ of that table. Without one, it is 1.
         information: In nats, what one view's choice says about the others' choice.
-        entropy: That of the clusters' sizes.
         explained: The share of a view's variance that lies between the clusters.
         margin: How far the samples' own clusters score above the next best, over how far they score above the mean of
             the others. It is near 0 if the clusters come in pairs that are alike, and 1 if there are just two.
@@ -49,7 +48,6 @@ class Candidate:
     table: Tensor
     agreement: float
     information: float
-    entropy: float
     explained: float
     margin: float
     separation: float | None = None
@@ -186,12 +184,11 @@ class Candidates:
 
     def _judge(self, start: Start, solution: Clustering, number: int) -> Candidate:
         total = self._holders.ask(Judge(*self._search.scoring(solution), number))
-        explained, sizes = 0.0, torch.zeros(solution.count)
+        explained = 0.0
         for view in self._sharing:
             sums, counts = total[f"sums/{view}"], total[f"counts/{view}"]
             between = (sums.square().sum(1) / counts.clamp(min=1)).sum() / counts.sum().clamp(min=1)
             explained += float(between / self._found[f"variances/{LINEAR}/{view}"].sum()) / len(self._sharing)
-            sizes += counts
         tables = [total[f"table/{view}"].double() for view in self._sharing]
         table, agreement, nats = torch.stack(tables).sum(0), 1.0, 0.0
         if table.any():
@@ -200,7 +197,7 @@ class Candidates:
             nats = sum(map(information, tables)) / sum(bool(own.any()) for own in tables)
         over_next, over_mean = total["leads"].tolist()
         margin = (1 - 1 / solution.count) * max(over_next, 0) / max(over_mean, 1e-12)
-        return Candidate(start, solution, number, table, agreement, nats, entropy(sizes), explained, margin)
+        return Candidate(start, solution, number, table, agreement, nats, explained, margin)
 
     def _regression(self, start: Start) -> Regression:
         if not start.centroids:

@@ -99,11 +99,9 @@ def shared_starts(forms: tuple[str, ...], count: int) -> list[Start]:
 
 def counting_starts(forms: tuple[str, ...]) -> list[Start]:
     """The few with which each count of clusters is tried."""
-    return [
-        start
-        for cells in (Cells(form, False) for form in forms)
-        for start in (Start(cells, WIDE), Start(cells, DAMPED), Start(cells, STRONG, "distances"))
-    ]
+    everyone = [Cells(form, False) for form in forms]
+    by_k_means = [start for cells in everyone for start in (Start(cells, WIDE), Start(cells, STRONG, "distances"))]
+    return [Start(everyone[0], WIDEST, "linkage"), *by_k_means]
 
 
 def plain_starts(names: list[str]) -> list[Start]:
