@@ -20,6 +20,10 @@ class FedDMVC(JoinedViews):
     The server clusters the complete samples' joined codes, fills in missing codes from the other views' assignments,
     and clusters all samples. Clients then train on MSE + 0.1 KL(P ‖ q). The answer is the views' mean assignment.
 
+    It departs from FCUIF's code (GitHub 5Martina5/FCUIF) in four ways. The views' clusters are matched before they are
+    averaged. Centres are numbered as the targets are, and are computed in each client's own space. All samples get the
+    clustering loss. As there, the shipped config has one round with targets: on BDGP a second costs ten points or more.
+
     Args:
         starts: Of each k-means.
         imputer_steps: Adam's steps for the network that turns a mixture of centres into a view's code.

@@ -20,6 +20,10 @@ class HFMVC(JoinedViews):
     A second contrast draws h to the global model's and away from the client's last, or the reverse, as a measure of
     heterogeneity says. Only clients with complete samples train. The answer is k-means on their joined h.
 
+    Unlike in the authors' code (GitHub xiaorui-jiang/HFMVC), clients start from one model, keep one Adam for a round,
+    and standardise their views. A client publishes the embeddings with which it ended its last round. One without
+    complete samples is assigned by its view's part of the centres.
+
     Args:
         threshold: λ. Clients are drawn together if the heterogeneity, which lies from 1 to 10, is above it. The release
             sets it by hand for each data set. With 0 they always are.

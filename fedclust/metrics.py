@@ -66,7 +66,11 @@ class AdjustedRandIndex(_TableMetric):
 
 
 class Balance(_TableMetric):
-    """The entropy of the clusters' sizes over its maximum: 1 if they are equal, 0 if one has all the samples."""
+    """The entropy of the clusters' sizes over its maximum: 1 if they are equal, 0 if one has all the samples.
+
+    Args:
+        num_clusters: How many clusters there can be.
+    """
 
     unused: Tensor
 

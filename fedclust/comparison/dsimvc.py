@@ -99,6 +99,8 @@ class DSIMVC(CentralClient):
     """Missing views are imputed from neighbours, and a learnt weight says how far each imputed sample is trusted.
 
     Its phases are pretrain (the autoencoders), helper (a copy of them, which finds the first neighbours) and weigh.
+    Unlike the authors' code (GitHub Gasteinh/DSIMVC), the helper starts from the pre-trained autoencoders, and the
+    weigher and the network take their steps together.
 
     Args:
         num_clusters: How many clusters. By default, as many as the data has classes.

@@ -67,7 +67,8 @@ def _kaiming(*widths: int) -> nn.Sequential:
 class EnergyDIMC(CentralClient):
     """One energy function, shared by the views, guides the imputation of their features and the contrast between them.
 
-    Its phases are pretrain and align.
+    Its phases are pretrain and align. Features are scaled from 0 to 1. In prediction a view is imputed from the one
+    that all training samples choose, so that an answer does not depend on its batch.
 
     Args:
         num_clusters: How many clusters. By default, as many as the data has classes.

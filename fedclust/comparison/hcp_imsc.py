@@ -102,6 +102,8 @@ class HCPIMSC(CentralClient):
     """Each view explains a sample by the others, with affinities that are tied to a consensus and a low-rank tensor.
 
     Missing views are filled in smoothly over the consensus. It has no network, and needs the callback Solve.
+    Unlike in the authors' code (GitHub guanyuezhen/HCP-IMSC), the hypergraph Laplacian is the usual normalised one.
+    It takes 8,451 samples in two views, and fewer in more.
 
     Args:
         num_clusters: How many clusters. By default, as many as the data has classes.

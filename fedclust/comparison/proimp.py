@@ -61,7 +61,8 @@ def attention_loss(attention: Tensor) -> Tensor:
 class ProImp(CentralClient):
     """A missing view is imputed from that view's prototypes, with the sample's attention in the view that it has.
 
-    Its phases are samples, and then prototypes, which adds the loss between the two views' prototypes.
+    Its phases are samples, and then prototypes, which adds the loss between the two views' prototypes. Unlike
+    the authors' code (GitHub XLearning-SCU/2023-IJCAI-ProImp), both views pass the shared batch norm together.
 
     Args:
         num_clusters: How many clusters. By default, as many as the data has classes.

@@ -35,6 +35,31 @@ _SCORING_BATCH = 4096
 class MultiViewDataModule(FederatedDataModule):
     """Samples seen through several views, dealt among clients. Labels, if there are any, reach only the scores.
 
+    **Tables** are joined on their ids: a column named id, sample_id or the like, a first column of text, or a column
+    that every table has and that names each row. Ids that differ only in case, punctuation or leading zeros are joined.
+    Without ids, rows are matched by position. A header is optional, and titles, comments, rows of units and footnotes
+    are passed over. Cells may be separated by commas, semicolons, tabs, bars or spaces.
+
+    - A column named label, class or target has the labels, and one named site or client has the sites.
+    - Further ids and labels are left out: a name such as visit_id or outcome, row numbers, serial numbers, or a column
+      that repeats the labels. So is text with more than 50 common categories, or with mostly unique values.
+    - Other text becomes a column of 0 and 1 for each common category, and a date becomes days since 1970.
+    - Empty cells, NA, ``?``, unknown and the like take the column's mean over all clients. As a label they mean none.
+    - It refuses a row of totals, numbers with units or among text, dates whose day and month could be swapped, and a
+      number such as −999 that is unlike the rest of its column. The message names the option that settles it.
+
+    A model remembers all these choices except ``skip_rows``, so that a table of one new sample is read as the training
+    tables were. After a run of real sites, it remembers whatever no two sites read differently.
+
+    **In .mat and .npz files** the views are the matrices in a cell, or else the loose ones, dense or sparse. Images are
+    flattened. Labels have a usual name such as Y or gt, or are the only vector with a few distinct values. A matrix
+    named ind or mask marks the views that each sample has. A row of NaN is an absent view, and a single NaN is refused.
+    If nothing else tells, a matrix with more rows than columns is read by rows, as any .npz is. MATLAB's categorical,
+    string and table cannot be read: save them with cellstr, double or writetable.
+
+    Views are held in memory in FP32, and a sparse matrix stays sparse under the default recipe. Simulated clients
+    follow the run's seed, and simulating skew needs labels. A site needs at least three samples.
+
     Args:
         path: A .mat or .npz file, a workbook with a sheet for each view, or a folder with a table for each.
         num_clients: How many clients to simulate. By default one for every 200 samples, from 4 to 48.
@@ -43,8 +68,10 @@ class MultiViewDataModule(FederatedDataModule):
         dirichlet_alpha: Divide each class among its clients by a draw from Dirichlet(alpha). By default, equally.
         classes_per_client: How many classes a client holds, with at least ten samples of each. By default, all.
         size_ratio: The largest client's share of the samples over the smallest one's.
-        sites: In place of simulated clients, a CSV with the columns id and site, and optionally views.
-        views: The variables or CSV files that are views. Like the next four, it is inferred by default.
+        sites: In place of simulated clients, a CSV with the columns id and site, and optionally views, as in a+c.
+            Samples without ids are numbered from 0. A folder's sites.csv is taken by default.
+        views: The variables or CSV files that are views, such as ``X{2}`` for an element of a cell. Like the next
+            four, it is inferred by default.
         labels: The variable, CSV file or column with the labels, or none.
         mask: The variable [samples, views] that is 1 where a sample has a view.
         id_column: The column or variable that names the samples.
@@ -53,12 +80,12 @@ class MultiViewDataModule(FederatedDataModule):
         supervised: Let training see labels, as H²-FedMVC's authors did. That is not clustering: only held-out samples
             are scored, under supervised/.
         held_out: The share of each client's samples that the supervised mode never trains on.
-        skip_columns: Columns of tables that are not features.
+        skip_columns: Columns of tables that are not features. A ``*`` stands for any text.
         vertical: Each view is at a site of its own, and samples are joined by id. No view is taken away, unless an
             option that simulates clients is set. FedDMVC, FCUIF and HFMVC take a folder of tables so by default.
         encoding: That of the CSV files, such as windows-1251. By default UTF-8, or else Windows-1252.
         keep_columns: Columns that are features as they stand, though they look like ids, labels or codes.
-        skip_rows: Rows of tables that are not samples: lines such as 2-3 or TABLE:2, or their first cells.
+        skip_rows: Rows of tables that are not samples: lines from 1, as in 2-3 or TABLE:2, or their first cells.
         missing_values: What stands for a missing value, such as -999, or COLUMN=99 for one column.
         categories: By column, the categories that it may hold. They are public, and any other counts for nothing.
     """

@@ -30,6 +30,10 @@ class AutoencoderClient(ClusterClient):
     - leader: the same, and a multi-view client adds the leader loss.
     - gate: only the mixture's gate and head.
 
+    The helper's loss is the squared distance to h. The leader loss is a softmax over the shared centres, at the
+    temperature of feature contrast. Heads start at a tenth of PyTorch's default size, or the paper's rate and schedule
+    would barely move them.
+
     Args:
         num_clusters: How many clusters. By default, as many as the data has classes.
         hidden: The encoder's hidden layers. The decoder mirrors them.

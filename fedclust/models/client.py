@@ -42,6 +42,11 @@ class ClusterClient(ClientModule):
     """The base of clustering clients. A subclass writes ``build_layers``, ``represent``, ``parts`` and its training.
 
     The buffers ``scalers`` and ``centres`` [K, d] are set by the server. Until it has, the centres are zeros.
+
+    Args:
+        num_clusters: How many clusters. With ``None``, as many as the data has classes.
+        temperature: Divides the cosines to the centres, which gives the logits.
+        loss_weights: Weights by term of the loss. The default is 1.
     """
 
     needs: tuple[str, ...] = ("scaled views", "cluster centres")
@@ -149,7 +154,11 @@ class ClusterClient(ClientModule):
     def evaluate(
         self, path: str | os.PathLike, run_dir: str | os.PathLike | None = None, **layout: Any
     ) -> dict[str, Any]:
-        """ACC, NMI, ARI and purity on a labelled data set. The options are those of ``predict``."""
+        """ACC, NMI, ARI and purity on a labelled data set. The options are those of ``predict``.
+
+        Each sample has all the views that the file gives it. The result also has ``samples``, the ACC ``by_class`` and
+        ``by_views``, the ``clusters`` that the labels were matched to, and ``unknown_labels``, which training lacked.
+        """
         with as_scored(self, None if run_dir is None else FinishedRun.of(run_dir), None):
             columns, labels = prediction.predict(self, Path(path), Layout.of(**layout))
         return score_clusters(columns, labels, self.found_clusters, self.description["classes"])
