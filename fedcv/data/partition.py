@@ -24,8 +24,12 @@ from fedcv.errors import FedCVError, refuse, require, require_positive, require_
 class Partitioner:
     """Splits a training set among clients. Subclasses implement ``split``.
 
+    The loader must have a map-style data set, and no sampler of its own. If the module has BatchNorm, a last batch of
+    one sample joins the batch before it. A client that ``drop_last`` would leave no batch gets one short batch.
+
     Args:
         test_fraction: The share of each client's samples on which it scores its own model, as ``seen/``.
+            Personalised methods need it. These samples come from the training set, and so have its augmentation.
         val_fraction: The same for validation.
     """
 
@@ -61,6 +65,7 @@ class IID(Partitioner):
 
     Args:
         num_clients: How many clients.
+        **held_out: ``test_fraction`` and ``val_fraction``, the shares on which a client scores its own model.
     """
 
     def __init__(self, num_clients: int = 10, **held_out: float) -> None:
@@ -81,6 +86,7 @@ class Dirichlet(Partitioner):
         alpha: Small values give each client few classes; large ones approach IID.
         key: Where a sample has its label: a position, or a key if samples are dicts.
         min_samples: A client with fewer takes the rest from the largest client.
+        **held_out: ``test_fraction`` and ``val_fraction``, the shares on which a client scores its own model.
     """
 
     def __init__(
@@ -109,6 +115,7 @@ class ByGroup(Partitioner):
     Args:
         key: Where a sample has its group: a position, or a key if samples are dicts.
         groups: In place of ``key``, the group of every training sample.
+        **held_out: ``test_fraction`` and ``val_fraction``, the shares on which a client scores its own model.
     """
 
     def __init__(self, key: int | str | None = None, groups: list[int | str] | None = None, **held_out: float) -> None:

@@ -60,6 +60,8 @@ class Callback:
 
     The clients' hooks run on a copy of the callback, so neither half sees what the other stores on ``self``.
     One copy serves many clients: keep a client's values in ``client.state`` or ``client.scratch``.
+
+    A subclass with hooks of its own must declare ``single_replies``, ``means``, ``any_device`` and ``covered`` again.
     """
 
     saved: ClassVar[tuple[str, ...]] = ()
@@ -176,7 +178,10 @@ class Callback:
         """The global model has taken its step."""
 
     def on_global_model(self, server: Server, weights: Tensors) -> None:
-        """Replace entries of the model that is about to be exported, or scored by sites that do not train."""
+        """Replace entries of the model that is about to be exported, or scored by sites that do not train.
+
+        A callback that withholds tensors for the whole run should fill them in here.
+        """
 
     def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
         """Add JSON values to the finished run's summary. The command and the report show its ``remarks``."""

@@ -75,7 +75,8 @@ class Summands:
         values: [B, *shape], dense or sparse.
         times: With this [B, C], and ``values`` [B, A], a sample contributes their outer product [A, C]. With [B, T, C]
             and [B, T, A], it contributes the sum of T such products.
-        group: Each sample's group [B], where −1 leaves it out. For a total without groups, whether it counts.
+        group: Each sample's group [B], where −1 leaves it out. For a total without groups, whether it counts. Do not
+            multiply by a one-hot matrix instead: a minimum count could not then hide the difference of two totals.
         samples: If each of the B is itself a sum, how many samples it holds [B]. Such summands cannot be private.
     """
 

@@ -71,6 +71,9 @@ class Driver:
 
         Args:
             model: The module. It ends with the global model's weights, which another ``fit`` would start from.
+                Its other attributes are put back as they were, unless it has an ``on_fit_end`` that may want them.
+                Lazy layers get their shapes from the first client's first batch, so real sites cannot use them.
+                Its frozen parameters do not travel, unless it changes or unfreezes them itself.
             datamodule: The data.
             ckpt_path: Resume from "last" (the newest checkpoint in the run folder, or the start if it has none),
                 from another run folder, or from a checkpoint's folder.

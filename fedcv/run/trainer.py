@@ -56,6 +56,7 @@ class Trainer(Driver):
         num_nodes: How many machines.
         stack_clients: The most clients that a process trains at once, as stacked tensors. 1 trains them one at a time.
             auto chooses from the model's shapes, and config.yaml records the choice. Under DP-SGD it counts samples.
+            On a CPU, auto stacks up to 128 clients and 64 MB of weights, if no tensor has more than 65,536 values.
         precision: The precision of training and scoring. auto is bf16-mixed where the hardware has BF16, else 32-true.
         run_dir: The run folder. The command picks a new one under runs/; from Python, none means nothing is written.
         overwrite: Replace the run that run_dir holds. That is kept until the new one has finished.

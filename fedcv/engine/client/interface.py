@@ -119,7 +119,8 @@ class Client:
     def send(self, kind: str, tensors: Mapping[str, Tensor], exact: bool = False) -> Tensors:
         """Add tensors to the reply, and return them as the server will read them.
 
-        Floats are rounded to the wire's type unless ``exact``. The server must ``expect`` them.
+        Floats are rounded to the wire's type unless ``exact``. The server must ``expect`` them. State that must agree
+        with the server's, as SCAFFOLD's does, should be updated from the result.
         """
         sent = to_wire(tensors, None if exact else self.plan.wire)
         self.reply.setdefault(kind, {}).update(sent)

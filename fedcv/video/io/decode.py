@@ -64,7 +64,15 @@ def frame_files(clip: Clip) -> list[Path]:
 def sample_frames(
     path: str | os.PathLike, frames: int, size: Size, centre: float | None = None, crop: str = "none"
 ) -> np.ndarray:
-    """A video or a folder of frames as an encoder gets it, without PyTorch: bytes [frames, height, width, 3]."""
+    """A video or a folder of frames as an encoder gets it, without PyTorch: bytes [frames, height, width, 3].
+
+    Args:
+        path: The video or the folder.
+        frames: How many frames to take, at even times from the first to the last.
+        size: The height and width that they are resized to.
+        centre: The encoder's ``centre_crop()``. None stretches the whole frame.
+        crop: none or motion, as the model was trained.
+    """
     require_choice("sample_frames", "crop", crop, CROPS)
     try:
         return read_frames(Clip(Path(path).expanduser(), "", ""), frames, (size[0], size[1]), centre, crop)
