@@ -13,9 +13,13 @@ from fedcv.testing import check_callback
 from fedcv.testing.toy import ToyData, ToyModel
 from tests.engine.extensions import PHASES, Negated, Personal, every_extension, from_the_guide
 from tests.engine.module_kinds import freeze, kind
-from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit
+from tests.helpers import Quadratic, Quadratics, assert_same_weights, fit, shallow
 
 ONE_STEP = {"rounds": 1, "wire": "fp32"}
+
+
+def small():
+    return {"model": shallow(ToyModel()), "datamodule": ToyData((4, 6, 8, 12)), "evaluate_every": 2}
 
 
 def callback(base=fedcv.Callback, **members):
@@ -25,12 +29,12 @@ def callback(base=fedcv.Callback, **members):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Median", "SAM", "HighestLoss"])
 def test_the_guides_callbacks_pass_their_check(name):
-    check_callback(from_the_guide(name)(), rounds=3)
+    check_callback(from_the_guide(name)(), **small(), rounds=3)
 
 
 @pytest.mark.slow
 def test_all_extension_points_together_pass_the_check():
-    check_callback(*every_extension(), phases=PHASES)
+    check_callback(*every_extension(), **small(), phases=PHASES)
 
 
 @pytest.mark.parametrize(("targets", "median"), [([1, 2, 1000], 2), ([1, 2, 4, -1000], 1.5)])
@@ -69,7 +73,7 @@ def test_second_passes_leave_no_trace_and_repeat_the_first(options):
     runs = []
     for callbacks in ([CVAlign(), MOON()], [CVAlign(), MOON(), second]):
         trainer = fedcv.Trainer(rounds=2, callbacks=callbacks, enable_progress_bar=False, **options)
-        model = ToyModel()
+        model = shallow(ToyModel())
         assert not trainer.fit(model, ToyData((12, 12, 12)))["unstacked"]
         runs.append((model, [row | {"seconds": 0} for row in trainer.history]))
     assert_same_weights(runs[0][0], runs[1][0])
