@@ -135,6 +135,8 @@ def _sweeps(results: Results, wanted: list[str]) -> Iterator[Part]:
 def _compare(comparison: Comparison, results: Results, wanted: list[str], margin: float) -> Part:
     """All rows side by side, and then the details of the best. A row with a failed run is only in the first table."""
     names = {name: _shown_name(name, results.rows.get(name, {})) for name in comparison.rows}
+    if len(names) == 1 and not results.design.cases:  # a bare 1, for runs/1, would read as a score
+        names = {name: f"Run {shown}" if name.isdigit() else shown for name, shown in names.items()}
     every = {shown: results.rows.get(name, {}) for name, shown in names.items()}
     faults = {shown: fault for name, shown in names.items() if (fault := results.fault(name))}
     rows = {name: row for name, row in every.items() if name not in faults}
@@ -146,12 +148,12 @@ def _compare(comparison: Comparison, results: Results, wanted: list[str], margin
         return Part(comparison.title, [first, *filter(None, [tried])], [])
     items: list[Table | figures.Figure | None] = [first]
     lead = scores[0] if scores else "train/loss"
+    if len(rows) > 1 or any(len(run.curve(lead)) > 1 for row in rows.values() for run in row.values()):
+        items += [figures.convergence(rows, lead), figures.against_bytes(rows, lead), figures.against_time(rows, lead)]
+    items += [figures.synchronisation(rows), figures.cumulative_match(rows)]
     if baseline and scores:
         items.append(tables.differences_table(rows, lead, baseline))
-    items += [tables.clients_table(rows, scores), tried]
-    items += [figures.convergence(rows, lead), figures.against_bytes(rows, lead), figures.against_time(rows, lead)]
-    items += [figures.synchronisation(rows), figures.cumulative_match(rows)]
-    items += [tables.cameras_table(rows), tables.traffic_table(rows)]
+    items += [tables.clients_table(rows, scores), tables.cameras_table(rows), tried]
     shown = [item for item in items if item and (not isinstance(item, Table) or item.rows)]
 
     def standing(name: str) -> tuple[bool, float]:
@@ -160,7 +162,8 @@ def _compare(comparison: Comparison, results: Results, wanted: list[str], margin
 
     ranked = {name: rows[name] for name in sorted(rows, key=standing)}
     details = about_clusters(ranked) + [item for kind in ("embedding", *_HEAT_MAPS) for item in _detail(kind, ranked)]
-    return Part(comparison.title, shown, details)
+    traffic = tables.traffic_table(rows)
+    return Part(comparison.title, shown, [*details, traffic] if traffic.rows else details)
 
 
 def _shown_name(name: str, row: Row) -> str:

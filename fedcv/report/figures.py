@@ -203,8 +203,9 @@ def embeddings(recorded: dict[str, Any]) -> list[Figure]:
     from sklearn.manifold import TSNE
 
     points = np.array(recorded["points"])
-    if len(points) < 5 or not points.std(0).all():
-        method, points = "Principal components", np.pad(points, ((0, 0), (1, 0)))[:, :-3:-1]
+    points = points[:, points.std(0) > 0]  # a narrow embedding has fewer components than were recorded
+    if len(points) < 5 or points.shape[1] < 3:
+        method, points = "Principal components", np.pad(points, ((0, 0), (2, 0)))[:, :-3:-1]
     else:
         perplexity = min(30, len(points) / 4)
         method, points = "t-SNE", TSNE(perplexity=perplexity, max_iter=400, random_state=0).fit_transform(points)

@@ -18,6 +18,11 @@ from fedcv.study.words import as_text
 _FRACTIONS = r"(^|[/_])(top\d+|mAP|cmc\d+|acc|accuracy|nmi|ari|purity|agreement)$"
 _VARIANTS = {"": "", "global/": ", global model", "finetuned/": ", fine-tuned", "alone/": ", alone"}
 _SHOWN = {"mAP": "mAP", "acc": "ACC", "nmi": "NMI", "ari": "ARI"}
+_INTERVALS = {
+    "Over runs": "Over runs, it is Student's.",
+    "Over test units": "Over test units, it is a bootstrap that draws all of a subject's clips of one label together, "
+    "so that the views of a performance are never parted. Without subjects, a unit is a clip.",
+}
 
 
 def scale(score: str) -> int:
@@ -74,13 +79,14 @@ def scores_table(
         if any("best_round" in run.summary for run in every)
         else "last round"
     )
-    notes = [f"They are those of the {which}{', in per cent' * any(scale(score) > 1 for score in scores)}."]
+    notes = [f"Scores are those of the {which}{', in per cent' * any(scale(score) > 1 for score in scores)}."]
     counts = " to ".join(map(str, sorted({pick(map(len, whole.values()), default=1) for pick in (min, max)})))
     notes += [f"Each is the mean ± the standard deviation over {counts} runs."] * (counts != "1")
     if any(cell.place for cells in lines.values() for cell in cells):
         notes += ["Bold marks the best, and any that a paired 95% interval does not put below it."]
     elif len(whole) > 1:
-        notes += ["None is marked as the best: no paired 95% interval parts it from another."]
+        why = "single runs give no interval" if counts == "1" else "no paired 95% interval parts it from another"
+        notes += [f"None is marked as the best: {why}."]
     marked = [header[n] for n in range(len(scores)) if any(cells[n].mark for cells in lines.values())]
     if marked:
         notes += [f"In {listing(marked)}, {PERSONAL} marks the clients' own models. All else is the global model."]
@@ -111,7 +117,7 @@ def clients_table(rows: Mapping[str, Row], wanted: list[str]) -> Table | None:
     if len(every) == 1:
         clients = every[0].summary["by_client"][score]["clients"]
         lines += [(name, [_score_cell([value], score), Cell(), Cell()]) for name, value in clients.items()]
-    note = "Each client is scored on its own held-out data, and all count equally. The spread is their deviation."
+    note = "Each client is scored on its own data, and all count equally. The spread is their standard deviation."
     note += f" {PERSONAL} marks the clients' own models." * any(cells[0].mark for _, cells in lines)
     return Table(f"{title_of(score)} by client", ["Method", "Mean", "Spread", "Worst tenth"], lines, note)
 
@@ -153,20 +159,17 @@ def differences_table(rows: Mapping[str, Row], score: str, baseline: str) -> Tab
                 [mean, _interval(mean_interval(gains), score), _interval(resampled, score), _number(len(gains), 0)],
             )
         )
-    note = (
-        "Runs with the same fold and seed are paired. The intervals are at 95%, uncorrected for the number of rows. "
-        "Over runs, it is Student's."
-    )
     header = ["Method", "Difference", "Over runs", "Over test units", "Pairs"]
-    if any(cells[2].text for _, cells in lines):
-        note += (
-            " Over test units, it is a bootstrap that draws all of a subject's clips of one label together, so that "
-            "the views of a performance are never parted. Without subjects, a unit is a clip."
-        )
-    else:
-        header, lines = header[:3] + header[4:], [(name, cells[:2] + cells[3:]) for name, cells in lines]
+    notes = ["Runs with the same fold and seed are paired. Intervals are at 95%, uncorrected for the number of rows."]
+    for column, note in _INTERVALS.items():
+        place = header.index(column) - 1
+        if any(cells[place].text for _, cells in lines):
+            notes.append(note)
+        else:
+            header.remove(column)
+            lines = [(name, cells[:place] + cells[place + 1 :]) for name, cells in lines]
     minor = [len(header) - 2] * (len({cells[-1].text for _, cells in lines}) == 1)
-    return Table(f"{title_of(score)} against {baseline}", header, lines, note, minor=minor)
+    return Table(f"{title_of(score)} against {baseline}", header, lines, " ".join(notes), minor=minor)
 
 
 def sweep_table(sweep: Sweep, score: str) -> Table:

@@ -31,6 +31,9 @@ from fedcv.study.outcomes import FINISHED, LOG, NOT_APPLICABLE, RECORD, outcome_
 from fedcv.study.words import as_flags
 from fedcv.system.console import format_duration, say
 
+_FIRST_WORD, _LONGEST_SILENCE = 5.0, 600.0
+"""Seconds without a finished run, after which the study says how far its runs are."""
+
 
 class Runner:
     """Runs a study in a folder.
@@ -49,6 +52,7 @@ class Runner:
         self._waiting: list[Case] = []
         self._replaced: list[tuple[RunFolder, Path]] = []
         self._has_news = False
+        self._patience = _FIRST_WORD
 
     def run(self, jobs: int, threads: int, only: Container[str] | None = None) -> list[Case]:
         """Run what is not finished, and return the cases that failed. A trial that fails is merely not chosen.
@@ -178,7 +182,9 @@ class Runner:
         while self._waiting or self._running:
             while self._waiting and len(self._running) < jobs:
                 self._start(context, self._waiting.pop(0), threads)
-            for sentinel in wait(list(self._running)):
+            if not (ended := wait(list(self._running), self._patience)):
+                self._say_progress()
+            for sentinel in ended:
                 process, case, started = self._running.pop(sentinel)
                 process.join()
                 text = self._conclude(case, process.exitcode, time.monotonic() - started)
@@ -191,6 +197,14 @@ class Runner:
                 if tried and outcome.status == FINISHED:  # a trial without validation scores ends the study at once
                     tuning.validation_score(outcome.summary["metrics"], self._design.tuned_on, case.row)
         return failed
+
+    def _say_progress(self) -> None:
+        """The last line of each run's log, at ever longer intervals."""
+        for _, case, _ in self._running.values():
+            with suppress(OSError, IndexError):
+                lines = (self._folder / case.folder / LOG).read_text(encoding="utf-8", errors="replace").splitlines()
+                say(f"  {case.row} ({case.repeat}): {lines[-1]}")
+        self._patience = min(1.5 * self._patience, _LONGEST_SILENCE)
 
     def _start(self, context: Any, case: Case, threads: int) -> None:
         folder, identity = self._folder / case.folder, self._identity(case)

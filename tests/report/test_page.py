@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from fedcv.report import write_report
+from fedcv.report.figures import embeddings
 from tests.cli.test_command import run, summary
 from tests.clust.test_federation import cluster, h2_recipe
 from tests.engine.every_algorithm import train, write_data
@@ -66,7 +67,7 @@ def test_a_fit_reports_what_it_scored_and_names_stay_text(awkward):
 
     page = (awkward / "index.html").read_text(encoding="utf-8")
     assert "<b>" not in page and not re.search(r"""(src|href)=["'][^#]|url\([^#]""", page)
-    assert all(f'<th scope="row">{escape(name)}</th>' in page for name in NAMES)
+    assert all(f'<th scope="row"><span>{escape(name)}</span></th>' in page for name in NAMES)
     assert [row[0] for row in table(awkward / "confusion-matrix.csv")[1:]] == ["<b>x</b>", "'=1+1", "a_b&c"]
     assert set(table(awkward / "top-1-by-camera.csv")[0][1:]) == {"<b>x</b>", "'=1+1", "_$a$ 東"}
     assert r"| &lt;b&gt;x&lt;/b&gt; | =1+1 | a\_b&amp;c |" in (awkward / "confusion-matrix.md").read_text()
@@ -142,3 +143,16 @@ def test_runs_side_by_side_and_mistakes(capsys):
 def test_a_run_without_scores_has_a_page_too():
     fit(Quadratic(), Quadratics([1, 2]), run_dir="plain")
     assert "train/loss" in write_report("plain").read_text(encoding="utf-8")
+
+
+def test_a_run_that_was_scored_once_draws_no_curve_and_is_named_as_a_run():
+    fit(Quadratic(), Quadratics([1, 2]), rounds=1, run_dir="runs/1")
+    folder = write_report("runs/1").parent
+    assert not list(folder.glob("*.svg")) and table(folder / "scores.csv")[1][0] == "Run 1"
+
+
+@pytest.mark.parametrize(("varying", "method"), [(0, "Principal"), (2, "Principal"), (3, "t-SNE")])
+def test_components_that_do_not_vary_are_left_out_of_the_map(varying, method):
+    points = np.c_[np.zeros((8, 4)), np.random.default_rng(0).normal(size=(8, varying))]
+    (figure,) = embeddings({"points": points.tolist(), "colourings": {"label": ["a", "b"] * 4}, "note": ""})
+    assert method in figure.note

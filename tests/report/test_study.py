@@ -1,9 +1,12 @@
+import re
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
 import yaml
 
 from fedcv.run.configs import shipped_configs
+from fedcv.study import runner
 from fedcv.study.design import design_study
 from tests.cli.test_command import run
 from tests.engine.test_refusals import disk
@@ -106,6 +109,18 @@ def test_a_killed_study_resumes_without_repeating_and_a_failure_is_recorded(mani
     Path("mine.yaml").write_text("include: method/moon")
     assert run(command) == 2
     assert "with other options or configs" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_study_says_how_far_a_long_run_is(manifest, monkeypatch, capsys):
+    def once_it_has_trained(sentinels, timeout):
+        ended = wait(sentinels)
+        return ended if timeout > runner._FIRST_WORD else []
+
+    monkeypatch.setattr(runner, "wait", once_it_has_trained)
+    Path("study.yaml").write_text(f"{STUDY.splitlines()[1]} --trainer.rounds 1")
+    assert run("compare study.yaml --data.path clips") == 0
+    assert re.search(r"\(seed 0\): .* per client", capsys.readouterr().err)
 
 
 @pytest.mark.slow
