@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo demos test test-long quick versions oldest newest test-cuda benchmark-cuda lint docs
 
 demo: .venv/installed
-	$(BIN)/fedcv fit --config demo --config method/fedcvu
+	$(BIN)/fedcv compare study/demo
 
 test: .venv/installed-dev
 	$(BIN)/$(PYTEST) -m "not long"
@@ -40,7 +40,7 @@ demos: $(UV)
 	$(call environment,$(NEWEST),--upgrade --reinstall-package fedcv .)
 	. $(ENVS)/$@/bin/activate && unset PYTHONPATH && export FEDCV_CACHE=cache && \
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && cd "$$folder" && \
-	fedcv fit --config demo --config method/fedcvu && fedcv fit --config demo_cluster
+	fedcv compare study/demo --jobs 1 && fedcv fit --config demo_cluster
 
 test-cuda: .venv/installed
 	$(BIN)/pip install -c constraints.txt pytest
@@ -60,7 +60,7 @@ lint: .venv/installed-dev
 # The manual as a site that needs no network. A link to no page or no heading fails the build.
 docs: .venv/installed-docs
 	rm -rf build/pages && mkdir -p build/pages
-	cp -R *.md LICENSE docs build/pages
+	cp -R *.md CITATION.cff LICENSE docs build/pages
 	$(BIN)/zensical build --clean --strict
 	@echo "Open build/site/index.html"
 

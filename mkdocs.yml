@@ -38,6 +38,7 @@ nav:
       - docs/reference/callbacks.md
       - docs/reference/mathematics.md
   - CHANGELOG.md
+  - CONTRIBUTING.md
 
 # The site opens from file:// and asks nothing of any host: it has no web fonts, and its own shim for the search.
 theme:

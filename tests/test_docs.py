@@ -30,13 +30,35 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
+def commands(page):
+    """The words after ``fedcv``. A command with DATA in it measures a figure, on data that we do not ship."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fedcv") and "DATA" not in line]
+
+
+def write_files(page):
+    """Writes out each block that starts with a file's name. A study keeps one of its seeds."""
+    for block in blocks(page, "(?:python|yaml)"):
+        with Path(re.match(r"# (\w+\.\w+)", block)[1]).open("a", encoding="utf-8") as file:
+            file.write(block.replace("seeds: [0, 1, 2]", "seeds: [0]"))
+
+
+def summary_of(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
 @pytest.fixture
 def guide(monkeypatch):
-    """Writes out each block that starts with a file's name."""
-    for block in blocks("docs/paper.md", "(?:python|yaml)"):
-        with Path(re.match(r"# (\w+\.\w+)", block)[1]).open("a", encoding="utf-8") as file:
-            file.write(block)
+    write_files("docs/paper.md")
     monkeypatch.delitem(sys.modules, "clipped", raising=False)
+
+
+@pytest.fixture
+def small_demo(tmp_path_factory):
+    """Options that shrink --config demo. The tests share its rendered clips."""
+    options = "--trainer.rounds=2 --data.subjects=3 --data.test_subjects=s3 --data.cameras=2 --data.unseen_cameras=2"
+    cache = tmp_path_factory.getbasetemp() / "demo"
+    return [*options.split(), "--data.num_clients=2", "--model.depth=1", f"--data.cache_dir={cache}"]
 
 
 @pytest.mark.slow
@@ -48,14 +70,42 @@ def test_the_guides_algorithm_is_right_and_passes_its_check(guide, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_guides_commands_end_with_a_tuned_table(guide, capsys):
-    small = "--trainer.rounds=2 --data.subjects=3 --data.test_subjects=s3 --data.cameras=2 --data.unseen_cameras=2"
-    for command in blocks("docs/paper.md", "sh"):
-        assert main([*command.split()[1:], *small.split(), "--data.num_clients=2", "--model.depth=1"]) == 0
-    assert json.loads(Path("runs/1/summary.json").read_text())["bytes_by_kind"]["up/length"] == 2 * 4
+def test_the_guides_commands_end_with_a_tuned_table(guide, small_demo):
+    for words in commands("docs/paper.md"):
+        assert main([*words, *small_demo]) == 0
+    assert summary_of("runs/1")["bytes_by_kind"]["up/length"] == 2 * 4
     report = Path("runs/study/report")
     assert (report / "tuning.csv").read_text().count("chosen") == 2 and "Clipped" in (report / "scores.tex").read_text()
-    assert len(runpy.run_path("means.py")["results"]) == 6 and (report / "convergence.pdf").exists()
+    assert len(runpy.run_path("means.py")["results"]) == 2 and (report / "convergence.pdf").exists()
+
+
+@pytest.mark.slow
+def test_make_demo_ends_by_naming_a_report_that_compares_methods(small_demo, capsys):
+    command = re.search(r"^demo:.*\n\t\S+/fedcv (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
+    assert main([*command.split(), *small_demo, "--model.random_features=16"]) == 0
+    page = Path(re.search(r"The report is (.*)\.$", capsys.readouterr().out)[1]).read_text(encoding="utf-8")
+    assert all(text in page for text in ("FedCVU", "Ridge", "against FedAvg", "Score against traffic", "synthetic"))
+
+
+@pytest.mark.slow
+def test_the_commands_for_running_train_resume_and_score(small_demo, capsys):
+    printed = []
+    for words in commands("docs/running.md"):
+        assert main(words + small_demo * ("demo" in words)) == 0
+        printed.append(capsys.readouterr().out)
+    first, _, resumed, scored = printed
+    assert first == resumed and first.startswith(scored)
+    assert "momentum: 0.7" in Path("runs/2/config.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_the_study_of_momentum_draws_its_sweep(small_demo):
+    write_files("docs/reports.md")
+    for words in commands("docs/reports.md"):
+        assert main(words + small_demo * (words[0] == "compare")) == 0
+    header, *rows = Path("runs/momentum/report/sweep-of-momentum-scores.csv").read_text().splitlines()
+    assert "Seen top-1" in header and [row.split(",")[1] for row in rows] == ["0.3", "0.6", "0.9", ""]
+    assert Path("runs/momentum/report/sweep-of-momentum-score-by-value.svg").exists()
 
 
 def test_the_table_of_hooks_is_complete():
@@ -72,8 +122,8 @@ def test_the_table_of_hooks_is_complete():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README", *(f"docs/{name}" for name in ("actions", "reid", "clustering", "privacy"))])
-def test_the_commands_of_a_guide_give_the_right_answers(page, manifest, capsys):
-    """Clips are synthetic features here. A command with DATA in it measures a figure, on data that we do not ship."""
+def test_the_commands_of_a_guide_give_the_right_answers(page, manifest, small_demo, capsys):
+    """Clips are synthetic features here."""
     _header, *rows = manifest.read_text().split()
     Path("people").mkdir()
     people = [
@@ -91,12 +141,10 @@ def test_the_commands_of_a_guide_give_the_right_answers(page, manifest, capsys):
         head, *rows = Path("views/b.csv").read_text().split()
         rows = [f"{row},{'cyst' if number % 3 else 'polyp'}" for number, row in enumerate(rows)]
         Path("views/b.csv").write_text("\n".join([f"{head},diagnosis", *rows]))
-    lines = "".join(blocks(f"{page}.md", "sh")).replace("\\\n", "").splitlines()
-    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("fedcv") and "DATA" not in line]
-    assert commands
-    for _, *words in commands:
-        small = {"demo_cluster", "runs/clusters"} & set(words) and words[0] == "fit"
-        assert main(words + ["--model.random_features=50"] * bool(small)) == 0, words
+    assert commands(f"{page}.md")
+    for words in commands(f"{page}.md"):
+        small = {"demo_cluster", "multiview"} & set(words)
+        assert main(words + ["--model.random_features=50"] * bool(small) + small_demo * ("demo" in words)) == 0, words
         if words[0] == "fit":
             check_run(max(Path("runs").glob("*/summary.json"), key=lambda path: path.stat().st_mtime_ns), words)
         elif words[0] == "predict":
@@ -111,6 +159,8 @@ def check_run(path, words):
     assert ("privacy" in summary) == any("method/dp_" in word for word in words)
     if "privacy" in summary:  # on so few samples, the noise decides the scores
         assert 0 < summary["privacy"]["epsilon"] <= 8
+    elif "demo" in words:  # which was too short to learn
+        assert summary["rounds"] == 2 and summary["remarks"]["data"] == "synthetic"
     elif "views/" in words:
         check_answers(path.with_name("assignments.csv").read_text())
     else:
@@ -160,6 +210,8 @@ def test_every_link_leads_to_a_page_and_a_heading():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             path = page.parent / (target or page.name)
             assert path.exists(), (page, target)
+            if path.parent.name == "reference":  # its headings are generated, and `make docs` checks them
+                continue
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
 

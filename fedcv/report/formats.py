@@ -15,6 +15,7 @@ from fedcv.system.console import text_table
 
 PERSONAL = "†"
 _MARKS = {PERSONAL: "Scored with each client's own model. The other scores are the global model's."}
+_LONGEST_UNWRAPPED = 30
 TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
@@ -53,6 +54,10 @@ class Table:
     heat: bool = False
     minor: Container[int] = ()
     aside: str = ""
+
+    def is_prose(self, column: int) -> bool:
+        """Whether the page wraps the column's cells. The column of names is 0."""
+        return column > 0 and any(len(cells[column - 1].text) > _LONGEST_UNWRAPPED for _, cells in self.rows)
 
 
 def as_markdown(table: Table) -> str:

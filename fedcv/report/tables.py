@@ -79,7 +79,7 @@ def scores_table(
         if any("best_round" in run.summary for run in every)
         else "last round"
     )
-    notes = [f"Scores are those of the {which}{', in per cent' * any(scale(score) > 1 for score in scores)}."]
+    notes = [f"They are those of the {which}{', in per cent' * any(scale(score) > 1 for score in scores)}."]
     counts = " to ".join(map(str, sorted({pick(map(len, whole.values()), default=1) for pick in (min, max)})))
     notes += [f"Each is the mean ± the standard deviation over {counts} runs."] * (counts != "1")
     if any(cell.place for cells in lines.values() for cell in cells):

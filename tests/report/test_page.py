@@ -80,11 +80,11 @@ def test_a_fit_reports_what_it_scored_and_names_stay_text(awkward):
     }
 
 
-def test_the_page_fits_a_phone_and_a_desktop_in_a_real_browser(awkward, tmp_path):
+def test_the_page_fits_a_phone_and_a_desktop_in_a_real_browser(request, tmp_path):
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if browser is None:
         pytest.skip("needs Chromium or Chrome on the PATH")
-    report = escape((awkward / "index.html").read_text(encoding="utf-8"))
+    report = escape((request.getfixturevalue("awkward") / "index.html").read_text(encoding="utf-8"))
     frames = "".join(f'<iframe width="{width}" srcdoc="{report}"></iframe>' for width in (375, 1280))
     (tmp_path / "frames.html").write_text(f'<meta charset="utf-8">{frames}{MEASURE}', encoding="utf-8")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"

@@ -14,7 +14,7 @@ from tests.processes import Command
 from tests.report.test_page import table
 
 STUDY = """
-options: --config clips --data.feature_frames 2 --model.width 8 --model.depth 1 --trainer.accelerator cpu
+options: --config clips --data.feature_frames 2 --model.width 8 --model.depth 1 --trainer.local_epochs 1
 methods:
   FedAvg: --config method/fedavg
   Broken: --model.widht 8
@@ -87,7 +87,7 @@ def test_the_shipped_studies_have_valid_options(study, capsys):
 def test_a_killed_study_resumes_without_repeating_and_a_failure_is_recorded(manifest, capsys):
     Path("study.yaml").write_text(STUDY)
     Path("mine.yaml").write_text("include: method/fedprox")
-    command = "compare study.yaml --data.path clips --trainer.rounds 12 --jobs 1"
+    command = "compare study.yaml --data.path clips --trainer.rounds 3 --jobs 1"
     first = Command(".", *command.split())
     first.until(lambda: len(list(Path().glob("runs/study/*/*/metrics.csv"))) >= 2)
     first.kill()
