@@ -51,24 +51,32 @@ def test_every_thread_decodes_though_the_lots_are_small(threads):
     assert sorted(cache[key].item() for key in todo) == list(range(12))
 
 
-def test_a_later_lot_is_decoded_while_the_encoder_works():
+def test_later_clips_are_decoded_while_a_gpu_encodes(monkeypatch):
+    """Two threads read nine clips ahead, so the tenth is begun only after the first has shown where the encoder is."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     encoding, decoded = threading.Event(), threading.Event()
 
+    class OnAGPU(torch.Tensor):
+        is_cpu = False
+
     class Waiting(Flat):
+        batch_size = 1
+
         def encode(self, clips):
-            encoding.set()
-            assert decoded.wait(PATIENCE)
-            return clips
+            if clips.item() == 2:
+                encoding.set()
+                assert decoded.wait(PATIENCE)
+            return clips.as_subclass(OnAGPU)
 
     def read(clip):
-        if clip.path.name == "2":
+        if clip.path.name == "9":
             assert encoding.wait(PATIENCE)
             decoded.set()
         return np.full((1, 1), int(clip.path.name))
 
-    cache, todo = one_clip_in_each("012")
+    cache, todo = one_clip_in_each("0123456789")
     assert not fill_cache(cache, todo, read, Waiting())
-    assert [cache[key].item() for key in todo] == [0, 1, 2]
+    assert [cache[key].item() for key in todo] == list(range(10))
 
 
 def test_a_failure_leaves_no_lot_locked():

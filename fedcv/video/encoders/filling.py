@@ -1,4 +1,4 @@
-"""Filling the latent cache. Threads decode the clips ahead, while the caller's thread encodes them and writes shards.
+"""Filling the latent cache. Threads decode the clips ahead, and the caller's thread encodes them and writes shards.
 
 Processes that start together share the clips, in lots. A batch never spans two lots, so a clip's latent depends on
 neither the number of threads nor that of processes.
@@ -6,8 +6,8 @@ neither the number of threads nor that of processes.
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator
+from concurrent import futures
 from contextlib import ExitStack, closing
 from itertools import groupby, islice
 
@@ -24,7 +24,7 @@ from fedcv.video.io.manifest import Clip
 
 # A shard is written once it is this large or this old, which bounds memory and the work that a crash can lose.
 _SHARD_BYTES, _SHARD_SECONDS = 256e6, 60.0
-_FEATURES_AT_ONCE = 64
+_FEATURES_AT_ONCE, _CLIPS_A_THREAD = 64, 4
 
 _Reader = Callable[[Clip], np.ndarray]
 _Read = tuple[str, np.ndarray | str]
@@ -56,6 +56,7 @@ class _Filling:
     ) -> None:
         self._cache, self._todo, self._read, self._encoder, self._advance = cache, todo, read, encoder, advance
         self._batch_size = encoder.batch_size if encoder else _FEATURES_AT_ONCE
+        self._encodes_on_cpu = encoder is not None  # until a result shows otherwise
         self._locks: dict[str, FileLock] = {}
         self.faults: dict[Clip, str] = {}
         self.lots: dict[str, list[str]] = {}
@@ -63,7 +64,7 @@ class _Filling:
             self.lots.setdefault(lot_of(key), []).append(key)
 
     def take(self, lots: list[str], wait: bool) -> None:
-        """Decoding runs on into the next lot while this one is encoded."""
+        """Decoding runs on into the next lots, so that small ones leave no thread idle."""
         with ExitStack() as held, closing(self._read_ahead(self._claim(lots, wait, held))) as results:
             for lot, own in groupby(results, lambda result: lot_of(result[0])):
                 self._store(own)
@@ -84,15 +85,22 @@ class _Filling:
                 lock.release()
             yield from missing
 
-    def _read_ahead(self, keys: Iterable[str]) -> Generator[_Read, None, None]:
-        """In order, and in advance by a batch and a clip for each thread, which bounds the memory."""
-        pool, running = ThreadPoolExecutor(threads := torch.get_num_threads()), deque[Future[_Read]]()
+    def _read_ahead(self, keys: Iterator[str]) -> Generator[_Read, None, None]:
+        """In order, and in advance by a batch and a few clips for each thread, which bounds the memory.
+
+        An encoder on the CPU takes turns with the decoders. Its threads would spin while one of them waited for a core.
+        """
+        threads, running = torch.get_num_threads(), deque[futures.Future[_Read]]()
+        pool, ahead = futures.ThreadPoolExecutor(threads), self._batch_size + _CLIPS_A_THREAD * threads
         try:
-            for key in keys:
-                running.append(pool.submit(self._attempt, key))
-                if len(running) > self._batch_size + threads:
-                    yield running.popleft().result()
-            while running:
+            while True:
+                in_turns = self._encodes_on_cpu and threads > 1
+                if not (in_turns and running):
+                    running.extend(pool.submit(self._attempt, key) for key in islice(keys, ahead - len(running)))
+                if not running:
+                    return
+                if in_turns:
+                    futures.wait(running)
                 yield running.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
@@ -121,22 +129,22 @@ class _Filling:
         """Those of its good clips. The others are noted in ``faults``."""
         faults = {key: result for key, result in batch.items() if isinstance(result, str)}
         arrays = {key: result for key, result in batch.items() if not isinstance(result, str)}
-        latents = _encode(self._encoder, arrays) if self._encoder and arrays else arrays
+        latents = self._encode(self._encoder, arrays) if self._encoder and arrays else arrays
         faults |= {key: "its features hold NaN or infinity" for key in latents if not np.isfinite(latents[key]).all()}
         self.faults |= {self._todo[key]: fault for key, fault in faults.items()}
         return {key: latent for key, latent in latents.items() if key not in faults}
 
+    def _encode(self, encoder: Encoder, frames: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with torch.no_grad():
+            latents = encoder.encode(torch.from_numpy(np.stack(list(frames.values()))))
+        require(
+            latents.ndim == 3 and len(latents) == len(frames),
+            f"{type(encoder).__name__}.encode must return (clips, tokens, dimensions), not {tuple(latents.shape)}.",
+        )
+        self._encodes_on_cpu = latents.is_cpu
+        latents = latents if isinstance(encoder, Pixels) else latents.float()
+        return dict(zip(frames, latents.cpu().numpy(), strict=True))
+
     def _write(self, latents: dict[str, np.ndarray]) -> None:
         for shape in {latent.shape for latent in latents.values()}:
             self._cache.add({key: latent for key, latent in latents.items() if latent.shape == shape})
-
-
-def _encode(encoder: Encoder, frames: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    with torch.no_grad():
-        latents = encoder.encode(torch.from_numpy(np.stack(list(frames.values()))))
-    require(
-        latents.ndim == 3 and len(latents) == len(frames),
-        f"{type(encoder).__name__}.encode must return (clips, tokens, dimensions), not {tuple(latents.shape)}.",
-    )
-    latents = latents if isinstance(encoder, Pixels) else latents.float()
-    return dict(zip(frames, latents.cpu().numpy(), strict=True))
