@@ -14,26 +14,18 @@ from typing import Any
 
 from workloads import make, run_fedcv
 
-import fedcv
 from callbacks import Scaffold
 
 
-class Memory(fedcv.Callback):
-    """Notes the peak so far, in MB, after each round."""
-
-    def __init__(self) -> None:
-        self.peaks: list[float] = []
-
-    def on_round_end(self, server: fedcv.Server) -> None:
-        unit = 1 if sys.platform == "darwin" else 1024
-        self.peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)
+def peak_mb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def measure(workload: str, clients: int | None, rounds: int, scaffold: bool = False, options: Any = None) -> None:
-    callbacks = [memory := Memory(), *([Scaffold()] if scaffold else [])]
+    callbacks = [Scaffold()] if scaffold else []
     seconds, _ = run_fedcv(make(workload, clients), rounds, callbacks=callbacks, state_memory_mb=0, **options or {})
-    if memory.peaks:  # only the first process has the server
-        print(json.dumps({"best": min(seconds[1:]), "median": statistics.median(seconds[1:]), "peaks": memory.peaks}))
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print(json.dumps({"seconds": seconds[1:], "peak": peak_mb()}))
 
 
 def case(*arguments: Any) -> dict[str, Any]:
@@ -41,23 +33,28 @@ def case(*arguments: Any) -> dict[str, Any]:
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def row(title: str, found: dict[str, Any], peak: str = "") -> None:
-    peak = peak or f"{found['peaks'][-1]:.0f}"
-    print(f"| {title} | {found['best']:.3f} | {found['median']:.3f} | {peak} |", flush=True)
+def row(title: str, *runs: dict[str, Any]) -> None:
+    best, peak = min(min(run["seconds"]) for run in runs), max(run["peak"] for run in runs)
+    print(f"| {title} | {best:.3f} | {median(*runs):.3f} | {peak:.0f} |", flush=True)
+
+
+def median(*runs: dict[str, Any]) -> float:
+    return statistics.median(seconds for run in runs for seconds in run["seconds"])
 
 
 def clients() -> None:
     for method, scaffold in (("FedAvg", False), ("SCAFFOLD, state on disk", True)):
         for count in (100, 1000):
             row(f"Small, {method}, {count:,} clients", case("small", count, 8, scaffold))
-    found = case("small", 100, 200)
-    row("Small, FedAvg, 200 rounds", found, f"{found['peaks'][9]:.0f} at round 10, {found['peaks'][-1]:.0f} at 200")
+    row("Small, FedAvg, 100 clients, 200 rounds in place of 8", case("small", 100, 200))
 
 
 def processes() -> None:
-    one, two = (case("transformer", None, 12, False, {"devices": devices}) for devices in (1, 2))
-    row("Transformer, one process", one)
-    row(f"Transformer, two processes: {one['median'] / two['median']:.2f} times as fast", two)
+    """In turns, so that a busy moment slows both alike."""
+    runs = [case("transformer", None, 12, False, {"devices": devices}) for _ in range(3) for devices in (1, 2)]
+    one, two = runs[::2], runs[1::2]
+    row("Transformer, one process", *one)
+    row(f"Transformer, two processes: {median(*one) / median(*two):.2f} times as fast", *two)
 
 
 if __name__ == "__main__":
