@@ -37,8 +37,9 @@ nav:
       - docs/reference/fedclust.md
       - docs/reference/callbacks.md
       - docs/reference/mathematics.md
-  - CHANGELOG.md
-  - CONTRIBUTING.md
+  - The project:
+      - CHANGELOG.md
+      - CONTRIBUTING.md
 
 # The site opens from file:// and asks nothing of any host: it has no web fonts, and its own shim for the search.
 theme:
@@ -55,7 +56,7 @@ markdown_extensions:
       permalink: true
       toc_depth: 3
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}  # the anchors that GitHub makes
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
 
 plugins:
@@ -70,7 +71,8 @@ plugins:
             preload_modules: [fedcv, fedclust]
             allow_inspection: false  # the source is read, and never imported
             filters: public
-            members_order: source
+            members_order: [__all__, source]
+            group_by_category: false
             docstring_section_style: list
             show_root_heading: true
             separate_signature: true

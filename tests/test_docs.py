@@ -146,7 +146,9 @@ def test_the_commands_of_a_guide_give_the_right_answers(page, manifest, small_de
         small = {"demo_cluster", "multiview"} & set(words)
         assert main(words + ["--model.random_features=50"] * bool(small) + small_demo * ("demo" in words)) == 0, words
         if words[0] == "fit":
-            check_run(max(Path("runs").glob("*/summary.json"), key=lambda path: path.stat().st_mtime_ns), words)
+            run = max(Path("runs").glob("*/summary.json"), key=lambda path: path.stat().st_mtime_ns)
+            check_run(run, words)
+            assert ("assignments.csv" in capsys.readouterr().out) == run.with_name("assignments.csv").exists()
         elif words[0] == "predict":
             check_answers(Path(words[words.index("-o") + 1]).read_text() if "-o" in words else capsys.readouterr().out)
         elif words[0] == "inspect":

@@ -21,6 +21,8 @@ class Reference(griffe.Extension):
         for module in (pkg.modules_collection[name] for name in MODULES if name.partition(".")[0] == pkg.name):
             if module.filepath.with_suffix(".pyi").exists():  # it exports lazily what its stub imports
                 module.exports = [name for name, each in module.members.items() if each.is_alias and not each.runtime]
+            if module.exports:
+                module.exports.sort(key=lambda name: (name != "Trainer", name.startswith("_"), name.lower()))
             for each in (module.members[name] for name in module.exports or ()):
                 if each.is_attribute and not each.docstring:  # a type's alias
                     each.docstring = griffe.Docstring(f"`{each.value}`")
@@ -63,7 +65,7 @@ def _inherit_options(cls: griffe.Class, exported: Container[str]) -> None:
                 option = griffe.DocstringParameter(p.name, description=about[p.name], annotation=p.annotation)
                 option.value = p.default
                 options.setdefault(p.name, option)
-        if "kwargs" not in parameters:
+        if not any(p.kind is griffe.ParameterKind.var_keyword for p in parameters):
             break
     if options:
         others = [part for part in cls.docstring.parsed if not isinstance(part, griffe.DocstringSectionParameters)]

@@ -171,6 +171,9 @@ class FederatedCLI(LightningCLI):
         print(*_client_lines(summary, self._made.model), sep="", end="")
         for topic, remark in summary["remarks"].items():
             print(f"{topic.capitalize()}: {remark}.")
+        for name in getattr(self._made.get("data"), "exports", ()):
+            if trainer.run_dir and (trainer.run_dir / name).exists():
+                print(f"The results for each sample are in {trainer.run_dir / name}.")
         traffic = format_bytes(summary["bytes_per_client"])
         print(f"{summary['rounds']} rounds, {traffic} per client. The run is in {trainer.run_dir}.")
         if self._options.report and trainer.run_dir:
