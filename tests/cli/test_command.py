@@ -18,7 +18,7 @@ METHODS = [name for name in shipped_configs() if name.startswith("method/") and 
 def quick(manifest):
     """The start of a command that trains in a moment."""
     options = "--data.unseen_cameras [3] --data.feature_frames 2 --model.width 8 --trainer.rounds 2"
-    return f"fit --config clips --data.path clips --trainer.accelerator cpu --trainer.local_epochs 1 {options}"
+    return f"fit --config clips --data.path clips --trainer.accelerator cpu {options}"
 
 
 def run(command):
@@ -35,7 +35,7 @@ def summary(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_overlay_trains_and_its_run_can_be_tested(quick, method, capsys):
-    assert run(f"{quick} --config {method}") == 0
+    assert run(f"{quick} --trainer.local_epochs 1 --config {method}") == 0
     assert "runs/1" in capsys.readouterr().out
     assert run("test --config runs/1/config.yaml --json") == 0
     assert json.loads(capsys.readouterr().out) == summary("runs/1")["metrics"]
