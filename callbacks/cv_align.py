@@ -12,6 +12,7 @@ from fedcv import Callback, Client, Query, Server, Summands, Total, losses, requ
 from fedcv.errors import require_non_negative, require_positive, require_rate
 from fedcv.system.console import say
 from fedcv.video.data.batches import each_clip
+from fedcv.video.matching import has_local_identities
 
 
 class ClassStatistics(Query):
@@ -65,16 +66,16 @@ class CVAlign(Callback):
         require_embedding(model, "CVAlign", "num_classes", "embedding_dim")
         self.prototypes = torch.zeros(model.num_classes, model.embedding_dim, device=model.device)  # type: ignore[call-overload]
         self.known = self.prototypes.new_zeros(len(self.prototypes), dtype=torch.bool)
-        self._linked = getattr(model, "description", {}).get("identities") != "local"
+        self._local = has_local_identities(model)
 
     def on_round_start(self, server: Server) -> None:
-        if self._linked:
+        if self._acts(server):
             server.send("prototypes", {"values": self.prototypes, "known": self.known})
         elif server.round == 1:
             say(f"{type(self).__name__} does nothing in this run, since no identity is known on two cameras.")
 
     def on_train_start(self, client: Client) -> None:
-        if not self._linked:
+        if not self._acts(client):
             return
         client.scratch["class_statistics"] = self._statistics_so_far(client)
         risen = min(1, (client.round - 1) / self.warmup_rounds) if self.warmup_rounds else 1
@@ -83,22 +84,22 @@ class CVAlign(Callback):
             take(client.received["prototypes"]["values"])
 
     def loss_terms(self, client: Client, batch: Any) -> dict[str, Tensor]:
-        if not self._linked:
+        if not self._acts(client):
             return {}
         embeddings, labels = client.embed(batch)
         statistics, prototypes = client.scratch["class_statistics"], client.received["prototypes"]
         labelled, rows = labels >= 0, labels.clamp(min=0)
         statistics["sums"].index_add_(0, rows, embeddings.detach().float() * labelled[:, None])
         statistics["counts"].index_add_(0, rows, labelled.int())
-        term = losses.cv_align(embeddings, labels, prototypes["values"], prototypes["known"], self.temperature)
+        term = losses.cv_align(embeddings, labels, prototypes["values"], self._in_softmax(client), self.temperature)
         return {"cv_align": client.scratch["cv_align_weight"] * term}
 
     def on_train_end(self, client: Client) -> None:
-        if self._linked:
+        if self._acts(client):
             client.state["cv_align"] = client.scratch["class_statistics"]
 
     def on_round_end(self, server: Server) -> None:
-        if not self._linked:
+        if not self._acts(server):
             return
         totals = server.ask(ClassStatistics(), server.accepted)
         counts = totals["counts"]
@@ -106,6 +107,12 @@ class CVAlign(Callback):
         kept = torch.where(counts > 0, self.momentum * self.known, 1.0)[:, None]
         self.prototypes = kept * self.prototypes + (1 - kept) * means
         self.known = self.known | (counts > 0)
+
+    def _acts(self, side: Client | Server) -> bool:
+        return not self._local
+
+    def _in_softmax(self, client: Client) -> Tensor:
+        return client.received["prototypes"]["known"]
 
     def _statistics_so_far(self, client: Client) -> dict[str, Tensor]:
         sums = torch.zeros_like(client.received["prototypes"]["values"])

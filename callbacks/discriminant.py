@@ -13,6 +13,7 @@ from fedcv.stats.moments import Moments, standardisation
 from fedcv.video import ReIDClient
 from fedcv.video.batch_statistics import measure_at
 from fedcv.video.data.batches import each_clip
+from fedcv.video.matching import has_local_identities, match_people
 
 _EVEN = 0.6  # the ratio of scatters at which a direction has half its weight
 _FEW_PEOPLE = 40
@@ -89,15 +90,17 @@ class Discriminant(Solver):
 
     Args:
         shrinkage: s, relative to the data's own scatter.
+        match: With data.identities local, first match people across cameras by their means, as LinkIdentities does.
+            That needs features on which most such matches are right, as those of a backbone that has trained.
     """
 
     queries = (TokenMoments, Scatter, LocalScatter)
     provides = ("discriminant analysis",)
     single_replies = ()
 
-    def __init__(self, shrinkage: float = 0.5) -> None:
+    def __init__(self, shrinkage: float = 0.5, match: bool = False) -> None:
         require_positive("Discriminant", shrinkage=shrinkage)
-        self.shrinkage = shrinkage
+        self.shrinkage, self.match = shrinkage, match
 
     def setup(self, model: LightningModule) -> None:
         require(
@@ -130,7 +133,12 @@ class Discriminant(Solver):
         mean, gain = standardisation(server.ask(TokenMoments(width)), self._same_unit)
         second, sums, counts = (total.double() for total in server.ask(Scatter(mean, gain)).values())
         people, withheld = len(counts), counts == 0
-        weighted = sums[~withheld] / counts[~withheld, None].sqrt()
+        if self.match and has_local_identities(server.model):
+            model: Any = server.model
+            groups = match_people(sums, model.classes, ~withheld)
+            sums, counts = (torch.zeros_like(total).index_add_(0, groups, total) for total in (sums, counts))
+            people = len(groups.unique())
+        weighted = sums[counts > 0] / counts[counts > 0, None].sqrt()
         between, total, count = weighted.T @ weighted, sums.sum(0), counts.sum()
         within = second - between
         if server.plan.policy is not None and withheld.any():

@@ -12,4 +12,4 @@ trainer:
     - class_path: callbacks.fewer_steps.FewerSteps
     - class_path: callbacks.link_identities.LinkIdentities
     - class_path: callbacks.discriminant.Discriminant
-      init_args: {shrinkage: 1}
+      init_args: {shrinkage: 1, match: true}

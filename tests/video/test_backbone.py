@@ -23,6 +23,7 @@ from fedcv.serving.export import export_model
 from fedcv.testing import check_callback
 from fedcv.video import ActionClient, ClipDataModule, ImageEncoder, Pixels, ReIDClient, ReIDDataModule
 from fedcv.video.batch_statistics import measure_statistics
+from fedcv.video.matching import local_name, match_people
 from fedcv.video.models.augment import erase, mirror_and_shift, relight
 from fedcv.video.models.backbone import ImageBackbone, read_pretrained
 from fedcv.video.models.memory import classify, remember
@@ -166,7 +167,7 @@ def test_a_small_data_set_takes_fewer_steps(people, samples, classes, steps):
 def finetune(rounds=2):
     phases = [Phase(rounds=rounds, local_steps=2), Phase("discriminant", train=False)]
     return {
-        "callbacks": [Calibrate(), LinkIdentities(every=2), Discriminant()],
+        "callbacks": [Calibrate(), LinkIdentities(every=2), Discriminant(match=True)],
         "phases": phases,
         "precision": "32-true",
     }
@@ -197,8 +198,33 @@ def test_finetune_ends_with_the_analysis_of_each_cameras_calibrated_features(peo
 def test_under_the_default_policy_finetune_sends_no_row_of_one_person_but_by_a_query(people, identities):
     run = fit(model(discriminant=True), data(identities=identities), site_policy=SitePolicy(), **finetune(4))
     assert run.summary["protection"] == ["secure_sum", "minimum_count"] and not run.model.identities.any()
-    asked = [kind for kind in run.summary["bytes_by_kind"] if "class_statistics" in kind or "prototypes" in kind]
-    assert bool(asked) == (identities == "shared")
+    assert "down/prototypes" in run.summary["bytes_by_kind"]
+
+
+def test_people_match_if_they_are_each_others_nearest_and_nearer_than_strangers():
+    """Unit vectors at these angles. b's 80 is nearest to a's 90, who has 88. a's 130 and b's 200 are 70° apart, and
+    have strangers at 40° and 60°. c's last is not known."""
+    degrees = {"a": [0, 90, 130], "b": [5, 88, 80, 200, 260], "c": [12, 300, 0]}
+    names = [local_name(camera, n) for camera, own in degrees.items() for n in range(len(own))]
+    angles = torch.tensor([angle for own in degrees.values() for angle in own]).deg2rad()
+    known = torch.arange(11) < 10
+    groups = match_people(torch.stack([angles.cos(), angles.sin()], 1), names, known)
+    assert groups.tolist() == [0, 1, 2, 0, 1, 5, 6, 7, 0, 7, 10]
+
+
+def test_training_finds_out_who_is_who_on_cameras_that_number_people_apart(people):
+    """Without the names, camera 2 numbers its people in the other order."""
+    header, *rows = Path("people.csv").read_text().split()
+    Path("people.csv").write_text(
+        "\n".join([header, *(r for r in rows if ",2," not in r), *(r for r in rows[::-1] if ",2," in r)])
+    )
+    link, source = LinkIdentities(every=1), data(identities="local")
+    run = fit(model(erase=0, shift=0), source, rounds=6, callbacks=[Calibrate(), link])
+    who = {clip.label: clip.path.name[0] for clip in source.split.train}
+    pairs = [
+        (who[run.model.classes[first]], who[name]) for name, first in zip(run.model.classes, link.groups, strict=True)
+    ]
+    assert all(one == other for one, other in pairs) and len(link.groups.unique()) <= 6
 
 
 @pytest.mark.slow

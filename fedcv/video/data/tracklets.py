@@ -17,6 +17,7 @@ from fedcv.video.data.details import Observed, reid_details
 from fedcv.video.data.splits import Split, split_clips
 from fedcv.video.io.layouts import JUNK
 from fedcv.video.io.manifest import Clip, distinct
+from fedcv.video.matching import local_name
 from fedcv.video.models.reid import RANKINGS
 from fedcv.video.retrieval import Average
 
@@ -95,7 +96,7 @@ class ReIDDataModule(ClipDataModule):
 
         def unnamed(clip: Clip) -> Clip:
             known = numbers.setdefault(clip.camera, {})
-            person = f"camera {clip.camera}, person {known.setdefault(clip.label, len(known) + 1)}"
+            person = local_name(clip.camera, known.setdefault(clip.label, len(known) + 1))
             return replace(clip, label=person, subject=person)
 
         return replace(split, train=[unnamed(clip) for clip in split.train])
