@@ -13,9 +13,10 @@ import torch
 from PIL import Image
 
 import fedcv
+from benchmarks.recordings import write
 from fedcv.cli import main
 from fedcv.video.serving.exported import _Function
-from tests.service.footage import MOVES, record, write_clips
+from tests.service.footage import MOVES, RATE, picture, record, write_clips
 from tests.service.test_timeline import assert_same_events, events
 from tests.test_docs import blocks
 
@@ -76,15 +77,29 @@ def test_the_guide_from_footage_to_a_timeline_and_an_exported_model(trained, cap
     shutil.copytree(trained / "clips", "clips")
     write_clips("april", MOVES, people=3)
     shutil.copy("april/up00.mp4", "new.mp4")
-    true, page = record("monday.mp4"), "docs/service.md"
+    true, page = record("monday.mp4", ("shake", "down"), still=1.5), "docs/service.md"
     for block in blocks(page, "sh"):
         for line in re.findall(r"(?m)^fedcv (.*)", block.replace("\\\n", " ")):
-            assert "$CAMERA" in line or main(shlex.split(line, comments=True)) == 0, line
+            small = ["--model.random_features=256"] * line.startswith("fit")
+            assert "$CAMERA" in line or main(shlex.split(line, comments=True) + small) == 0, line
     assert_same_events(events("monday.csv"), true)
     assert "does not know the labels up (6)" in capsys.readouterr().out
     assert Image.open("monday.png").width > 500 and fedcv.load_model("runs/april").predict("new.mp4")["label"] == ["up"]
-    without, with_torch = blocks(page, "python")
+    (without,), (_, with_torch) = blocks(page, "python"), blocks("docs/video.md", "python")
     script = f"import sys; sys.modules['torch'] = None\n{without}"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "up\n"
     exec(with_torch, {})
     assert capsys.readouterr().out == "up\n"
+    write(Path("new.mp4"), [picture("right", step) for step in np.linspace(1, 0, 20)], RATE)  # no class goes left
+    exec(without, {})
+    assert capsys.readouterr().out == "unknown\n"
+    assert fedcv.load_model("runs/april").predict("new.mp4")["label"] == ["unknown"]
+
+
+def test_the_program_that_calibrates_a_camera(manifest):
+    fit = "fit --config clips --config method/ridge --config method/calibrate --model.random_features 16"
+    assert main([*fit.split(), f"--data.path={manifest}", "--trainer.run_dir=runs/calibrated"]) == 0
+    shutil.copytree("clips", "new", ignore=shutil.ignore_patterns("*.csv", "[12]*"))
+    exec(blocks("docs/video.md", "python")[0], scope := {})
+    labels = [("run", "sit", "wave")[int(Path(path).stem[2])] for path in scope["columns"]["path"]]
+    assert scope["columns"]["label"] == labels and "door" in fedcv.load_model("door.safetensors").cameras

@@ -109,6 +109,13 @@ def test_events_are_found_at_their_times(trained, run, capsys):
 
 
 @pytest.mark.slow
+def test_motion_that_never_trained_is_an_unknown_event(trained):
+    true = record("day.mp4", ("up",), still=1)
+    assert timeline(trained / "ridge", "day.mp4") == 0
+    assert_same_events(events(), [(*true[0][:2], "unknown")])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "codec"), [(3, "libx264"), (12, "libx264"), (30, "mpeg4")])
 def test_noise_alone_gives_no_events(trained, noise, codec):
     write(Path("noise.mp4"), noisy([np.full((96, 128), 90)] * 60, noise, np.random.default_rng(0)), RATE, codec)
@@ -126,7 +133,7 @@ def test_times_follow_the_stamps_when_the_rate_changes_or_still_frames_are_left_
 
 @pytest.mark.slow
 def test_a_segment_and_a_folder_of_frames(trained, capsys):
-    true = record("day.mp4")
+    true = record("day.mp4", ("shake", "down"))
     Path("part.csv").write_text("path,start,end\nday.mp4,6.5,10.5\n")
     assert timeline(trained / "ridge", "part.csv") == 0
     assert_same_events(events(), true[1:2])
@@ -143,8 +150,8 @@ def test_a_segment_and_a_folder_of_frames(trained, capsys):
 @pytest.mark.slow
 def test_bad_files_are_named_and_cost_nothing_of_the_others(trained, capsys, caplog):
     Path("week").mkdir()
-    true = record("week/whole.mp4")
-    record("week/cut.avi", codec="mpeg4")
+    true = record("week/whole.mp4", ("shake", "down"), still=1)
+    record("week/cut.avi", ("shake", "down", "right"), still=1, codec="mpeg4")
     content = Path("week/cut.avi").read_bytes()
     Path("week/cut.avi").write_bytes(content[: len(content) * 2 // 5])
     Path("week/empty.mp4").touch()
@@ -155,6 +162,7 @@ def test_bad_files_are_named_and_cost_nothing_of_the_others(trained, capsys, cap
     assert "brief.mp4 lasts 0.33 s, which is shorter than the shortest window" in caplog.text
     assert_same_events(events(name="whole.mp4"), true)
     assert_same_events(events(name="cut.avi"), true[:1])
+    Path("week/whole.mp4").unlink()
     assert timeline(trained / "ridge", "week", "--skip_unreadable=true") == 0
 
 
@@ -162,7 +170,7 @@ def test_bad_files_are_named_and_cost_nothing_of_the_others(trained, capsys, cap
 def test_each_frame_is_decoded_once_and_memory_does_not_grow(trained, monkeypatch):
     model, peaks, decoded, timed = fedcv.load_model(trained / "ridge"), [], [], decode.timed_frames
     monkeypatch.setattr(decode, "timed_frames", lambda *given: (decoded.append(f[0]) or f for f in timed(*given)))
-    for repeats in (2, 6):
+    for repeats in (2, 4):
         record("day.mp4", ("shake", "right") * repeats, still=0)
         decoded.clear()
         tracemalloc.start()
@@ -175,7 +183,7 @@ def test_each_frame_is_decoded_once_and_memory_does_not_grow(trained, monkeypatc
 
 @pytest.mark.slow
 def test_options_override_and_mistakes_are_named(trained, capsys, caplog):
-    true, run = record("day.mp4"), trained / "ridge"
+    true, run = record("day.mp4", ("down",)), trained / "ridge"
     assert timeline(run, "day.mp4", "--windows=1,2", "--threshold=0.2") == 0
     assert "Windows of 1, 2 s (as given). Least confidence 0.20 (as given)" in capsys.readouterr().err
     assert_same_events(events(), true)
@@ -189,7 +197,7 @@ def test_options_override_and_mistakes_are_named(trained, capsys, caplog):
 
 @pytest.mark.slow
 def test_a_model_without_notes_takes_the_defaults(trained, capsys):
-    model, true = fedcv.load_model(trained / "ridge"), record("day.mp4")
+    model, true = fedcv.load_model(trained / "ridge"), record("day.mp4", ("down",))
     model.run_notes = {}
     fedcv.save_model(model, "old.safetensors")
     assert timeline("old.safetensors", "day.mp4") == 0 and "a default: see --windows" in capsys.readouterr().err

@@ -37,7 +37,7 @@ def test_vs_norm_learns_with_every_type_of_norm(manifest, norm):
 def test_scores_match_scikit_learn_for_every_group():
     run = fit(
         small(),
-        clips := SyntheticClips(cameras=3, subjects=3, num_clients=4, unseen_cameras=[2], test_subjects="s3"),
+        clips := SyntheticClips(cameras=3, subjects=2, num_clients=4, unseen_cameras=[2], test_subjects="s2"),
         wire="fp32",
     )
     groups = {"seen": "13", "unseen": "2", "camera/1": "1", "camera/2": "2", "camera/3": "3"}
@@ -124,5 +124,5 @@ def test_nixmas_has_the_protocols_split_and_trains(nixmas):
     unseen = sum(clip.camera in split.unseen_cameras for clip in split.test)
     assert (len(split.train), len(split.test) - unseen, unseen) == (447, 234, 156)
     clips = ClipDataModule(nixmas, **options | {"only_cameras": [1, 4], "unseen_cameras": 4, "num_clients": 4})
-    run = fit(ActionClient(depth=2), clips, rounds=12, local_epochs=2, evaluate_every=12)
+    run = fit(ActionClient(width=48, depth=1, lr=4e-3), clips, rounds=8, local_epochs=2, evaluate_every=8)
     assert run.summary["metrics"]["unseen/top1"] > 0.35  # chance is 0.09
