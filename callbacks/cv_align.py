@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -50,7 +50,7 @@ class CVAlign(Callback):
             nearly coincide, and a pull towards them slows its learning for the rest of the run.
     """
 
-    saved = ("prototypes", "known")
+    saved: ClassVar[tuple[str, ...]] = ("prototypes", "known")
     terms = ("cv_align",)
     queries = (ClassStatistics,)
     single_replies = ()

@@ -89,7 +89,7 @@ class Ridge(Solver):
         require(fixed, "Ridge needs a model for clips with the backbone fixed: use --config method/ridge after one.")
         self._discriminant = None
         if isinstance(model, ReIDClient):
-            self._discriminant = Discriminant(*[self.penalty] if self.penalty else [])
+            self._discriminant = Discriminant(self.penalty) if self.penalty else Discriminant()
             self._discriminant.setup(model)
             return
         assert isinstance(model, ActionClient)
