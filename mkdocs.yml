@@ -16,6 +16,7 @@ nav:
       - Compare a new method: docs/paper.md
   - Topics:
       - docs/running.md
+      - docs/sites.md
       - docs/video.md
       - docs/backbones.md
       - docs/methods.md

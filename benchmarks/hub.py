@@ -17,7 +17,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch._dynamo  # which an optimiser imports
 
+import fedcv.cli.commands
 import fedcv.deploy.flower.supernode  # noqa: F401  # once, and not in each site
 from fedcv.cli import main
 from fedcv.deploy.queue import FINISHED, PENDING, HubFolder, Job

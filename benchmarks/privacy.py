@@ -15,7 +15,7 @@ from runs import fit
 
 from callbacks.cca.private import PrivateClustering
 
-EPSILONS = (1, 2, 4, 8)
+EPSILONS = (1, 4, 8)
 FOLDS = {"4,5": "rk,tola", "5,1": "jerome,apu", "1,2": "daniel,engin", "2,3": "rk,jerome", "3,4": "tola,engin"}
 NIXMAS = [
     f"--config nixmas --data.unseen_cameras {cameras} --data.test_subjects {subjects} --config method/ridge"
@@ -61,14 +61,14 @@ def main() -> None:
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     axes = dict(zip(TASKS, figure.subplots(1, 2, sharey=True), strict=True))
-    print(f"| Private | {' | '.join(f'ε {epsilon}' for epsilon in EPSILONS)} |\n|---|---|---|---|---|")
+    print(f"| Private | {' | '.join(f'ε {epsilon}' for epsilon in EPSILONS)} |\n|---|{'---|' * len(EPSILONS)}")
     for (task, method), (words, start) in LINES.items():
         with patch.object(PrivateClustering, "_initialise", start) if start else nullcontext():
             row(f"{task}: {method}", cells := [scores(task, f"{words} {PRIVATE} {epsilon}") for epsilon in EPSILONS])
         axes[task].errorbar(EPSILONS, *zip(*cells, strict=True), marker="o", capsize=3, label=method)
-    print("\n| Without noise | Plain | Secure sum |\n|---|---|---|")
+    print("\n| Task | Without noise |\n|---|---|")
     for task, plot in axes.items():
-        row(task, cells := [scores(task, words) for words in ("", SUMMED)])
+        row(task, cells := [scores(task, "")])
         plot.axhline(cells[0][0], color="grey", linestyle="--", label="without noise")
         plot.set(title=task, xscale="log", xlabel="ε, at δ 1e-5", ylabel="%", ylim=(0, 100))
         plot.set_xticks(EPSILONS, map(str, EPSILONS))

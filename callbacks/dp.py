@@ -24,8 +24,26 @@ class SampleDP(DifferentialPrivacy):
 
     A network trains by DP-SGD at each client. A step takes each sample with chance q, clips each one's gradient to C,
     and uses (Σ gradients + N(0, z²C²)) / (q n). z follows from the budget and the client's steps in the whole run.
-    The module sees one sample at a time, even where they are stacked, and whatever its pass changes is put back.
-    Under a secure sum, with one local step of plain SGD a round, each client adds only its share of the variance.
+
+    Under a secure sum, each of n sites adds 1 / (n − 1) of a query's variance, which it divides among its clients. In
+    training it adds 1 / (t − 1), where t sites are the sum's threshold, but only with one local step of plain SGD a
+    round, and no callback or hook that acts on the gradient. Otherwise, and with two sites, each adds all of it.
+
+    No batch is ever loaded. Each sample has a pass of its own, or a row of a stacked pass that cannot read the others.
+    After it, all that the code can reach is put back: weights, buffers, attributes, containers, hooks, closures,
+    classes, globals, the optimiser, and the attributes of the data set and the data module. So for your own module:
+
+    - A running mean or a memory bank changes for that sample's pass only.
+    - A sample whose pass fails, is skipped or is not finite counts as zero. A site stops only if all of its fail.
+    - BatchNorm, lazy layers, ``on_train_batch_start`` and ``on_train_batch_end`` need a batch, and are refused.
+    - Hooks between passes, such as ``on_train_start``, may log, and edit the noisy gradient or the learning rate. One
+      that changes the module is refused, since it could read the data.
+    - An iterator, or a write to an array or plain tensor of over 2²² values, cannot be put back, and is refused.
+    - Files, ``functools.cache``, state inside an installed library, the items of a container with more than 10,000,
+      and a data set's own arrays are not seen. Keep nothing of a sample there.
+
+    A run that continues from a private model must have the same unit, and its clients do not take over their own
+    layers. The budgets of solvers and of ``ClientDP`` compose exactly. With DP-SGD, the runs' ε and δ are added.
 
     Args:
         epsilon: The budget ε for the whole run.

@@ -15,13 +15,22 @@ class SecureSum(MaskedSum):
     Each pair of clients agrees on a key, and adds opposite masks from it, which cancel in the total. Each client adds a
     mask of its own too, and shares both secrets among the sites. The server may recover one of the two for each
     client, and so completes the sum if some drop out. Every sum takes three more exchanges, with new keys.
+    This is the variant for an honest but curious server: clients do not compare their lists of survivors.
+
+    A query has pairwise masks alone, from keys that take two exchanges a round. If a reply is missing, the masks never
+    cancel, nothing is revealed, and the query is asked again without that client.
+
+    Both protocols count sites, and in a simulation each client is a site. Keys are agreed by X25519. Real sites sign
+    them, with the names of the run, the round and the client. Of the training logs, only the loss is kept, and test
+    scores travel for each site. A module that unfreezes parameters as it trains is refused.
 
     Args:
         threshold: The share of the sites asked that must stay to the end, at least two. With fewer, the round fails.
         reveal: The kinds that travel unmasked, for callbacks that read them from each client. The default is which
             views a client has, and how many of its clips have a label.
         narrow: The kinds that travel in 32 bits a value. Others take 128, and lose nothing of FP32's precision.
-        narrow_limit: The size that a value of those kinds must stay below. They are rounded to 2⁻³⁰ of it.
+        narrow_limit: The size that a value of those kinds must stay below. They are rounded to 2⁻³⁰ of it. A larger
+            one is an error, and never wraps around.
     """
 
     def __init__(

@@ -50,18 +50,26 @@ def known_sites(folder: HubFolder, sites: list[str]) -> list[str]:
 def queue(folder: HubFolder, job: Job, wait: bool) -> None:
     name = folder.submit(job).name
     print(f"Run {name} is queued. Its folder is {folder.run_dir(name)}.", flush=True)
-    if not status_of(folder)["hub"]["up"]:
-        say(f"No hub is up on {folder.path}. The run waits until one is.")
     if wait:
         _wait(folder, name)
+    elif line := _progress(folder, job):
+        say(line)
+
+
+def _progress(folder: HubFolder, job: Job) -> str | None:
+    status = status_of(folder, jobs=[job])
+    (run,) = status["runs"]
+    if not status["hub"]["up"]:
+        return f"No hub is up on {folder.path}. The run waits until one is."
+    if run["round"]:
+        return f"Round {run['round']}/{run['rounds']}"
+    return f"Waiting for {listing(run['awaited'])}." if run["awaited"] else None
 
 
 def _wait(folder: HubFolder, name: str) -> None:
     shown = ""
     while (job := folder.job(name)).state in PENDING:
-        (run,) = status_of(folder, jobs=[job])["runs"]
-        line = f"Round {run['round']}/{run['rounds']}" if run["round"] else f"Waiting for {listing(run['awaited'])}."
-        if line != shown and (run["round"] or run["awaited"]):
+        if (line := _progress(folder, job)) and line != shown:
             say(shown := line)
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     require(job.state != CANCELLED, f"Run {name} was cancelled." + f" {job.reason}" * bool(job.reason))

@@ -28,6 +28,15 @@ class Refusal(FedCVError):
 class SitePolicy:
     """The rules that a site holds its replies to, whatever the server asks.
 
+    Scores travel as the states of metrics, without a secure sum. Unless samples are allowed:
+
+    - A client that scores fewer samples than the minimum sends nothing. Nor does it send a logged value with a smaller
+      ``batch_size``.
+    - A state with a row for each class, such as a confusion matrix, leaves out the classes with fewer samples. The
+      score is exact for the rest. A micro average is sent as totals over all classes, and covers every sample.
+    - A state whose rows the site cannot count, such as a binned curve or a maximum, stays there. A metric of your own
+      can name the axis of classes in each table of counts, as in ``class_axes = {"table": 1}``.
+
     Args:
         minimum: The fewest samples behind any row of a total that the server can read.
         allow: With single_replies, replies may travel without a secure sum. With samples, what describes single

@@ -1,4 +1,10 @@
-"""A site's audit log: a line of JSON for every message that has left it. Lines are only ever added."""
+"""A site's audit log: a line of JSON for every message that has left it. Lines are only ever added.
+
+Each has ``format_version``, ``time``, ``run``, ``message`` and ``bytes``, and ``repeated`` if it was sent again. A
+reply has ``round``, ``exchange``, ``query``, ``client``, ``kinds`` (bytes as they travel, and shapes before masking),
+``samples``, ``fewest_in_a_row`` (of all sites, behind a row that the server can read) and ``protection``. Any other
+message has its whole ``content``.
+"""
 
 import json
 import os

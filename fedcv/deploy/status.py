@@ -34,7 +34,9 @@ def status_of(folder: HubFolder, report: dict[str, Any] | None = None, jobs: lis
         lineage = "learnt_from", "forgotten", "replaces", "replaced_by"
         found = {key: getattr(job, key) for key in (*shown, *lineage)}
         found |= {"folder": str(folder.run_dir(job.name)), "sites": job.members or job.sites, "awaited": []}
-        return found | report["run"] if job.state == RUNNING and report["run"].get("name") == job.name else found
+        if job.state == RUNNING and report["run"].get("name") == job.name:
+            found |= report["run"] | ({} if up else {"awaited": []})
+        return found
 
     return {
         "format_version": FORMAT_VERSION,

@@ -16,6 +16,7 @@ from fedcv import FedCVError
 from fedcv.cli import main
 from fedcv.deploy import keys
 from fedcv.deploy.queue import HubFolder, Job
+from fedcv.deploy.status import status_of
 from fedcv.storage.model_file import load_model_file
 from fedcv.storage.vault import Budget
 from tests.deploy.standing import NETWORK, RIDGE, Standing, add_clips, model, summary
@@ -97,6 +98,8 @@ def test_a_run_waits_for_an_absent_site_and_names_one_that_it_went_on_without(mo
 
     def cancel(run):
         if run["awaited"] == ["c"] and run["state"] == "running":
+            federation.hub.report(up=False)
+            assert status_of(federation.folder)["runs"][0]["awaited"] == []  # a hub that is down waits for no one
             awaited.append(federation.command("cancel 1"))
 
     monkeypatch.setattr("fedcv.deploy.hub._SECONDS_TO_DISMISS", 0)
