@@ -1,7 +1,8 @@
 """How often a ridge model calls NIXMAS's test clips unknown, when three classes are left out of its training.
 
-    python benchmarks/unknown.py DATA/nixmas [--draws 5] [options of fedcv fit]
+    python benchmarks/unknown.py DATA/nixmas [--draws N] [options of fedcv fit]
 
+It tries all 165 choices of three classes, or N of them, since the result depends much on the choice.
 The rival is the largest probability. The test clips are those of the main fold, on seen and unseen cameras.
 """
 
@@ -10,6 +11,7 @@ import csv
 import random
 import tempfile
 from contextlib import redirect_stdout
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +22,12 @@ from fedcv.cli import main
 from fedcv.video.io.layouts import read_clips
 
 
-def measure(data: Path, draws: int, options: list[str], folder: Path) -> None:
+def measure(data: Path, draws: int | None, options: list[str], folder: Path) -> None:
     clips, rows = read_clips(data)[1], []
     tested = [clip for clip in clips if clip.subject in ("rk", "tola")]
     print("| Left out | Theirs called unknown | Others called unknown | AUROC | Of the largest probability |")
-    for draw in range(draws):
-        absent = sorted(random.Random(draw).sample(sorted({clip.label for clip in clips}), 3))
+    choices = list(combinations(sorted({clip.label for clip in clips}), 3))
+    for draw, absent in enumerate(random.Random(0).sample(choices, draws) if draws else choices):
         with (manifest := folder / "clips.csv").open("w", newline="") as file:
             kept = [(c.path, c.camera, c.label, c.subject) for c in clips if c.label not in absent]
             csv.writer(file).writerows([("path", "camera", "label", "subject"), *kept])
@@ -38,13 +40,14 @@ def measure(data: Path, draws: int, options: list[str], folder: Path) -> None:
         rival = -logits[:, :-1].double().softmax(1).amax(1).numpy()
         rows.append([(lead[new] > 0).mean(), (lead[~new] > 0).mean(), *(roc_auc_score(new, s) for s in (lead, rival))])
         print(f"| {', '.join(absent)} |", " | ".join(f"{value:.3f}" for value in rows[-1]), "|", flush=True)
-    print("| Mean |", " | ".join(f"{value:.3f}" for value in np.mean(rows, 0)), "|")
+    for title, summary in (("Mean", np.mean), ("Least", np.min), ("Most", np.max)):
+        print(f"| {title} |", " | ".join(f"{value:.3f}" for value in summary(rows, 0)), "|")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--draws", type=int, default=5)
+    parser.add_argument("--draws", type=int)
     given, passed = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         measure(given.data, given.draws, passed, Path(scratch))
