@@ -6,6 +6,7 @@
 The imports and the report are left out.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -55,6 +56,8 @@ def write_blobs(path: Path, samples: int, clusters: int) -> None:
 
 
 if __name__ == "__main__":
+    for module in ("fedcv.cli.commands", "fedclust.cca", "callbacks.cca", "sklearn.cluster", "pandas"):
+        importlib.import_module(module)  # now, so that no run is timed with it
     for name in SETS if sys.argv[1] == "sets" else ():
         for method in ("cca", "h2_fast"):
             apart(measure, f"{name}, {method}", f"--config=method/{method}", f"--data.path={sys.argv[2]}/{name}.mat")
