@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from runs import fit
+from fitting import fit
 
 import fedcv
 

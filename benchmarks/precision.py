@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import runs
+import fitting
 import torch
 
 CASES = {
@@ -22,7 +22,7 @@ PAPER = "--config nixmas --config model/motion --config model/paper --config met
 
 def fit(options: str, data: Path, device: str, precision: str, seed: int = 0) -> dict[str, Any]:
     words = f"{options} --trainer.accelerator {device} --trainer.precision {precision} --seed_everything {seed}"
-    return runs.fit(words, data)
+    return fitting.fit(words, data)
 
 
 def main() -> None:

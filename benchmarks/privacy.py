@@ -10,8 +10,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from fitting import fit
 from matplotlib.figure import Figure
-from runs import fit
 
 from callbacks.cca.private import PrivateClustering
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from runs import fit
+from fitting import fit
 from torch import nn
 from workloads import make, run_fedcv
 

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+from fitting import fit
 from privacy import NIXMAS
-from runs import fit
 
 EIGHT = (
     *("100leaves", "NGs", "Scene-15", "Handwritten", "layouts/BBCSport_sparse_T", "layouts/3sources_sparse_extra"),
