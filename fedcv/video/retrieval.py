@@ -13,6 +13,9 @@ from fedcv.errors import require, require_choice, require_positive
 
 __all__ = ["CumulativeMatch", "MeanAveragePrecision", "ReIDScores"]
 
+RANKINGS = ("unseen", "uncalibrated", "seen")
+"""Whose queries are scored. A scoring batch says for each of these whether a clip is a query, and in the gallery."""
+
 Average = Literal["plain", "trapezoid"]
 _CELLS_AT_ONCE = 2_000_000
 

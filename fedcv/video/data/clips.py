@@ -198,7 +198,8 @@ class ClipDataModule(FederatedDataModule):
         self._known_classes = description.get("classes", [])
 
     def run_notes(self, model: LightningModule) -> dict[str, Any]:
-        return notes_for_serving(model, self.split, self._latents, lambda clips: self._scoring_loader(clips, "") or ())
+        train, val = self.split.train, self.split.val
+        return notes_for_serving(model, train, val, self._latents, lambda clips: self._scoring_loader(clips, "") or ())
 
     def remarks(self) -> dict[str, str]:
         remarks = (

@@ -18,8 +18,7 @@ from fedcv.video.data.splits import Split, split_clips
 from fedcv.video.io.layouts import JUNK
 from fedcv.video.io.manifest import Clip, distinct
 from fedcv.video.matching import local_name
-from fedcv.video.models.reid import RANKINGS
-from fedcv.video.retrieval import Average
+from fedcv.video.retrieval import RANKINGS, Average
 
 
 class ReIDDataModule(ClipDataModule):

@@ -12,12 +12,9 @@ from fedcv.errors import require, require_non_negative, require_positive
 from fedcv.module import Exportable
 from fedcv.video.models.client import ClipClient
 from fedcv.video.models.memory import classify, remember
-from fedcv.video.retrieval import ReIDScores
+from fedcv.video.retrieval import RANKINGS, ReIDScores
 from fedcv.video.serving.evaluation import Scoring, reid_scores
 from fedcv.video.serving.exported import exportable
-
-RANKINGS = ("unseen", "uncalibrated", "seen")
-"""Whose queries are scored. A scoring batch says for each of these whether a clip is a query, and in the gallery."""
 
 _QUERIES_AT_ONCE = 256
 _MOST_DIRECTIONS = 256

@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from fedcv.video.data.splits import Split
 from fedcv.video.encoders.latents import Latents
 from fedcv.video.encoders.outliers import size_of
 from fedcv.video.io.manifest import Clip, distinct
@@ -20,15 +19,17 @@ Batches = Callable[[list[Clip]], Iterable[tuple[Tensor, Tensor]]]
 """From clips to their latents and labels."""
 
 
-def notes_for_serving(model: LightningModule, split: Split, latents: Latents, batches: Batches) -> dict[str, Any]:
+def notes_for_serving(
+    model: LightningModule, train: list[Clip], val: list[Clip], latents: Latents, batches: Batches
+) -> dict[str, Any]:
     """The size of features, the classes whose clips are empty, and a timeline's settings."""
     notes, footage = dict[str, Any](), latents.settings["encoder"]
-    if not footage and (largest := max((size_of(latents.values[clip]) for clip in split.train), default=0)):
+    if not footage and (largest := max((size_of(latents.values[clip]) for clip in train), default=0)):
         notes["largest_feature"] = 2.0 ** math.ceil(math.log2(largest))  # rounded, so it is no clip's own value
-    if isinstance(model, ActionClient) and split.train:
-        notes["empty_classes"] = note_empty_classes(split.train, latents.values)
+    if isinstance(model, ActionClient) and train:
+        notes["empty_classes"] = note_empty_classes(train, latents.values)
     if isinstance(model, ActionClient) and footage:
-        notes["timeline"] = note_clips(split.train) | _threshold(model, split.val, batches)
+        notes["timeline"] = note_clips(train) | _threshold(model, val, batches)
     return notes
 
 
