@@ -8,9 +8,9 @@ from typing import Any
 from callbacks.cca.candidates import Candidate
 
 SHARED_RULE = (
-    "The evidence is what one view's cluster says about the others', less what chance would give. It falls if "
-    "the samples' margins over their next best cluster are small, and further clusters count for less where the views "
-    "disagree. The run takes the fewest clusters that come within the error of the highest evidence."
+    "The evidence is what one view's cluster says about the others', less what chance would give. The more the "
+    "views disagree, the more it falls with further clusters, and with small margins over the samples' next best "
+    "cluster. The run takes the fewest clusters that come within the error of the highest evidence."
 )
 PLAIN_RULE = (
     "No view can confirm another's clusters, so the evidence is how much likelier the samples are under a Gaussian "
@@ -19,7 +19,8 @@ PLAIN_RULE = (
 
 _COUNTS = (*range(2, 13), 14, 16, 18, 20, 25, 30, 40, 50)
 _SAMPLES_A_CLUSTER, _PATIENCE, _ALWAYS = 6, 4, 12
-_MOST_DOUBT, _CHANCE, _DISCOUNT = 0.2, 2.0, 0.085
+_LEAST_DOUBT, _MOST_DOUBT = 0.01, 0.2
+_CHANCE, _STEEPNESS, _DISCOUNT = 2.0, 10.0, 0.085
 _FAIR, _CLEAR = 0.7, 0.9  # agreements
 _PRICE = 0.04
 
@@ -41,20 +42,22 @@ def choose_count(best_of: Callable[[int], Candidate], samples: int) -> tuple[int
 
 
 def evidence(tried: dict[int, Candidate], samples: int) -> dict[int, float]:
-    """For each count K, (I − 2 d K (K − 1) / N) × M² × exp(−0.085 d K), where d = min(1 − κ, 0.2).
+    """For each count K, (I − 2 d K (K − 1) / N) × M^(10 d) × exp(−0.085 d K), where d = min(1 − κ, 0.2).
 
     A true cluster adds to the information I, however small it is. Cutting one lowers the margin M. But real classes
-    have parts on which the views half agree, and so I goes on rising: hence the last factor. Where the views agree
+    have parts on which the views half agree, and so I goes on rising: hence the last factor. True clusters that lie at
+    unequal distances lower M too, so it counts for little where the views confirm every cluster. Where they agree
     poorly at all counts, even a true cluster adds little, and M's power is lowered in proportion.
     """
     usual = statistics.fmean(found.agreement for count, found in tried.items() if count <= _ALWAYS)
-    power, values = 2 * min(1, max(0, usual) / _FAIR), {}
+    steepness, values = _STEEPNESS * min(1, max(0, usual) / _FAIR), {}
     for count, found in tried.items():
         if found.separation is not None:
             values[count] = found.separation - _PRICE * count
             continue
         doubt = _doubt(found)
         beyond_chance = max(0.0, found.information - _CHANCE * doubt * count * (count - 1) / samples)
+        power = steepness * max(doubt, _LEAST_DOUBT)
         values[count] = beyond_chance * found.margin**power * math.exp(-_DISCOUNT * doubt * count)
     return values
 

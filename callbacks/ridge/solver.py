@@ -155,7 +155,11 @@ class Ridge(Solver):
                 weights[ActionClient.UNKNOWN_RULE] = torch.tensor(rule)
 
     def on_summary(self, server: Server, summary: dict[str, Any]) -> None:
-        if self._discriminant or "shares" not in self.problem or server.plan.policy is None:
+        if self._discriminant or "shares" not in self.problem:
+            return
+        if self.unknown and "unknown_below" not in self.chosen and not (server.plan.private or server.plan.trains):
+            summary["remarks"]["never unknown"] = f"a threshold needs {FEWEST} held-out clips, so add more clips"
+        if server.plan.policy is None:
             return
         if rare := [
             name for name, share in zip(self._data["classes"], self.problem["shares"], strict=True) if not share
@@ -219,9 +223,11 @@ class Ridge(Solver):
         return {"unknown_below": below, "unknown_step": step}
 
     def _class_means(self) -> tuple[Tensor, Tensor]:
-        """The means [K, D] and counts [K]. They get passed on, so both are zero for a class of a few clips."""
-        counts = self.problem["class_counts"].where(self.problem["class_counts"] >= MINIMUM, 0).float()
-        return self.problem["class_means"].float() * (counts[:, None] > 0), counts
+        """The means [K, D] and counts [K]. They get passed on, so a class of a few clips keeps the prior's, or zero."""
+        problem, zero = self.problem, torch.zeros(())
+        enough = problem["class_counts"] >= MINIMUM
+        means = problem["class_means"].where(enough[:, None], problem.get("prior_means", zero))
+        return means.float(), problem["class_counts"].where(enough, problem.get("prior_counts", zero)).float()
 
     def _guess(self, server: Server, share: float) -> None:
         """Find for each class the margin that this share of its predicted clips reach."""

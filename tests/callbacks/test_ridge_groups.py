@@ -99,3 +99,10 @@ def test_a_class_that_was_left_out_is_unknown(options):
     assert answers["label"] == [path[-5].replace("5", "unknown") for path in answers["path"]]
     assert scores["by_class"]["5"]["called_unknown"] == 1 and scores["known/called_unknown"] == 0
     assert "unknown" not in stored.predict("new.csv", unknown=False)["label"]
+
+
+@pytest.mark.parametrize(("subjects", "said"), [("1-11", True), ("8-11", False)])
+def test_a_run_says_if_it_had_too_few_clips_to_set_a_threshold_for_unknown(subjects, said):
+    write(classes=2 if said else 4)
+    run = solve(Ridge(unknown=True), clips=data(test_subjects=subjects), rounds=1)
+    assert ("never unknown" in run.summary["remarks"]) == said

@@ -10,7 +10,7 @@ from tests.service.footage import write_clips
 def trained(tmp_path_factory):
     """A folder with clips, a ridge model that crops to motion, and a network that does not."""
     folder = tmp_path_factory.mktemp("service")
-    write_clips(folder / "clips")
+    write_clips(folder / "clips", takes=4)  # so that enough are held out to set a threshold for unknown
     options = ["--config=clips", f"--data.path={folder}/clips", f"--data.cache_dir={folder}/cache", "--report=false"]
     options += ["--data.test_subjects=p2"]
     runs = {

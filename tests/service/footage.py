@@ -23,15 +23,16 @@ def picture(label, progress, size=(64, 48), centre=(32, 24), person=0):
     return frame
 
 
-def write_clips(folder, labels=FIRST, people=5):
-    """Two cameras. The clips last from 1.2 to 2 seconds."""
+def write_clips(folder, labels=FIRST, people=5, takes=1):
+    """Two cameras. The clips last from 1.2 to 2 seconds. The first take's name ends in its person and camera."""
     Path(folder).mkdir()
     rows = ["path,camera,label,subject"]
     for label in labels:
-        for person, camera in np.ndindex(people, 2):
+        for take, person, camera in np.ndindex(takes, people, 2):
             steps = np.linspace(0, 1, 18 + 3 * person)
-            frames = [picture(label, step, centre=(32 + camera, 24), person=5 * person + camera) for step in steps]
-            write(Path(folder, name := f"{label}{person}{camera}.mp4"), frames, RATE)
+            look = {"centre": (32 + camera, 24 + take % 2), "person": 5 * person + camera + take}
+            name = f"{label}{person}{camera}{'+' * take}.mp4"
+            write(Path(folder, name), [picture(label, step, **look) for step in steps], RATE)
             rows.append(f"{name},{camera + 1},{label},p{person + 1}")
     Path(folder, "clips.csv").write_text("\n".join(rows) + "\n")
 

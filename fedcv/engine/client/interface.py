@@ -120,7 +120,7 @@ class Client:
         """Add tensors to the reply, and return them as the server will read them.
 
         Floats are rounded to the wire's type unless ``exact``. The server must ``expect`` them. State that must agree
-        with the server's, as SCAFFOLD's does, should be updated from the result.
+        with the server's, as a control variate must, should be updated from the result.
         """
         sent = to_wire(tensors, None if exact else self.plan.wire)
         self.reply.setdefault(kind, {}).update(sent)

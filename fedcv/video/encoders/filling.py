@@ -56,7 +56,7 @@ class _Filling:
     ) -> None:
         self._cache, self._todo, self._read, self._encoder, self._advance = cache, todo, read, encoder, advance
         self._batch_size = encoder.batch_size if encoder else _FEATURES_AT_ONCE
-        self._encodes_on_cpu = encoder is not None  # until a result shows otherwise
+        self._encodes_on_cpu = True  # until a result shows otherwise
         self._locks: dict[str, FileLock] = {}
         self.faults: dict[Clip, str] = {}
         self.lots: dict[str, list[str]] = {}
@@ -90,6 +90,9 @@ class _Filling:
 
         An encoder on the CPU takes turns with the decoders. Its threads would spin while one of them waited for a core.
         """
+        if self._encoder is None:  # features need no decoding, and Python 3.11 can fail if threads parse their headers
+            yield from map(self._attempt, keys)
+            return
         threads, running = torch.get_num_threads(), deque[futures.Future[_Read]]()
         pool, ahead = futures.ThreadPoolExecutor(threads), self._batch_size + _CLIPS_A_THREAD * threads
         try:
