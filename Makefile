@@ -6,7 +6,7 @@ NEWEST ?= 3.14
 ENVS ?= .venv/versions
 UV := $(ENVS)/uv/bin/uv
 PYTEST := pytest -n 2 --dist worksteal
-QUICK := -m "not slow"
+QUICK := -m "not slow and not long"
 # The test dependencies are installed without bytecode, so each process would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -69,7 +69,7 @@ def test_the_guides_algorithm_is_right_and_passes_its_check(guide, monkeypatch):
     assert fit(Quadratic(lr=0.5), Quadratics([4, 12]), callbacks=[clipped(0.5)], wire="fp32").model.w.item() == 5
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_guides_commands_end_with_a_tuned_table(guide, small_demo):
     for words in commands("docs/paper.md"):
         assert main([*words, *small_demo]) == 0
@@ -98,7 +98,7 @@ def test_the_commands_for_running_train_resume_and_score(small_demo, capsys):
     assert "momentum: 0.7" in Path("runs/2/config.yaml").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_study_of_momentum_draws_its_sweep(small_demo):
     write_files("docs/reports.md")
     for words in commands("docs/reports.md"):

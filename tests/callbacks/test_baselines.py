@@ -60,7 +60,7 @@ def test_fedavg_keeps_its_bias_on_heterogeneous_quadratics():
     assert bias > 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("algorithm", [Scaffold(), FedDyn(alpha=0.5)], ids=["scaffold", "feddyn"])
 @pytest.mark.parametrize(
     "options",

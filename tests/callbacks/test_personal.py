@@ -152,7 +152,7 @@ def test_a_partitioner_gives_clients_samples_of_their_own_to_score():
     assert len(by_client(fit(data=Plain(), partitioner=partitioner, callbacks=[Ditto()]), "seen/top1")) == 4
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["ditto", "fedper", "alone"])
 def test_a_clients_model_can_be_selected_and_is_the_one_that_was_scored(manifest, method, capsys):
     header, *rows = manifest.read_text().split()

@@ -220,7 +220,7 @@ def test_discriminant_analysis_is_scipys_generalised_eigenproblem():
     assert {sent.round for sent in run.sent if sent.exchange == "scatter"} == {1}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("reid", [False, True])
 def test_check_callback(reid):
     write(classes=6)

@@ -80,7 +80,7 @@ def test_the_personal_methods_run_together_and_beside_the_others():
     assert [row["replies"] for row in fit(data=ToyData((4, 8)), callbacks=stack).history] == [2, 2]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_full_stack_passes_check_callback():
     stack = [VSNorm(), CVAlign(), SLA(staleness=1, decision_interval=2), Scaffold(), FedAdam(), Quantize(4)]
     check_callback(
@@ -105,7 +105,7 @@ def learn(name, model, deep, rounds=15):
     return fit(for_names(["SLA"] * deep, model), Cones(), rounds=rounds, participation=0.75, seed=0, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "model"),
     [(name, AdamWModel) for name in NAMES if name not in UNEQUAL]
@@ -119,7 +119,7 @@ def test_every_algorithm_learns_with_partial_participation_and_unequal_clients(n
         assert not torch.allclose(run.model.head.weight, fedavg.model.head.weight, rtol=0, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("one", "other"), sorted({*combinations(KINDS, 2), *REFUSED}))
 def test_every_pair_runs_or_is_refused_with_a_reason(one, other):
     pair = [make(one), make(other)]

@@ -155,7 +155,7 @@ class {name}(fedcv.Callback):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("file", "class_path"),
     [

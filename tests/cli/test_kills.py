@@ -28,6 +28,7 @@ def rounds_done(folder):
     return max((int(path.name[6:]) for path in Path(folder).glob("checkpoints/round-*[0-9]")), default=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", ["action", "clustering"])
 def test_a_simulation_resumes_to_the_unbroken_result(case, kills):
     rounds, rng = 5 * kills + 2, random.Random(case)

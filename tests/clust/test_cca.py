@@ -114,7 +114,7 @@ def test_the_kernel_is_chosen_where_no_line_parts_the_classes():
     assert run.acc == 1 and run.remarks["recipe"].startswith("the kernel form, because")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -182,7 +182,7 @@ def test_a_class_that_no_sample_with_both_views_has_is_found():
     assert run.acc > 0.98 and "reweighed" in run.remarks["skew"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_check_callback(npz):
     data, phases = MultiViewDataModule(npz, num_clients=2), [Phase(rounds=4, train=False)]
     check_callback(CCAEnsemble(1, 1), model=model(random_features=0), datamodule=data, phases=phases, participation=1)
@@ -243,6 +243,7 @@ def test_mistakes(npz, blobs):
             attempt()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "least"), [("layouts/BBCSport_sparse_T", 0.85), ("BDGP", 0.93)])
 def test_real_data(real, name, least):
     assert main(["fit", "--config=bdgp", f"--data.path={real(f'multiview/{name}.mat')}"]) == 0

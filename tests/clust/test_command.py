@@ -14,7 +14,7 @@ def rows(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("method", CLUSTERING)
 def test_every_overlay_trains_and_its_run_can_be_tested(npz, method, capsys):
     small = "--model.hidden [8] --trainer.local_epochs 1 --trainer.rounds 5 --data.num_clients 4"

@@ -111,7 +111,7 @@ def vertical(method="feddmvc"):
     return {"callbacks": [FedDMVC(1, 3)], "phases": [Phase("pretrain"), Phase("cluster", 2)]}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("method", "kind"), [("feddmvc", FedDMVCClient), ("hfmvc", HFMVCClient)])
 def test_they_resume_exactly_and_real_sites_give_the_simulations_scores(method, kind):
     datas, options = write_sites(), vertical(method)
@@ -147,7 +147,7 @@ def test_sites_without_ids_are_refused_and_a_method_that_cannot_join_views_says_
         deploy(FedDMVCClient, datas, vertical, None, MultiViewDataModule())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_three_real_sites_give_the_simulations_assignments_also_after_one_is_killed():
     sites = write_sites()
     options = f"--config multiview --config method/feddmvc {METHODS['feddmvc']} --trainer.rounds 4".split()

@@ -203,7 +203,7 @@ def test_social_learning_blends_the_layers_that_both_train(npz):
         torch.testing.assert_close(run.state(site)["expert"], expected)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", [lambda: fast_recipe(2), lambda: h2_recipe(1)])
 def test_the_callbacks_resume_and_keep_to_messages(recipe, npz):
     model, callbacks, phases = recipe()
@@ -222,7 +222,7 @@ def test_lost_replies_and_bf16(recipe, npz):
     assert cluster(recipe, npz, trainer={"tamper": tamper, "precision": "bf16-mixed"}).summary["metrics"]["acc"] > 0.85
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @both
 @pytest.mark.parametrize(
     "options",

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 IN_OTHERS = {"SLA", "VSNorm", "CVAlign", "Scaffold", "FedAdam", "Quantize", "FedAvg", "FedYogi", "FedAdagrad", "FedBN"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", [case for case in CASES if case not in IN_OTHERS])
 def test_no_algorithm_mixes_the_devices_tensors_with_the_hosts(case):
     write_data()

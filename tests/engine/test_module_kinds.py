@@ -58,7 +58,7 @@ def test_clients_with_the_same_data_end_with_lightnings_weights(name):
         assert_close(model, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", KINDS)
 def test_unequal_clients_end_alike_stacked_or_not(name, capsys):
     models = KINDS[name](), KINDS[name]()

@@ -95,7 +95,7 @@ def test_two_nodes_through_torchrun_equal_one_process_for_every_algorithm():
     assert summary("summed")["paths"] == {"train": "replayed"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_dead_process_ends_the_run_with_a_message_and_one_process_resumes_it(manifest):
     Path("callbacks.py").write_text("raise RuntimeError('a file of this name must not hide the algorithms')\n")
     options = "--data.feature_frames 2 --model.width 8 --model.depth 1 --trainer.accelerator cpu --trainer.devices 2"

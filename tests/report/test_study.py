@@ -83,7 +83,7 @@ def test_the_shipped_studies_have_valid_options(study, capsys):
     assert named <= shipped_configs().keys()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_study_resumes_without_repeating_and_a_failure_is_recorded(manifest, capsys):
     Path("study.yaml").write_text(STUDY)
     Path("mine.yaml").write_text("include: method/fedprox")

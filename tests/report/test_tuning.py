@@ -92,7 +92,7 @@ def test_tuning_without_validation_data_stops_after_one_trial(manifest, capsys):
     assert "no validation scores" in capsys.readouterr().err and len(list(Path().rglob("summary.json"))) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_validation_scores_choose_and_a_diverged_run_is_shown_as_such(manifest, capsys):
     text = """methods: [fedavg, ditto]
 tune: {over: {model.lr: [1.0e-9, 0.03, 1.0e+30]}, options: --data.val_subjects p3}

@@ -47,6 +47,7 @@ def test_a_model_of_the_first_release_gives_its_answers_on_one_cameras_clips(run
         assert nearest == pytest.approx(model.predict(RELEASE / "clips.csv", top=1, camera="2")["similarity"], abs=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("run", ["h2", "cca"])
 def test_clusters_from_any_views(run):
     rng, views = np.random.default_rng(0), dict(np.load(RELEASE / "views.npz"))

@@ -118,6 +118,7 @@ def test_a_camera_name_cannot_become_a_formula(manifest):
     assert 'camera/=1+1,"x"/top1' in header and not [name for name in header if name.startswith("=")]
 
 
+@pytest.mark.long
 def test_nixmas_has_the_protocols_split_and_trains(nixmas):
     options = read_config(find_config("nixmas"))["data"]["init_args"]
     split = split_clips(read_manifest(nixmas), options["unseen_cameras"], options["test_subjects"], None, 0.2)

@@ -146,7 +146,7 @@ def test_the_memory_by_hand():
     torch.testing.assert_close(memory, torch.tensor([[0, 0], [0.18, 1.64], [0, 0], [0.255, 0.255]]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_linking_passes_the_common_checks():
     check_callback(LinkIdentities(every=2))
 

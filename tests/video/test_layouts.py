@@ -108,6 +108,7 @@ def fit_test_predict(config, predict, capsys):
     return summary("runs/1"), rows(capsys.readouterr().out)
 
 
+@pytest.mark.long
 def test_mars_with_the_vae(capsys):
     trees.vae("wan", "vae")
     found, table = fit_test_predict(

@@ -107,7 +107,7 @@ def test_an_overlay_for_classifiers_is_refused(people, method, capsys):
     assert command(f"--config {method}") == 2 and FOR_CLASSIFIERS[method] in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("method", sorted(set(METHODS) - NOTHING_NEW - set(PRIVATE) - FOR_CLASSIFIERS.keys()))
 def test_every_overlay_trains(people, method):
     assert command(f"--config {method}") == 0
