@@ -12,6 +12,9 @@ methods:
     --config model/stripes --model.both_sides false --config method/fedcvu --trainer.rounds 15
     --trainer.callbacks.CVAlign.warmup_rounds 2
   LoRA: --config model/stripes --model.both_sides false --config method/lora --trainer.rounds 15
+  LoRA, rank 32: >
+    --config model/stripes --model.both_sides false --config method/lora --trainer.rounds 15
+    --trainer.callbacks.LoRA.rank 32 --trainer.callbacks.LoRA.scale 16
   Finetune: --config method/finetune --model.both_sides false --trainer.rounds 16
   Ridge: --config method/ridge
 references: [Pooled]
