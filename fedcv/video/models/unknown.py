@@ -16,7 +16,7 @@ FEWEST = 5
 _OUTPUT_WEIGHT = 0.25
 _DEVIATIONS = 1.7  # below the mean of held-out clips
 _TOWARDS_WRONG = 0.52  # and at least this far from that mean to the one of their second class
-_SOFTNESS = 0.1  # of the threshold's distance from the mean, for odds of e to 1
+_SOFTNESS = 0.2  # of the threshold's distance from the mean, for odds of e to 1
 
 
 def familiarity(features: Tensor, outputs: Tensor, means: Tensor) -> Tensor:
