@@ -80,8 +80,8 @@ def test_familiarity_and_its_threshold_by_hand():
     features, outputs = torch.tensor([[3.0, 4]]), torch.tensor([[0.8, 0.4, -0.2]])
     means = torch.tensor([[0.0, 2, 7], [-5, 0, 7], [0, 0, 0]])  # the last column is another group's
     assert familiarity(features, outputs, means).tolist() == [pytest.approx([0.8 + 0.2, -0.6 + 0.1, -0.05])]
-    assert threshold_from(0.6, 0.2, 0.5) == pytest.approx((0.26, 0.034))
-    assert threshold_from(1, 0.01, 0) == pytest.approx((0.48, 0.052))
+    assert threshold_from(0.6, 0.2, 0.5) == pytest.approx((0.26, 0.068))
+    assert threshold_from(1, 0.01, 0) == pytest.approx((0.48, 0.104))
 
 
 @pytest.mark.slow
