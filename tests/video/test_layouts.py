@@ -116,7 +116,8 @@ def test_mars_with_the_vae(capsys):
     )
     assert (found["metrics"]["unseen/queries"], found["metrics"]["seen/queries"]) == (6, 3)
     assert found["remarks"]["protocol"].startswith("official")
-    assert [(row["rank"], row["match_label"]) for row in table] == [("1", "11"), ("2", "11"), ("3", "11")]
+    assert [row["rank"] for row in table] == ["1", "2", "3"]  # an untrained VAE leaves the order to rounding
+    assert float(table[0]["similarity"]) == pytest.approx(1, abs=0.01)  # the query is in the gallery
 
 
 def test_mcad_with_the_vae(capsys, caplog):
