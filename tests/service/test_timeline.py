@@ -233,3 +233,14 @@ def test_held_out_people_off_centre_in_a_noisy_recording(nixmas):
     true = join(Path("joined.mp4"), random.Random(0).sample(clips, 12), Scene(size=(96, 112)))
     assert timeline("runs/1", "joined.mp4") == 0
     assert 2 * matches(events(), true) / (len(events()) + len(true)) >= 0.6
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_event_is_given_late_even_in_unbroken_motion(seed):
+    rng, given = np.random.default_rng(seed), []
+    search = Search([1.3, 2.6, 4.5], 0.3, lambda windows: [(int(rng.integers(4)), rng.random()) for _ in windows])
+    for now in np.arange(0, 40, 0.1):
+        search.add(now, True)
+        given += [(event, now) for event in search.settled(now)]
+    assert len(given) > 5 and max(now - event.end for event, now in given) < 2.5
+    assert all(first.end <= second.start for (first, _), (second, _) in itertools.pairwise(given))

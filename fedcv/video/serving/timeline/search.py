@@ -60,7 +60,7 @@ class Search:
         middle = self._windows[len(windows) // 2]
         self._step, self._pause, self._toll = min(windows) / _STEPS, max(_BREAK, _PAUSE * middle), _TOLL * middle
         self._longest, self._lag = _STRETCH * max(windows), max(_LAG, min(windows) + self._step)
-        self._unknown = unknown
+        self._unknown, self._settled_worth = unknown, 0.0
         self._marks: deque[_Mark] = deque()
         self._best, self._moved, self._last, self._in_burst = _Chain(0.0), 0.0, -math.inf, False
 
@@ -95,9 +95,22 @@ class Search:
         """The events that ended a moment ago, and have not been given yet. No later window can replace them."""
         events = self._best.events
         done = [event for event in events if event.end <= now - self._lag]
-        if not done:
-            return []
-        worth, marks = self._best.worths[len(done) - 1], self._marks
+        if done:
+            self._settle(done)
+        self._marks = deque(mark._replace(best=self._without_late(mark.best, now)) for mark in self._marks)
+        return done
+
+    def _without_late(self, chain: _Chain, now: float) -> _Chain:
+        """An event that was not the best choice in time is given up, or a long window after it could bring it back."""
+        late = sum(event.end <= now - self._lag for event in chain.events)
+        if not late:
+            return chain
+        lost = chain.worths[late - 1] - self._settled_worth
+        return _Chain(chain.worth - lost, chain.events[late:], tuple(worth - lost for worth in chain.worths[late:]))
+
+    def _settle(self, done: list[Event]) -> None:
+        events, marks = self._best.events, self._marks
+        self._settled_worth = worth = self._best.worths[len(done) - 1]
 
         def after(chain: _Chain) -> _Chain:
             if chain.events[: len(done)] != events[: len(done)]:
@@ -106,7 +119,6 @@ class Search:
 
         self._marks = deque(mark._replace(best=after(mark.best)) for mark in marks if mark.time >= done[-1].end)
         self._best = after(self._best)
-        return done
 
     def events(self) -> list[Event]:
         """At the end: all that have not been given yet."""
