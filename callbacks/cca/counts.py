@@ -47,7 +47,8 @@ def evidence(tried: dict[int, Candidate], samples: int) -> dict[int, float]:
     A true cluster adds to the information I, however small it is. Cutting one lowers the margin M. But real classes
     have parts on which the views half agree, and so I goes on rising: hence the last factor. True clusters that lie at
     unequal distances lower M too, so it counts for little where the views confirm every cluster. Where they agree
-    poorly at all counts, even a true cluster adds little, and M's power is lowered in proportion.
+    poorly at all counts, even a true cluster adds little, and M's power is lowered in proportion. In that power, d is
+    at least 0.01.
     """
     usual = statistics.fmean(found.agreement for count, found in tried.items() if count <= _ALWAYS)
     steepness, values = _STEEPNESS * min(1, max(0, usual) / _FAIR), {}

@@ -24,7 +24,9 @@ from fedcv.video.tracking.people import around, grown, pixels_of, shared_area, s
 from fedcv.video.tracking.tracks import steady_view
 
 _SLACK = 1e-3  # seconds, for the rounding of time stamps
-_LENIENCE = 1.0  # logits off unknown, since a window is cut less well than the clips that set its threshold
+# Logits off unknown, since a window is cut less well than the clips that set its threshold. A logit is the
+# threshold's step, so this scales inversely with the softness in models/unknown.py.
+_LENIENCE = 1.0
 _MARGIN = 0.25  # around a person's boxes, over their longer side
 _COVERED = 0.5  # the share of a track's box in another's, from which the motion there is the other's
 
